@@ -1,0 +1,56 @@
+//! The real binary beside NSQ's own tools, on real servers. `docs/performance.md` has the method.
+//!
+//! `cargo bench -- WORD` runs only the sections whose name contains WORD.
+
+mod failover;
+mod latency;
+mod stand;
+#[path = "../../tests/support/mod.rs"]
+mod support;
+mod throughput;
+
+fn main() {
+    let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
+    let sections: [(&str, fn()); 7] = [
+        ("routing", throughput::routing),
+        ("variations", throughput::variations),
+        ("memory", throughput::memory),
+        ("latency", latency::publish_to_handler),
+        ("idle", latency::idle),
+        ("failover", failover::pauses),
+        ("recovery", failover::large_backlog),
+    ];
+    println!("| Measure | nsqshard | Peer | Ratio | Target | |\n|---|---|---|---|---|---|");
+    sections.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, run)| run());
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    AtLeast(f64),
+    AtMost(f64),
+    None,
+}
+
+/// Prints a row. The target is for the ratio where there is a peer, and else for the figure.
+fn row(measure: &str, ours: f64, peer: Option<f64>, target: Target) {
+    let judged = peer.map_or(ours, |peer| ours / peer);
+    let (target, met) = match target {
+        Target::AtLeast(bound) => (format!("≥ {bound}"), Some(judged >= bound)),
+        Target::AtMost(bound) => (format!("≤ {bound}"), Some(judged <= bound)),
+        Target::None => (String::new(), None),
+    };
+    let figure = |value: f64| format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize);
+    let [peer, ratio] = [peer, peer.and(Some(judged))].map(|it| it.map(figure).unwrap_or_default());
+    let verdict = met.map_or("", |met| if met { "met" } else { "MISSED" });
+    println!("| {measure} | {} | {peer} | {ratio} | {target} | {verdict} |", figure(ours));
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    quantile(values, 0.5)
+}
+
+fn quantile(values: impl IntoIterator<Item = f64>, at: f64) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[((values.len() - 1) as f64 * at).round() as usize]
+}

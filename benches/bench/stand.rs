@@ -1,0 +1,101 @@
+//! One fresh nsqd and etcd, with either nsqshard or the peer reading the topic `in`.
+
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use crate::support::process::{NSQSHARD, Process, Scratch, free_address, tool};
+use crate::support::rig::metric;
+use crate::support::servers::{self, Etcd, Server};
+use crate::support::{let_pass, wait_until};
+
+pub const CHANNEL: &str = "test.router";
+pub const IN_MEMORY: usize = 1_000_000;
+
+pub struct Stand {
+    pub nsqd: Server,
+    pub admin: String,
+    _etcd: Etcd,
+    pub scratch: Scratch,
+}
+
+impl Stand {
+    pub fn new(mem_queue_size: usize) -> Self {
+        let (scratch, admin) = (Scratch::new(), free_address());
+        let nsqd = servers::nsqd(&scratch, "nsqd", &[&format!("--mem-queue-size={mem_queue_size}")]);
+        let etcd = Etcd::start(&scratch, 1);
+        let config = format!(
+            "cluster: test\netcd: {{endpoints: ['{}']}}\nnsq: {{nsqd: [{}]}}\nsource: {{topics: [in]}}\n\
+             shards: {{count: 6}}\nhandler: {{type: none}}\nadmin: {{listen: '{admin}'}}\n",
+            etcd.nodes[0].tcp,
+            nsqd.as_yaml(),
+        );
+        scratch.write("config.yaml", config);
+        nsqd.create("in", CHANNEL);
+        Self { nsqd, admin, _etcd: etcd, scratch }
+    }
+
+    fn nsqshard(&self) -> Command {
+        let mut command = Command::new(NSQSHARD);
+        command.arg("--config").arg(self.scratch.path("config.yaml"));
+        command
+    }
+
+    /// One member, which leads, with these `NSQSHARD_HANDLER__*` settings.
+    pub fn member(&self, handler: &[(&str, &str)]) -> Process {
+        let mut command = self.nsqshard();
+        command.args(["run", "--id", "a"]).stdout(Stdio::piped());
+        command.envs(handler.iter().map(|(name, value)| (format!("NSQSHARD_HANDLER__{name}"), value)));
+        let member = Process::start(&mut command, self.scratch.path("member.log"));
+        self.wait_for_reader();
+        member
+    }
+
+    pub fn wait_for_shards(&self) {
+        wait_until("the shards", || metric(&self.admin, "shards_owned") == 6.0);
+    }
+
+    /// `nsq_to_nsq`, copying to the topic `out`, which has a channel as the shard topics do.
+    pub fn peer(&self) -> Process {
+        self.nsqd.create("out", "workers");
+        self.tool("nsq_to_nsq", &["--destination-nsqd-tcp-address", &self.nsqd.tcp, "--destination-topic=out"])
+    }
+
+    pub fn tool(&self, name: &str, flags: &[&str]) -> Process {
+        let mut command = tool(name);
+        command.args(["--nsqd-tcp-address", &self.nsqd.tcp, "--topic=in", "--channel", CHANNEL, "--max-in-flight=2500"]);
+        let peer = Process::start(command.args(flags), self.scratch.path("peer.log"));
+        self.wait_for_reader();
+        peer
+    }
+
+    fn wait_for_reader(&self) {
+        wait_until("a reader", || self.nsqd.total("in", "client_count") == 1);
+    }
+
+    /// Publishes a backlog over 10,000 keys, with the channel paused.
+    pub fn fill(&self, count: u64, size: usize) {
+        self.nsqd.order(&format!("/channel/pause?topic=in&channel={CHANNEL}"));
+        let mut load = self.nsqshard();
+        load.args(["load", "--keys=10000", &format!("--count={count}"), &format!("--size={size}")]);
+        assert!(load.output().unwrap().status.success());
+        wait_until("the backlog", || self.nsqd.total("in", "depth") == count);
+    }
+
+    /// Releases the backlog, and returns the rate over its middle 80%, as `done` counts it.
+    pub fn time(&self, count: u64, done: impl Fn() -> u64) -> f64 {
+        self.nsqd.order(&format!("/channel/unpause?topic=in&channel={CHANNEL}"));
+        let reach = |goal: u64| {
+            let started = Instant::now();
+            loop {
+                if let reached @ 1.. = done() && reached >= goal {
+                    return (reached, Instant::now());
+                }
+                assert!(started.elapsed().as_secs() < 120, "the backlog has stopped moving");
+                let_pass(0.02);
+            }
+        };
+        let ((first, start), (last, end)) = (reach(count / 10), reach(count * 9 / 10));
+        reach(count);
+        (last - first) as f64 / (end - start).as_secs_f64()
+    }
+}

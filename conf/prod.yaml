@@ -1,0 +1,26 @@
+# Scaled pods. docs/guarantees.md says how to size the TTL and the recovery window for a rate.
+cluster: orders
+etcd:
+  endpoints: ["etcd-0.etcd:2379", "etcd-1.etcd:2379", "etcd-2.etcd:2379"]
+  lease_ttl: 5s                    # outlasts an etcd election
+nsq:
+  # The homes of the shard topics. Stored, in this order, when the cluster first starts.
+  nsqd: ["nsqd-0.nsqd:4150", "nsqd-1.nsqd:4150"]
+  lookupd: ["nsqlookupd-0.nsqlookupd:4161", "nsqlookupd-1.nsqlookupd:4161"]
+source:
+  topics: [orders]
+  key: ID
+  on_missing_key: dead_letter      # kept byte for byte on orders.dead
+shards:
+  count: 64                        # also the most members that can consume
+leader_consumes: auto              # the leader only routes while a follower can consume
+handler:
+  type: stdout
+recovery:
+  messages: 150000                 # at least rate x (lease_ttl + 2s)
+  bytes: 256MiB
+drain_timeout: 15s                 # with 5s to leave, this fits the default 30s grace period
+admin:
+  listen: 0.0.0.0:4180
+log:
+  format: json

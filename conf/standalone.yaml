@@ -1,0 +1,11 @@
+# The least that runs, beside an nsqd on its default ports:
+#   nsqshard run --standalone --config conf/standalone.yaml
+cluster: orders
+nsq:
+  nsqd: ["127.0.0.1:4150"]
+source:
+  topics: [orders]
+shards:
+  count: 6
+handler:
+  type: stdout

@@ -1,0 +1,228 @@
+//! A member's lease: joining under it, proving it with heartbeats, and giving it up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use etcd_client::{Client, Compare, CompareOp, LeaseGrantOptions};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::etcd::{Error, Etcd};
+use super::{Cluster, PAUSE_AFTER_FAILURE, keys};
+use crate::backoff::Backoff;
+use crate::clock::{Fence, millis, uptime};
+use crate::plan::{Edit, Incarnation, Member, Report};
+use crate::telemetry::Post;
+
+/// One process's place in the cluster, across its sessions.
+pub struct Membership {
+    cluster: Cluster,
+    id: String,
+    report: watch::Receiver<Report>,
+    post: Post,
+    /// The latest leases that this process asked for. A member key under one of them is its own.
+    leases: Vec<i64>,
+}
+
+/// One incarnation. It is over, for good, when its fence lapses.
+pub struct Session {
+    pub me: Incarnation,
+    pub fence: Fence,
+    _heartbeats: AbortOnDropHandle<()>,
+}
+
+impl Membership {
+    pub fn new(cluster: Cluster, id: String, report: watch::Receiver<Report>, post: Post) -> Self {
+        Self { cluster, id, report, post, leases: Vec::new() }
+    }
+
+    /// Waits for as long as it takes. Returns once the view shows the new incarnation.
+    pub async fn join(&mut self) -> Session {
+        let mut backoff = Backoff::RECONNECT;
+        loop {
+            let joined = match self.cluster.etcd.clone() {
+                Some(etcd) => self.join_etcd(etcd).await,
+                None => Ok(Some(self.join_memory())),
+            };
+            match joined {
+                Ok(Some(session)) if self.is_seen(&session).await => {
+                    self.post.clear();
+                    return session;
+                }
+                Ok(_) => {}
+                Err(error) => self.post.warn(format_args!("waiting: {error}")),
+            }
+            backoff.pause().await;
+        }
+    }
+
+    async fn is_seen(&self, session: &Session) -> bool {
+        let mut view = self.cluster.view();
+        tokio::select! {
+            seen = view.wait_for(|view| view.state.is_present(&session.me)) => seen.is_ok(),
+            () = session.fence.lapsed() => false,
+        }
+    }
+
+    async fn join_etcd(&mut self, etcd: Arc<Etcd>) -> Result<Option<Session>, Error> {
+        let replaced = self.wait_for_the_id().await;
+        // 53 bits, so that any JSON tool reads it exactly.
+        let lease = fastrand::i64(1..1 << 53);
+        let sent = uptime();
+        let (asked, options) =
+            (etcd.lease_ttl.as_secs() as i64, LeaseGrantOptions::new().with_id(lease));
+        let grant = async |mut client: Client| client.lease_grant(asked, Some(options)).await;
+        // etcd silently raises a TTL that is below its minimum.
+        let ttl = Duration::from_secs(
+            etcd.call(etcd.attempt_timeout(), grant).await?.ttl().unsigned_abs(),
+        );
+        let me = Incarnation { id: self.id.clone(), lease, ttl_ms: millis(ttl) };
+
+        self.leases = replaced.into_iter().chain([lease]).collect();
+        // Replacing its own key in one step keeps the member's place in the plan.
+        let is_free = etcd.is_leased_to(&keys::member(&self.id), replaced.unwrap_or(0));
+        let (joined, revision) =
+            etcd.write(vec![is_free], &[record(&me, &mut self.report)]).await?;
+        if !joined {
+            return Ok(None);
+        }
+        let fence = Fence::until(sent + trusted_part(ttl));
+        let heartbeats = Heartbeats {
+            etcd: Arc::clone(&etcd),
+            me: me.clone(),
+            fence: fence.clone(),
+            report: self.report.clone(),
+            revision,
+        };
+        let heartbeats = AbortOnDropHandle::new(tokio::spawn(heartbeats.run()));
+        if let Some(lease) = replaced {
+            // The leader key may hang on it.
+            revoke(&etcd, lease).await;
+        }
+        Ok(Some(Session { me, fence, _heartbeats: heartbeats }))
+    }
+
+    /// Waits until no other process has this id. Returns this one's earlier lease, if it still has.
+    async fn wait_for_the_id(&self) -> Option<i64> {
+        let mut view = self.cluster.view();
+        loop {
+            let holder = {
+                let view = view.borrow_and_update();
+                (view.revision > 0)
+                    .then(|| view.state.members.get(&self.id).map(|it| it.incarnation.lease))
+            };
+            match holder {
+                Some(Some(lease)) if !self.leases.contains(&lease) => self.post.warn(format_args!(
+                    "waiting: another process holds the id {}. If that one has died, its lease ends \
+                     within the TTL; if not, choose another id with --id",
+                    self.id
+                )),
+                Some(own) => return own,
+                None => {}
+            }
+            view.changed().await.expect("the cluster holds the sender");
+        }
+    }
+
+    fn join_memory(&self) -> Session {
+        let me = Incarnation { id: self.id.clone(), lease: 0, ttl_ms: 0 };
+        let (view, mut report, who) = (self.cluster.view.clone(), self.report.clone(), me.clone());
+        let heartbeats = tokio::spawn(async move {
+            report.mark_changed();
+            while report.changed().await.is_ok() {
+                let record = record(&who, &mut report);
+                view.send_if_modified(|view| view.state.apply(record));
+            }
+        });
+        Session { me, fence: Fence::unlimited(), _heartbeats: AbortOnDropHandle::new(heartbeats) }
+    }
+
+    /// Revokes the lease, and lets the view catch up: after that it shows every grant ever made.
+    pub async fn leave(&self) {
+        let Some(etcd) = &self.cluster.etcd else { return };
+        for &lease in &self.leases {
+            if revoke(etcd, lease).await {
+                let mut view = self.cluster.view();
+                let is_gone = view.wait_for(|view| {
+                    view.state.members.get(&self.id).is_none_or(|it| it.incarnation.lease != lease)
+                });
+                let _ = timeout(super::CATCH_UP, is_gone).await;
+            }
+        }
+    }
+}
+
+struct Heartbeats {
+    etcd: Arc<Etcd>,
+    me: Incarnation,
+    fence: Fence,
+    report: watch::Receiver<Report>,
+    /// Of the last confirmed write. A member key that is older shows a restored etcd.
+    revision: i64,
+}
+
+impl Heartbeats {
+    async fn run(mut self) {
+        let mut failing = false;
+        while self.fence.holds() {
+            if failing {
+                sleep(PAUSE_AFTER_FAILURE).await;
+            } else {
+                let _ = timeout(self.etcd.heartbeat_interval(), self.report.changed()).await;
+            }
+            let sent = uptime();
+            let beat = self.beat().await;
+            match &beat {
+                Ok(true) => {
+                    self.fence.extend(sent + trusted_part(Duration::from_millis(self.me.ttl_ms)))
+                }
+                Ok(false) => self.fence.lapse(),
+                Err(error) if !failing => tracing::warn!("a heartbeat failed: {error}"),
+                Err(_) => {}
+            }
+            failing = beat.is_err();
+        }
+    }
+
+    /// Returns whether the lease is still this member's. A renewal alone is no proof, since an
+    /// etcd leader that has been cut off still answers them; a write needs a quorum.
+    async fn beat(&mut self) -> Result<bool, Error> {
+        let lease = self.me.lease;
+        let renew = async |mut client: Client| match client.lease_keep_alive(lease).await {
+            Err(etcd_client::Error::LeaseKeepAliveError(why)) if why == "lease not found" => {
+                Ok(false)
+            }
+            renewed => renewed.map(|_| true),
+        };
+        if !self.etcd.call(self.etcd.attempt_timeout(), renew).await? || !self.fence.holds() {
+            return Ok(false);
+        }
+        let name = keys::member(&self.me.id);
+        let compares = vec![
+            self.etcd.is_leased_to(&name, lease),
+            Compare::mod_revision(self.etcd.key(&name), CompareOp::Greater, self.revision - 1),
+        ];
+        let written;
+        (written, self.revision) =
+            self.etcd.write(compares, &[record(&self.me, &mut self.report)]).await?;
+        Ok(written)
+    }
+}
+
+/// The TTL, less a margin for clock drift and for the time it takes to stop.
+fn trusted_part(ttl: Duration) -> Duration {
+    ttl.saturating_sub((ttl / 10).max(Duration::from_millis(500)))
+}
+
+fn record(me: &Incarnation, report: &mut watch::Receiver<Report>) -> Edit {
+    let member = Member { incarnation: me.clone(), report: report.borrow_and_update().clone() };
+    Edit::Member(me.id.clone(), Some(member))
+}
+
+/// Tried once: a lease that is not revoked ends by itself.
+async fn revoke(etcd: &Etcd, lease: i64) -> bool {
+    etcd.call(etcd.attempt_timeout(), async |mut client| client.lease_revoke(lease).await)
+        .await
+        .is_ok()
+}

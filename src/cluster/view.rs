@@ -1,0 +1,173 @@
+//! The records as this member last saw them, and the fencing clock. Times are passed in.
+//!
+//! A deleted member key does not prove that its process has stopped, since etcd can end a lease
+//! early. What does is a whole TTL of silence on the observer's own clock: the member trusts its
+//! lease for less than that after a heartbeat, and sent that heartbeat before it was seen here.
+
+use std::collections::HashMap;
+use std::time::Duration;
+
+use super::keys;
+use crate::plan::{Change, Edit, Epoch, Incarnation, State};
+
+/// One key's value, and the revision that wrote it.
+pub struct Record {
+    pub edit: Edit,
+    pub revision: i64,
+}
+
+/// A change, with the revision that its planner saw for each edited key (0 for none).
+pub struct Prepared {
+    pub(super) change: Change,
+    pub(super) revisions: Vec<i64>,
+}
+
+#[derive(Default)]
+pub struct View {
+    pub state: State,
+    /// 0 before the first listing.
+    pub(super) revision: i64,
+    revisions: HashMap<String, i64>,
+    /// When each incarnation's last heartbeat was seen.
+    heard: HashMap<Incarnation, Duration>,
+    /// Stands in for that where none was seen.
+    listed_at: Duration,
+    highest_epoch: Epoch,
+    pub rollback: Rollback,
+}
+
+/// The latest time that etcd was found emptied or restored from a snapshot.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rollback {
+    /// Above every epoch seen before it.
+    pub epoch_floor: Epoch,
+    /// By then every owner that etcd has forgotten has fenced itself.
+    pub settled_at: Duration,
+}
+
+impl View {
+    /// Replaces the view with a listing.
+    pub(super) fn replace(&mut self, revision: i64, records: Vec<Record>, now: Duration) {
+        let went_back = revision < self.revision
+            || records.iter().any(|record| record.revision < self.revision_of(&record.edit))
+            || (self.state.layout.is_some()
+                && !records.iter().any(|record| matches!(record.edit, Edit::Layout(_))));
+        if went_back {
+            self.note_rollback(now);
+        }
+        // A member that is missing now may have sent heartbeats since the watch broke.
+        let heard = std::mem::take(&mut self.heard);
+        let before = std::mem::take(self);
+        for record in records {
+            let was_seen = before.revision_of(&record.edit) == record.revision;
+            let heard_at = match &record.edit {
+                Edit::Member(_, Some(member)) if was_seen => {
+                    heard.get(&member.incarnation).copied()
+                }
+                _ => None,
+            };
+            self.apply(record, heard_at.unwrap_or(now));
+        }
+        self.highest_epoch = self.highest_epoch.max(before.highest_epoch);
+        (self.revision, self.listed_at, self.rollback) = (revision, now, before.rollback);
+    }
+
+    /// Applies a watch event. Returns whether the state changed, which a mere heartbeat does not.
+    pub(super) fn apply(&mut self, Record { edit, revision }: Record, now: Duration) -> bool {
+        match &edit {
+            Edit::Member(_, Some(member)) => _ = self.heard.insert(member.incarnation.clone(), now),
+            Edit::Member(_, None) => {
+                let state = &self.state;
+                self.heard.retain(|who, at| state.is_present(who) || now < *at + ttl(who));
+            }
+            Edit::Claim(_, Some(claim)) => self.highest_epoch = self.highest_epoch.max(claim.epoch),
+            Edit::Layout(None) => self.note_rollback(now),
+            _ => {}
+        }
+        match edit.is_deletion() {
+            true => self.revisions.remove(&keys::name(&edit)),
+            false => self.revisions.insert(keys::name(&edit), revision),
+        };
+        self.revision = revision;
+        self.state.apply(edit)
+    }
+
+    fn note_rollback(&mut self, now: Duration) {
+        tracing::warn!(
+            "etcd was emptied or restored from a snapshot; waiting one TTL, then starting over"
+        );
+        let longest = self.heard.keys().map(ttl).max().unwrap_or_default();
+        self.rollback = Rollback { epoch_floor: self.highest_epoch + 1, settled_at: now + longest };
+    }
+
+    /// When an absent incarnation is sure to have fenced itself.
+    pub fn stopped_at(&self, who: &Incarnation) -> Duration {
+        *self.heard.get(who).unwrap_or(&self.listed_at) + ttl(who)
+    }
+
+    /// The next time after `now` at which a plan could change with no write.
+    pub fn next_deadline(&self, now: Duration) -> Option<Duration> {
+        let held = self.state.claims.values().filter(|claim| claim.is_held());
+        let absent =
+            held.map(|claim| &claim.holder).filter(|holder| !self.state.is_present(holder));
+        let deadlines =
+            absent.map(|holder| self.stopped_at(holder)).chain([self.rollback.settled_at]);
+        deadlines.filter(|&at| at > now).min()
+    }
+
+    pub fn prepare(&self, change: Change) -> Prepared {
+        Prepared {
+            revisions: change.edits.iter().map(|edit| self.revision_of(edit)).collect(),
+            change,
+        }
+    }
+
+    fn revision_of(&self, edit: &Edit) -> i64 {
+        self.revisions.get(&keys::name(edit)).copied().unwrap_or(0)
+    }
+}
+
+fn ttl(who: &Incarnation) -> Duration {
+    Duration::from_millis(who.ttl_ms)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::plan::{Member, Report};
+    use crate::testing::incarnation;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn heartbeat(revision: i64) -> Record {
+        let member = Member { incarnation: incarnation("a", 1), report: Report::default() };
+        Record { edit: Edit::Member("a".to_owned(), Some(member)), revision }
+    }
+
+    #[test]
+    fn the_wait_runs_from_the_last_heartbeat_not_from_the_deletion() {
+        let mut view = View::default();
+        view.replace(1, vec![heartbeat(1)], SECOND);
+        assert!(!view.apply(heartbeat(2), 10 * SECOND));
+        view.replace(2, vec![heartbeat(2)], 11 * SECOND);
+        view.apply(Record { edit: Edit::Member("a".to_owned(), None), revision: 3 }, 12 * SECOND);
+        assert_eq!(view.stopped_at(&incarnation("a", 1)), 15 * SECOND);
+    }
+
+    #[test]
+    fn a_member_that_vanished_unwatched_gets_a_whole_ttl() {
+        let mut view = View::default();
+        view.replace(1, vec![heartbeat(1)], SECOND);
+        view.replace(9, Vec::new(), 30 * SECOND);
+        assert_eq!(view.stopped_at(&incarnation("a", 1)), 35 * SECOND);
+        assert_eq!(view.rollback, Rollback::default());
+    }
+
+    #[test]
+    fn an_older_record_under_a_newer_revision_is_a_rollback() {
+        let mut view = View::default();
+        view.replace(7, vec![heartbeat(7)], SECOND);
+        view.replace(1000, vec![heartbeat(3)], 2 * SECOND);
+        assert_eq!(view.rollback.settled_at, 7 * SECOND);
+    }
+}

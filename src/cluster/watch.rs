@@ -1,0 +1,59 @@
+//! Keeps the view current: list, watch from there, and on any fault list again.
+//!
+//! Listing is the one answer to compaction, a dead endpoint and a restored etcd alike. Heartbeats
+//! pass through the watch, so silence on it is a fault too.
+
+use std::sync::Arc;
+
+use etcd_client::{Client, EventType, WatchOptions};
+use tokio::sync::watch::Sender;
+use tokio::time::timeout;
+
+use super::etcd::{Error, Etcd};
+use super::view::View;
+use crate::backoff::Backoff;
+use crate::clock::uptime;
+use crate::telemetry::Telemetry;
+
+pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {
+    let post = telemetry.board.post("watching the cluster");
+    let mut backoff = Backoff::RECONNECT;
+    loop {
+        let listed_and_watched = async {
+            let (revision, records) = etcd.list().await?;
+            view.send_modify(|view| view.replace(revision, records, uptime()));
+            post.clear();
+            backoff.reset();
+            watch(&etcd, &view, revision).await
+        };
+        if let Err(error) = listed_and_watched.await {
+            post.warn(format_args!("waiting: {error}"));
+        }
+        telemetry.metrics.reconnects.with_label_values(&["etcd"]).inc();
+        backoff.pause().await;
+    }
+}
+
+/// Returns when the watch breaks, is cancelled or goes silent.
+async fn watch(etcd: &Etcd, view: &Sender<View>, after: i64) -> Result<(), Error> {
+    let options = WatchOptions::new().with_prefix().with_start_revision(after + 1);
+    let open = async |mut client: Client| client.watch(etcd.prefix.as_str(), Some(options)).await;
+    let mut stream = etcd.call(etcd.attempt_timeout(), open).await?;
+    let patience = 2 * etcd.heartbeat_interval() + etcd.attempt_timeout();
+    while let Ok(Ok(Some(answer))) = timeout(patience, stream.message()).await
+        && !answer.canceled()
+    {
+        let mut records = Vec::new();
+        for event in answer.events() {
+            let deleted = event.event_type() == EventType::Delete;
+            records.extend(event.kv().map_or(Ok(None), |pair| etcd.decode(pair, deleted))?);
+        }
+        // All at once, so that nobody sees half of a transaction.
+        view.send_if_modified(|view| {
+            records
+                .into_iter()
+                .fold(false, |changed, record| view.apply(record, uptime()) | changed)
+        });
+    }
+    Ok(())
+}

@@ -1,0 +1,90 @@
+use super::*;
+use crate::testing::MINIMAL_CONFIG as MINIMAL;
+
+fn parse(yaml: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
+    let variables = variables.iter().map(|&(name, value)| (name.to_owned(), value.to_owned()));
+    Config::parse("my.yaml", yaml, variables).map_err(|error| error.to_string())
+}
+
+#[test]
+fn shipped_files_load() {
+    for (yaml, shards) in [
+        (include_str!("../../conf/standalone.yaml"), 6),
+        (include_str!("../../conf/dev.yaml"), 6),
+        (include_str!("../../conf/staging.yaml"), 16),
+        (include_str!("../../conf/prod.yaml"), 64),
+    ] {
+        assert_eq!(parse(yaml, &[]).unwrap().layout().shard_count.get(), shards);
+    }
+}
+
+#[test]
+fn defaults_derive_from_the_cluster_name() {
+    let config = parse(&format!("{MINIMAL}admin:\n  # listen: x\n"), &[]).unwrap();
+    let layout = config.layout();
+    assert_eq!(config.source_channel(), "c.router");
+    assert_eq!((layout.topic(5), &*layout.dead_letter_topic), ("c.shard.5".to_owned(), "c.dead"));
+    assert_eq!(layout.home(0).http.to_string(), "127.0.0.1:4151");
+    assert_eq!(config.msg_timeout(), Duration::from_secs(3));
+}
+
+#[test]
+fn variables_override_the_file_and_foreign_ones_are_ignored() {
+    let variables = [
+        ("NSQSHARD_ETCD__ENDPOINTS", "a:1, http://[::1]:2/"),
+        ("NSQSHARD_ETCD__LEASE_TTL", "2s"),
+        ("NSQSHARD_SHARDS__COUNT", "9"),
+        ("NSQSHARD_LEADER_CONSUMES", "never"),
+        ("NSQSHARD_PORT", "tcp://10.0.0.1:4180"),
+        ("NSQSHARD_SERVICE_HOST", "10.0.0.1"),
+        ("NSQSHARD_ADMIN_PORT_4180_TCP", "tcp://10.0.0.1:4180"),
+        ("NSQSHARD_EPOCH", "7"),
+    ];
+    let config = parse(MINIMAL, &variables).unwrap();
+    assert_eq!(config.msg_timeout(), Duration::from_secs(1));
+    assert_eq!(config.layout().shard_count.get(), 9);
+    assert_eq!(config.leader_consumes, LeaderConsumes::Never);
+    assert_eq!(config.etcd.unwrap().endpoints[1].to_string(), "[::1]:2");
+}
+
+#[test]
+fn errors_name_the_file_the_setting_and_what_is_allowed() {
+    let long_topic = format!("count: 11, topic: '{}{{shard}}'", "t".repeat(63));
+    for (from, to, expected) in [
+        (
+            "count: 6",
+            "cuont: 6",
+            "shards.cuont: unknown setting; did you mean count? Allowed: count,",
+        ),
+        ("shards:", "shard:", "shard: unknown setting; did you mean shards?"),
+        ("discard", "stdot", "handler.type: unknown value \"stdot\"; did you mean stdout?"),
+        ("type: discard", "", "handler.type: is required; handler.type is stdout, discard or none"),
+        ("count: 6", "count: 0", "shards.count: \"0\" must be a whole number above 0"),
+        ("count: 6", "count: 6.5", "shards.count: \"6.5\" must be a whole number"),
+        ("count: 6", "count: 5000", "shards.count: 5000 must be from 1 to 1024"),
+        ("count: 6", "count: 6, topic: t", "shards.topic: must contain {shard}"),
+        (
+            "count: 6",
+            "count: 6, topic: 't{shard}#ephemeral'",
+            "shards.topic: \"t5#ephemeral\" is eph",
+        ),
+        ("count: 6", &long_topic, "shards.topic: \"ttt"),
+        ("[in]", "[c.shard.3]", "source.topics: \"c.shard.3\" must not also be"),
+        ("[in]", "[c.dead]", "source.topics: \"c.dead\" must not also be"),
+        ("[in]", "[in, in]", "source.topics: lists \"in\" twice"),
+        (":4150", "", "nsq.nsqd[0]: \"127.0.0.1\" must be host:port"),
+        ("cluster: c", "cluster: c\ndrain_timeout: 5", "drain_timeout: \"5\" must be a duration"),
+        ("cluster: c", "cluster: c\ncluster: d", "not valid YAML"),
+    ] {
+        let error = parse(&MINIMAL.replace(from, to), &[]).unwrap_err();
+        assert!(error.starts_with(&format!("my.yaml: {expected}")), "{error}");
+    }
+}
+
+#[test]
+fn a_bad_variable_is_blamed_instead_of_the_file() {
+    for name in ["NSQSHARD_SHARDS__COUNT", "NSQSHARD_SHARDS__CUONT", "NSQSHARD_SHRADS__COUNT"] {
+        let error = parse(MINIMAL, &[(name, "many")]).unwrap_err();
+        assert!(error.starts_with(name), "{error}");
+    }
+}

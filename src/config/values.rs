@@ -1,0 +1,175 @@
+//! The kinds of value that settings take, each with its own syntax check.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
+use serde::de::{self, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
+
+/// A server's `host:port`. The host is resolved at each connect.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Address {
+    pub host: String,
+    pub port: u16,
+}
+
+impl FromStr for Address {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.starts_with("https://") {
+            return Err(format!("{text:?} needs TLS, which is not supported; write host:port"));
+        }
+        let parse = || {
+            let bare = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/');
+            let (host, port) = bare.rsplit_once(':')?;
+            let is_name = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+            let host = match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
+                Some(ipv6) => ipv6.parse::<std::net::Ipv6Addr>().is_ok().then_some(ipv6)?,
+                None => (!host.is_empty() && host.chars().all(is_name)).then_some(host)?,
+            };
+            Some(Self { host: host.to_owned(), port: port.parse().ok()? })
+        };
+        parse().ok_or_else(|| format!("{text:?} must be host:port, such as 127.0.0.1:4150"))
+    }
+}
+
+impl TryFrom<String> for Address {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Address> for String {
+    fn from(address: Address) -> Self {
+        address.to_string()
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.host.contains(':') {
+            write!(f, "[{}]:{}", self.host, self.port)
+        } else {
+            write!(f, "{}:{}", self.host, self.port)
+        }
+    }
+}
+
+/// One nsqd, written `host:port` when its HTTP port is the next one up, or as `{tcp, http}`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+pub struct Nsqd {
+    pub tcp: Address,
+    pub http: Address,
+}
+
+impl fmt::Display for Nsqd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.tcp.fmt(f)
+    }
+}
+
+impl<'de> Deserialize<'de> for Nsqd {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        input.deserialize_any(NsqdVisitor)
+    }
+}
+
+struct NsqdVisitor;
+
+impl<'de> Visitor<'de> for NsqdVisitor {
+    type Value = Nsqd;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("host:port or {tcp: host:port, http: host:port}")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Nsqd, E> {
+        let tcp: Address = text.parse().map_err(E::custom)?;
+        let port = tcp.port.checked_add(1).ok_or_else(|| {
+            E::custom(format!("{text:?} has no next port; write {{tcp: ..., http: ...}}"))
+        })?;
+        Ok(Nsqd { http: Address { port, ..tcp.clone() }, tcp })
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Nsqd, A::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct Ports {
+            tcp: Address,
+            http: Address,
+        }
+        let Ports { tcp, http } = Ports::deserialize(MapAccessDeserializer::new(map))?;
+        Ok(Nsqd { tcp, http })
+    }
+}
+
+/// A list, or one string with commas, which is all that an environment variable can hold.
+pub fn list<'de, D: Deserializer<'de>, T: Deserialize<'de>>(input: D) -> Result<Vec<T>, D::Error> {
+    input.deserialize_any(ListVisitor(PhantomData))
+}
+
+struct ListVisitor<T>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>> Visitor<'de> for ListVisitor<T> {
+    type Value = Vec<T>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list, such as [a, b]")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
+        let items = text.split(',').map(str::trim).filter(|item| !item.is_empty());
+        items.map(|item| T::deserialize(item.into_deserializer())).collect()
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+        Vec::deserialize(SeqAccessDeserializer::new(items))
+    }
+}
+
+/// Parsed from the text, because the config crate would round `6.5` and read `true` as 1.
+pub fn count<'de, D: Deserializer<'de>, T: FromStr>(input: D) -> Result<T, D::Error> {
+    parsed(input, |text| text.parse().ok(), "a whole number above 0")
+}
+
+pub fn count_or_zero<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
+    parsed(input, |text| text.parse().ok(), "a whole number")
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    let parse = |text: &str| humantime::parse_duration(text).ok();
+    parsed(input, parse, "a duration with a unit, such as 500ms, 5s or 2m")
+}
+
+pub fn size<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
+    let parse = |text: &str| text.parse::<bytesize::ByteSize>().ok()?.0.try_into().ok();
+    parsed(input, parse, "a size, such as 512KiB or 64MiB")
+}
+
+fn parsed<'de, D: Deserializer<'de>, T>(
+    input: D,
+    parse: impl Fn(&str) -> Option<T>,
+    allowed: &str,
+) -> Result<T, D::Error> {
+    let text = String::deserialize(input)?;
+    parse(text.trim()).ok_or_else(|| de::Error::custom(format!("{text:?} must be {allowed}")))
+}
+
+/// nsqd's rule for topics and channels, which cluster names and member ids follow too.
+pub fn check_name(name: &str) -> Result<(), String> {
+    let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
+    if name.ends_with("#ephemeral") {
+        Err(format!("{name:?} is ephemeral, so nsqd would drop its messages; remove #ephemeral"))
+    } else if (1..=64).contains(&name.len()) && name.chars().all(allowed) {
+        Ok(())
+    } else {
+        Err(format!("{name:?} must be 1 to 64 letters, digits, dots, underscores or hyphens"))
+    }
+}

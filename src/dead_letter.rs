@@ -1,0 +1,115 @@
+//! Sets messages aside, byte for byte, on the nsqd that they came from, which is known to take
+//! their size.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::Instant;
+
+use crate::config::Nsqd;
+use crate::key::NoKey;
+use crate::nsq::{Message, Publisher, Receipt};
+use crate::role::Context;
+use crate::telemetry::{Post, Telemetry};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Reason {
+    #[error("{0}")]
+    NoKey(NoKey),
+    #[error("it is larger than its home's --max-msg-size")]
+    TooLarge,
+    #[error("the handler rejected it: {0:?}")]
+    Rejected(String),
+    #[error("it ran out of attempts: {0:?}")]
+    MaxAttempts(String),
+}
+
+impl Reason {
+    fn label(&self) -> &'static str {
+        match self {
+            Self::NoKey(_) => "no_key",
+            Self::TooLarge => "too_large",
+            Self::Rejected(_) => "rejected",
+            Self::MaxAttempts(_) => "max_attempts",
+        }
+    }
+}
+
+pub struct Letter {
+    pub message: Message,
+    pub key: Option<Arc<str>>,
+    pub reason: Reason,
+}
+
+impl AsRef<[u8]> for Letter {
+    fn as_ref(&self) -> &[u8] {
+        &self.message.body
+    }
+}
+
+pub struct DeadLetters {
+    subject: String,
+    topic: Arc<str>,
+    publisher: Publisher<Letter>,
+    receipts: (UnboundedSender<Receipt<Letter>>, UnboundedReceiver<Receipt<Letter>>),
+    telemetry: Telemetry,
+    post: Post,
+    unlogged: u64,
+    next_log: Instant,
+}
+
+impl DeadLetters {
+    pub fn new(context: &Context, nsqd: &Nsqd, subject: impl fmt::Display) -> Self {
+        let telemetry = context.nsq.telemetry.clone();
+        Self {
+            subject: subject.to_string(),
+            topic: context.layout.dead_letter_topic.as_str().into(),
+            publisher: Publisher::start(&context.nsq, nsqd, Vec::new()),
+            receipts: unbounded_channel(),
+            post: telemetry.board.post(subject),
+            telemetry,
+            unlogged: 0,
+            next_log: Instant::now(),
+        }
+    }
+
+    pub fn send(&self, letters: Vec<Letter>) {
+        if !letters.is_empty() {
+            self.publisher.publish(&self.topic, letters, &self.receipts.0);
+        }
+    }
+
+    /// Letters that nsqd has confirmed, whose messages may now be finished. Safe to cancel.
+    pub async fn confirmed(&mut self) -> Vec<Letter> {
+        loop {
+            match self.receipts.1.recv().await.expect("this holds a sender") {
+                Receipt::Confirmed(letters) => {
+                    letters.iter().for_each(|letter| self.record(letter));
+                    return letters;
+                }
+                Receipt::TooLarge(_) => self.post.warn(
+                    "a message is held unfinished: its own nsqd's --max-msg-size has been lowered \
+                     below its size. Raise that, and restart this member",
+                ),
+            }
+        }
+    }
+
+    fn record(&mut self, Letter { message, reason, .. }: &Letter) {
+        self.telemetry.metrics.dead_lettered.with_label_values(&[reason.label()]).inc();
+        self.unlogged += 1;
+        if self.next_log <= Instant::now() {
+            self.next_log = Instant::now() + LOG_INTERVAL;
+            tracing::warn!(
+                id = %message.id,
+                bytes = message.body.len(),
+                since_last_line = std::mem::take(&mut self.unlogged),
+                "{}: dead-lettered a message on {}: {reason}", self.subject, self.topic,
+            );
+        }
+    }
+}

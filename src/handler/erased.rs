@@ -1,0 +1,88 @@
+//! Any handler behind one type, with its panics caught and its calls bounded in time.
+
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+
+use super::{Delivery, Failure, Handler};
+
+pub type Answer = BoxFuture<'static, Result<(), Failure>>;
+
+#[derive(Clone)]
+pub struct AnyHandler(Arc<dyn Calls>);
+
+impl AnyHandler {
+    pub fn new<H: Handler>(handler: H, timeout: Option<Duration>) -> Self {
+        Self(Arc::new(Guarded { handler, timeout }))
+    }
+
+    pub fn handle(&self, delivery: Delivery) -> Answer {
+        Arc::clone(&self.0).handle(delivery)
+    }
+
+    pub fn notify(&self, event: Event) -> Answer {
+        Arc::clone(&self.0).notify(event)
+    }
+}
+
+/// The calls other than `handle`, each with its shard and epoch.
+#[derive(Clone, Copy)]
+pub enum Event {
+    Ready,
+    Granted(u32, u64),
+    Released(u32, u64),
+    Lost(u32, u64),
+}
+
+trait Calls: Send + Sync {
+    fn handle(self: Arc<Self>, delivery: Delivery) -> Answer;
+    fn notify(self: Arc<Self>, event: Event) -> Answer;
+}
+
+struct Guarded<H> {
+    handler: H,
+    timeout: Option<Duration>,
+}
+
+impl<H: Handler> Calls for Guarded<H> {
+    fn handle(self: Arc<Self>, delivery: Delivery) -> Answer {
+        guard(self.timeout, async move { self.handler.handle(delivery).await }).boxed()
+    }
+
+    fn notify(self: Arc<Self>, event: Event) -> Answer {
+        let timeout = self.timeout;
+        let call = async move {
+            match event {
+                Event::Ready => self.handler.ready().await?,
+                Event::Granted(shard, epoch) => self.handler.granted(shard, epoch).await?,
+                Event::Released(shard, epoch) => self.handler.released(shard, epoch).await,
+                Event::Lost(shard, epoch) => self.handler.lost(shard, epoch).await,
+            }
+            Ok(())
+        };
+        guard(timeout, call).boxed()
+    }
+}
+
+async fn guard(
+    timeout: Option<Duration>,
+    call: impl Future<Output = Result<(), Failure>>,
+) -> Result<(), Failure> {
+    let call = AssertUnwindSafe(call).catch_unwind();
+    let answer = match timeout {
+        Some(limit) => tokio::time::timeout(limit, call).await.map_err(|_| timed_out(limit))?,
+        None => call.await,
+    };
+    answer.unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+        Err(Failure::retry(format_args!("the handler panicked: {text}")))
+    })
+}
+
+pub fn timed_out(limit: Duration) -> Failure {
+    Failure::retry(format_args!("no answer within {}", humantime::format_duration(limit)))
+}

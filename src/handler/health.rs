@@ -1,0 +1,128 @@
+//! Decides whether a member's handler can take shards, from its probe and from its calls.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+
+use super::{AnyHandler, Event};
+use crate::backoff::Backoff;
+use crate::telemetry::Post;
+
+const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+const PROBE_INTERVAL_UNREADY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Default)]
+pub struct Health(Arc<Mutex<Calls>>);
+
+/// What calls have shown since the last probe.
+#[derive(Default)]
+struct Calls {
+    answered: bool,
+    unavailable: Option<String>,
+}
+
+impl Health {
+    /// The handler answered for a message, whether it succeeded or not.
+    pub fn answered(&self) {
+        self.0.lock().answered = true;
+    }
+
+    pub fn unavailable(&self, reason: &str) {
+        self.0.lock().unavailable = Some(reason.to_owned());
+    }
+
+    pub async fn monitor(
+        self,
+        handler: AnyHandler,
+        patience: Duration,
+        ready: watch::Sender<bool>,
+        post: Post,
+    ) {
+        let mut judge = Judge::new(patience);
+        loop {
+            let probe = handler.notify(Event::Ready).await.map_err(|failure| failure.reason);
+            judge.observe(probe, std::mem::take(&mut self.0.lock()), Instant::now());
+            match &judge.outage {
+                Some((_, reason)) => post.warn(format_args!("not available: {reason:?}")),
+                None => post.clear(),
+            }
+            ready.send_if_modified(|ready| std::mem::replace(ready, judge.ready) != judge.ready);
+            sleep(if judge.ready { PROBE_INTERVAL } else { PROBE_INTERVAL_UNREADY }).await;
+        }
+    }
+}
+
+struct Judge {
+    patience: Duration,
+    ready: bool,
+    outage: Option<(Instant, String)>,
+    /// Whether the latest call found it unavailable, which a passing probe does not disprove.
+    calls_fail: bool,
+    /// Shards are asked for again from then on, as only real calls can show that it has recovered.
+    try_again_at: Option<Instant>,
+    rests: Backoff,
+}
+
+impl Judge {
+    fn new(patience: Duration) -> Self {
+        let rests = Backoff::new(2 * patience, 30 * patience);
+        Self { patience, ready: false, outage: None, calls_fail: false, try_again_at: None, rests }
+    }
+
+    fn observe(&mut self, probe: Result<(), String>, calls: Calls, now: Instant) {
+        if calls.answered {
+            self.rests.reset();
+        }
+        let probe_failed = probe.is_err();
+        self.calls_fail |= calls.unavailable.is_some();
+        if calls.answered || probe_failed || self.try_again_at.is_some_and(|at| at <= now) {
+            (self.calls_fail, self.try_again_at) = (false, None);
+        }
+        if !probe_failed && !self.calls_fail {
+            (self.ready, self.outage) = (true, None);
+            return;
+        }
+        let (since, reason) = self.outage.get_or_insert((now, String::new()));
+        if let Some(latest) = probe.err().or(calls.unavailable) {
+            *reason = latest;
+        }
+        self.ready &= now - *since < self.patience;
+        if !self.ready && self.calls_fail && self.try_again_at.is_none() {
+            self.try_again_at = Some(now + self.rests.next_pause());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each letter is 4 s: a passing probe alone (`.`), or with a call that was answered (`a`) or
+    /// unavailable (`u`), or a failing probe (`x`). Returns `R` for each that ends ready.
+    fn readiness(events: &str) -> String {
+        let (mut judge, mut now) = (Judge::new(Duration::from_secs(10)), Instant::now());
+        let step = |event| {
+            now += Duration::from_secs(4);
+            let calls =
+                Calls { answered: event == 'a', unavailable: (event == 'u').then(String::new) };
+            judge.observe(if event == 'x' { Err(String::new()) } else { Ok(()) }, calls, now);
+            if judge.ready { 'R' } else { '-' }
+        };
+        events.chars().map(step).collect()
+    }
+
+    #[test]
+    fn it_is_ready_only_after_a_probe_and_rides_out_a_blip() {
+        assert_eq!(readiness("xx.xx.xxxx."), "--RRRRRRR-R");
+        assert_eq!(readiness(".uuauua"), "RRRRRRR");
+    }
+
+    #[test]
+    fn after_unavailable_calls_it_rests_and_then_tries_again() {
+        let seen = readiness(".uuuu.....");
+        assert!(seen.starts_with("RRRR---") && seen.ends_with('R'), "{seen}");
+    }
+}

@@ -1,0 +1,131 @@
+//! The [`Handler`] trait and the built-in handlers.
+
+mod delivery;
+mod erased;
+mod health;
+mod stdout;
+
+use std::fmt::Display;
+use std::time::Duration;
+
+pub use self::delivery::Delivery;
+pub use self::erased::{AnyHandler, Event};
+pub use self::health::Health;
+use crate::config::{Config, HandlerKind};
+
+/// The work that a member does on its shards.
+///
+/// Calls for different keys run at once, up to `handler.concurrency`. Calls for one key run one at
+/// a time, in order. A call is cancelled, by dropping its future, when it outlasts
+/// `handler.timeout` or the member loses the shard. Do not block in it: use `spawn_blocking`.
+///
+/// Any `async` closure from a [`Delivery`] to `Result<(), Failure>` is a handler.
+pub trait Handler: Send + Sync + 'static {
+    /// Handles one message, which is finished once this returns `Ok`. A panic is a failed attempt.
+    fn handle(&self, delivery: Delivery) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// Asked about once a second. A member is granted shards only after it has returned `Ok`.
+    fn ready(&self) -> impl Future<Output = Result<(), Failure>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Called before a shard's first delivery, and again until it returns `Ok`. Load state here.
+    fn granted(&self, shard: u32, epoch: u64) -> impl Future<Output = Result<(), Failure>> + Send {
+        let _ = (shard, epoch);
+        async { Ok(()) }
+    }
+
+    /// Called after a shard's last delivery, while this member still owns it. Flush state here.
+    fn released(&self, shard: u32, epoch: u64) -> impl Future<Output = ()> + Send {
+        let _ = (shard, epoch);
+        async {}
+    }
+
+    /// Called instead of [`Self::released`] when the lease is lost. Another member may own the
+    /// shard already, so drop its state and write nothing.
+    fn lost(&self, shard: u32, epoch: u64) -> impl Future<Output = ()> + Send {
+        let _ = (shard, epoch);
+        async {}
+    }
+}
+
+impl<F, Answer> Handler for F
+where
+    F: Fn(Delivery) -> Answer + Send + Sync + 'static,
+    Answer: Future<Output = Result<(), Failure>> + Send,
+{
+    fn handle(&self, delivery: Delivery) -> impl Future<Output = Result<(), Failure>> + Send {
+        self(delivery)
+    }
+}
+
+/// Why a message was not handled. `?` turns any error into [`Failure::retry`].
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub(crate) kind: FailureKind,
+    pub(crate) reason: String,
+    pub(crate) delay: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    Retry,
+    Reject,
+    Unavailable,
+}
+
+/// A reason travels in heartbeats and logs, so it is kept short.
+const MAX_REASON_CHARS: usize = 300;
+const MAX_DELAY: Duration = Duration::from_hours(1);
+
+impl Failure {
+    /// This attempt failed. The message is tried again before any later one of its key.
+    pub fn retry(reason: impl Display) -> Self {
+        Self::new(FailureKind::Retry, reason)
+    }
+
+    /// The message can never succeed. It is dead-lettered, and its key moves on.
+    pub fn reject(reason: impl Display) -> Self {
+        Self::new(FailureKind::Reject, reason)
+    }
+
+    /// The handler cannot work now, through no fault of the message. No attempt is used up.
+    pub fn unavailable(reason: impl Display) -> Self {
+        Self::new(FailureKind::Unavailable, reason)
+    }
+
+    /// Waits this long, at most an hour, before the next try, in place of the backoff.
+    #[must_use]
+    pub fn after(self, delay: Duration) -> Self {
+        Self { delay: Some(delay.min(MAX_DELAY)), ..self }
+    }
+
+    fn new(kind: FailureKind, reason: impl Display) -> Self {
+        Self {
+            kind,
+            reason: format!("{reason:#}").chars().take(MAX_REASON_CHARS).collect(),
+            delay: None,
+        }
+    }
+}
+
+impl<E: std::error::Error> From<E> for Failure {
+    fn from(error: E) -> Self {
+        let causes =
+            std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
+        Self::retry(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
+    }
+}
+
+/// The handler that `handler.type` names, or `None` for a member that only routes.
+pub async fn built_in(config: &Config, fatal: &Fatal) -> anyhow::Result<Option<AnyHandler>> {
+    Ok(Some(match config.handler.kind {
+        HandlerKind::None => return Ok(None),
+        HandlerKind::Discard => AnyHandler::new(async |_| Ok(()), None),
+        // No timeout: a line that is blocked in a pipe cannot be taken back.
+        HandlerKind::Stdout => AnyHandler::new(stdout::Stdout::start(fatal.clone())?, None),
+    }))
+}
+
+/// Where a built-in handler reports a fault that no retry can mend. The member then stops.
+pub type Fatal = tokio::sync::mpsc::UnboundedSender<anyhow::Error>;

@@ -1,0 +1,55 @@
+//! Keyed, ordered, elastic consumer groups for stock NSQ.
+//!
+//! A [`Member`] joins a cluster, is granted shards, and feeds their messages to a [`Handler`]: many
+//! keys at once, and each key's messages one at a time, in order, through moves and crashes.
+//!
+//! ```no_run
+//! use nsqshard::{Config, Delivery, Member};
+//!
+//! #[tokio::main]
+//! async fn main() -> Result<(), nsqshard::Error> {
+//!     Member::new(Config::load("conf/dev.yaml")?)
+//!         .handler(async |delivery: Delivery| {
+//!             let order: serde_json::Value = serde_json::from_slice(delivery.body())?;
+//!             println!("{} on shard {}: {order}", delivery.key(), delivery.shard());
+//!             Ok(())
+//!         })
+//!         .run()
+//!         .await
+//! }
+//! ```
+//!
+//! The library logs through [`tracing`], and installs no subscriber.
+
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
+mod admin;
+mod backoff;
+#[doc(hidden)]
+pub mod cli;
+mod clock;
+mod cluster;
+mod config;
+mod dead_letter;
+mod embed;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzz;
+mod handler;
+mod key;
+mod member;
+mod nsq;
+mod plan;
+mod role;
+mod router;
+mod slot;
+mod telemetry;
+#[cfg(test)]
+mod testing;
+mod text_file;
+mod worker;
+
+pub use crate::embed::{Config, Error, Member};
+pub use crate::handler::{Delivery, Failure, Handler};
+pub use crate::key::Keyed;

@@ -1,0 +1,93 @@
+//! Start-up checks of the nsqds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep};
+
+use super::Parts;
+use crate::backoff::Backoff;
+use crate::config::Nsqd;
+use crate::router::find_sources;
+
+/// A predecessor's connection is gone within two of nsqd's heartbeats.
+const OTHER_CLIENT_PATIENCE: Duration = Duration::from_secs(3);
+const RECHECK: Duration = Duration::from_millis(200);
+
+/// Warns once for each nsqd whose memory queue is smaller than the backlog that a member is set to
+/// recover. Waits for those that are down.
+pub fn warn_of_spilling(parts: &Parts) -> impl Future<Output = ()> + use<> {
+    let (config, http, board) =
+        (Arc::clone(&parts.config), parts.http.clone(), parts.telemetry.board.clone());
+    async move {
+        let check = async |nsqd: &Nsqd| {
+            let (post, mut backoff) = (board.post(format_args!("nsqd {nsqd}")), Backoff::RECONNECT);
+            let size = loop {
+                match http.mem_queue_size(nsqd).await {
+                    Ok(size) => break size,
+                    Err(error) => post.warn(format_args!("waiting: {error}")),
+                }
+                backoff.pause().await;
+            };
+            if (1..config.recovery.messages.get()).contains(&size) {
+                tracing::warn!(
+                    "nsqd {nsqd} has --mem-queue-size={size}: a longer backlog spills to disk, where \
+                     nsqd reorders it. Set it to 0, or above the worst backlog"
+                );
+            }
+        };
+        let (sources, _) = find_sources(&config, &config.nsq.nsqd, &http).await;
+        let mut nsqds: std::collections::BTreeSet<_> =
+            sources.iter().map(|source| &source.nsqd).collect();
+        nsqds.extend(&config.nsq.nsqd);
+        let mut checks = Vec::new();
+        nsqds.into_iter().for_each(|nsqd| checks.push(check(nsqd)));
+        join_all(checks).await;
+    }
+}
+
+/// With no etcd to elect one router, a second client on the source channel would split its keys.
+pub async fn require_free_source(parts: &Parts) -> Result<()> {
+    let post = parts.telemetry.board.post("checking the source channel");
+    let mut occupied_since = None;
+    loop {
+        let (sources, mut failures) =
+            find_sources(&parts.config, &parts.config.nsq.nsqd, &parts.http).await;
+        let (mut occupied, mut answered) = (None, false);
+        for source in &sources {
+            match parts.http.topic(&source.nsqd, &source.topic).await {
+                Ok(topic) => {
+                    answered = true;
+                    let client =
+                        topic.channel(&source.name).and_then(|channel| channel.clients.first());
+                    occupied =
+                        occupied.or(client.map(|client| (source, client.remote_address.clone())));
+                }
+                Err(failure) => failures.push(failure),
+            }
+        }
+        let lookupd_answered =
+            sources.is_empty() && failures.len() < parts.config.nsq.lookupd.len();
+        match (occupied, failures.first()) {
+            (Some((source, client)), _) => {
+                if occupied_since.get_or_insert_with(Instant::now).elapsed() > OTHER_CLIENT_PATIENCE
+                {
+                    bail!(
+                        "channel {} of topic {} on nsqd {} has another client, at {client}. A standalone \
+                         member must be the only one: stop that client, or set another source.channel",
+                        source.name,
+                        source.topic,
+                        source.nsqd
+                    );
+                }
+            }
+            (None, Some(failure)) if !answered && !lookupd_answered => {
+                post.warn(format_args!("waiting: {failure}"))
+            }
+            (None, _) => return Ok(()),
+        }
+        sleep(RECHECK).await;
+    }
+}

@@ -1,0 +1,98 @@
+//! The bound on what a member holds in memory.
+//!
+//! Each subscription has a reserved, equal part of the steady window, so a stuck one starves no
+//! other. The recovery window is one pool, lent to whichever subscriptions are recovering.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+impl Load {
+    /// How many messages of `size` bytes fit.
+    pub fn fits(self, size: usize) -> usize {
+        self.messages.min(self.bytes / size.max(1))
+    }
+
+    fn zip(self, other: Self, with: fn(usize, usize) -> usize) -> Self {
+        Self { messages: with(self.messages, other.messages), bytes: with(self.bytes, other.bytes) }
+    }
+}
+
+#[derive(Clone)]
+pub struct Budget(Arc<Mutex<Pool>>);
+
+struct Pool {
+    steady: Load,
+    recovery: Load,
+    shares: usize,
+    lent: Load,
+}
+
+impl Budget {
+    pub fn new(steady: Load, recovery: Load) -> Self {
+        Self(Arc::new(Mutex::new(Pool { steady, recovery, shares: 0, lent: Load::default() })))
+    }
+
+    pub(super) fn share(&self) -> Share {
+        self.0.lock().shares += 1;
+        Share { budget: self.clone(), borrowed: Load::default() }
+    }
+}
+
+pub(super) struct Share {
+    budget: Budget,
+    borrowed: Load,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Limits {
+    pub steady: Load,
+    /// The steady part, and all of the recovery window that others have not taken.
+    pub recovering: Load,
+}
+
+impl Share {
+    /// Books what is held beyond the reserved part against the recovery window.
+    pub fn account(&mut self, held: Load) -> Limits {
+        let mut pool = self.budget.0.lock();
+        let shares = Load { messages: pool.shares, bytes: pool.shares };
+        let steady = pool.steady.zip(shares, |all, shares| all / shares);
+        let by_others = pool.lent.zip(self.borrowed, usize::saturating_sub);
+        self.borrowed = held.zip(steady, usize::saturating_sub);
+        pool.lent = by_others.zip(self.borrowed, usize::saturating_add);
+        let free = pool.recovery.zip(by_others, usize::saturating_sub);
+        Limits { steady, recovering: steady.zip(free, usize::saturating_add) }
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.account(Load::default());
+        self.budget.0.lock().shares -= 1;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn load(messages: usize) -> Load {
+        Load { messages, bytes: messages * 10 }
+    }
+
+    #[test]
+    fn a_greedy_subscription_takes_the_pool_but_never_a_reserved_part() {
+        let budget = Budget::new(load(100), load(1000));
+        let (mut greedy, mut other) = (budget.share(), budget.share());
+        assert_eq!(greedy.account(load(1050)).recovering, load(1050));
+        assert_eq!(other.account(load(0)), Limits { steady: load(50), recovering: load(50) });
+        drop(greedy);
+        assert_eq!(other.account(load(0)), Limits { steady: load(100), recovering: load(1100) });
+    }
+}

@@ -1,0 +1,168 @@
+//! One socket to nsqd, with its buffers, handshake, heartbeats and read deadline.
+
+use std::future::poll_fn;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use bytes::{Bytes, BytesMut};
+use serde::Deserialize;
+use tokio::io::AsyncWriteExt;
+use tokio::net::TcpStream;
+use tokio::time::{Instant, timeout};
+use tokio_util::io::{poll_read_buf, poll_write_buf};
+
+use super::Error;
+use super::codec::{self, Command, Frame};
+use crate::clock::millis;
+use crate::config::Address;
+
+/// nsqd's minimum. It drops a client after two silent intervals, which ends delivery to a frozen one.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const READ_DEADLINE: Duration = Duration::from_secs(4);
+const MIN_READ: usize = 2 << 10;
+const MAX_READ: usize = 256 << 10;
+
+/// What nsqd allows this connection.
+#[derive(Clone, Copy, Debug, Deserialize)]
+pub struct Terms {
+    pub max_rdy_count: usize,
+    /// In milliseconds. `TOUCH` cannot hold a message for longer.
+    pub max_msg_timeout: u64,
+    #[serde(default)]
+    auth_required: bool,
+}
+
+pub struct Connection {
+    stream: TcpStream,
+    input: BytesMut,
+    pub output: BytesMut,
+    /// Follows the traffic, so that a thousand idle connections stay small.
+    read_size: usize,
+    last_heard: Instant,
+}
+
+impl Connection {
+    /// Connects and identifies. With `subscribe`, it also subscribes, at `RDY 0`.
+    pub async fn open(
+        address: &Address,
+        client_id: &str,
+        subscribe: Option<(Command<'_>, Duration)>,
+    ) -> Result<(Self, Terms), Error> {
+        let handshake = async {
+            let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
+            stream.set_nodelay(true)?;
+            let mut connection = Self {
+                stream,
+                input: BytesMut::new(),
+                output: codec::MAGIC.into(),
+                read_size: MIN_READ,
+                last_heard: Instant::now(),
+            };
+            let identity = serde_json::json!({
+                "client_id": client_id,
+                "hostname": rustix::system::uname().nodename().to_string_lossy(),
+                "user_agent": concat!("nsqshard/", env!("CARGO_PKG_VERSION")),
+                "feature_negotiation": true,
+                "heartbeat_interval": millis(HEARTBEAT),
+                "output_buffer_size": if subscribe.is_some() { 64 << 10 } else { 0 },
+                "msg_timeout": subscribe.map_or(0, |(_, msg_timeout)| millis(msg_timeout)),
+            });
+            let answer = connection.ask(Command::Identify(&identity.to_string())).await?;
+            let terms: Terms =
+                serde_json::from_slice(&answer).map_err(|_| Error::refused(&answer))?;
+            if terms.auth_required {
+                return Err(Error::AuthRequired);
+            }
+            if let Some((sub, _)) = subscribe {
+                connection.ask(sub).await?;
+            }
+            Ok((connection, terms))
+        };
+        timeout(READ_DEADLINE, handshake).await.map_err(|_| Error::Silent)?
+    }
+
+    async fn ask(&mut self, command: Command<'_>) -> Result<Bytes, Error> {
+        self.send(command);
+        loop {
+            match self.next_frame()? {
+                Some(Frame::Response(answer)) => return Ok(answer),
+                Some(other) => return Err(Error::Refused(format!("{other:?}"))),
+                None => poll_fn(|cx| self.poll_exchange(cx)).await?,
+            }
+        }
+    }
+
+    /// Queues a command. It leaves with the next poll.
+    pub fn send(&mut self, command: Command<'_>) {
+        command.encode(&mut self.output);
+    }
+
+    /// Writes what the socket takes, and is ready once more input has been read.
+    pub fn poll_exchange(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        let _ = self.poll_flush(cx)?;
+        self.poll_fill(cx)
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        while !self.output.is_empty() {
+            ready!(poll_write_buf(Pin::new(&mut self.stream), cx, &mut self.output))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if self.input.capacity() - self.input.len() < self.read_size / 4 {
+            self.input.reserve(self.read_size);
+        }
+        match ready!(poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input))? {
+            0 => Poll::Ready(Err(Error::Closed)),
+            read => {
+                self.read_size = (2 * read).max(self.read_size / 2).clamp(MIN_READ, MAX_READ);
+                self.last_heard = Instant::now();
+                Poll::Ready(Ok(()))
+            }
+        }
+    }
+
+    /// The next frame already read. Heartbeats are answered here, and fatal errors raised.
+    pub fn next_frame(&mut self) -> Result<Option<Frame>, Error> {
+        loop {
+            match codec::decode(&mut self.input)? {
+                Some(Frame::Heartbeat) => self.send(Command::Nop),
+                Some(Frame::Fatal(error)) => return Err(Error::refused(&error)),
+                frame => return Ok(frame),
+            }
+        }
+    }
+
+    /// nsqd can stop writing without closing the socket, so silence until then means it is dead.
+    pub fn read_deadline(&self) -> Instant {
+        self.last_heard + READ_DEADLINE
+    }
+
+    /// Half-closes and reads to the end, which shows that nsqd has acted on every command.
+    /// Returns whether all was quiet: no late message, and no command that failed.
+    pub async fn close(mut self) -> Result<bool, Error> {
+        let mut quiet = true;
+        let mut half_closed = false;
+        loop {
+            if !half_closed && self.output.is_empty() {
+                self.stream.shutdown().await?;
+                half_closed = true;
+            }
+            // Reading goes on while writing, or nsqd could block on its answers and stop reading.
+            let progress = poll_fn(|cx| match half_closed || self.poll_flush(cx)?.is_pending() {
+                true => self.poll_fill(cx),
+                false => Poll::Ready(Ok(())),
+            });
+            match progress.await {
+                Err(Error::Closed) if half_closed => return Ok(quiet),
+                other => other?,
+            }
+            while let Some(frame) = codec::decode(&mut self.input)? {
+                quiet &= matches!(frame, Frame::Heartbeat | Frame::Response(_));
+            }
+        }
+    }
+}

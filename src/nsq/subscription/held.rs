@@ -1,0 +1,188 @@
+//! The table of held messages, in ID order. It does no I/O.
+
+use std::collections::btree_map::Entry as Slot;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::nsq::{Load, Message, MessageId};
+
+/// A connection's position among the subscription's connections.
+pub type Link = usize;
+
+/// Beyond this the oldest are forgotten, which can only cost a duplicate.
+const MAX_TOMBSTONES: usize = 100_000;
+
+struct Entry {
+    /// Where it is in flight. `None` once nsqd has taken it back, or will.
+    link: Option<Link>,
+    size: usize,
+    timestamp: i64,
+    delivered: Instant,
+    touched: Instant,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Arrival {
+    New,
+    /// It takes the place of the held one.
+    Redelivery,
+    /// It only needs its `FIN` again.
+    AlreadyFinished,
+}
+
+#[derive(Default)]
+pub struct Held {
+    entries: BTreeMap<MessageId, Entry>,
+    /// Finished here, but nsqd may deliver them again.
+    tombstones: BTreeSet<MessageId>,
+    in_flight: Vec<usize>,
+    bytes: usize,
+    /// Stands in for the mean size while nothing is held.
+    last_size: usize,
+}
+
+impl Held {
+    pub fn arrive(&mut self, message: &Message, link: Link, now: Instant) -> Arrival {
+        if self.tombstones.remove(&message.id) {
+            return Arrival::AlreadyFinished;
+        }
+        self.in_flight.resize(self.in_flight.len().max(link + 1), 0);
+        self.in_flight[link] += 1;
+        let (size, timestamp) = (message.body.len(), message.timestamp);
+        let entry = Entry { link: Some(link), size, timestamp, delivered: now, touched: now };
+        match self.entries.entry(message.id) {
+            Slot::Vacant(slot) => {
+                slot.insert(entry);
+                self.bytes += size;
+                self.last_size = size;
+                Arrival::New
+            }
+            Slot::Occupied(mut slot) => {
+                let replaced = slot.insert(entry);
+                self.bytes = self.bytes + size - replaced.size;
+                replaced.link.inspect(|&link| self.in_flight[link] -= 1);
+                Arrival::Redelivery
+            }
+        }
+    }
+
+    /// Returns where to send the `FIN`. `may_have_expired` is asked with the times of delivery and
+    /// of the last touch, since a redelivery could already be on its way.
+    pub fn finish(
+        &mut self,
+        id: MessageId,
+        may_have_expired: impl Fn(Instant, Instant) -> bool,
+    ) -> Option<Link> {
+        let entry = self.entries.remove(&id)?;
+        self.bytes -= entry.size;
+        if entry.link.is_none() || may_have_expired(entry.delivered, entry.touched) {
+            self.bury(id);
+        }
+        entry.link.inspect(|&link| self.in_flight[link] -= 1)
+    }
+
+    /// nsqd says that `id` is no longer in flight on `link`.
+    pub fn expired(&mut self, id: MessageId, link: Link) {
+        match self.entries.get_mut(&id) {
+            Some(entry) if entry.link == Some(link) => {
+                entry.link = None;
+                self.in_flight[link] -= 1;
+            }
+            Some(_) => {}
+            None => self.bury(id),
+        }
+    }
+
+    fn bury(&mut self, id: MessageId) {
+        self.tombstones.insert(id);
+        if self.tombstones.len() > MAX_TOMBSTONES {
+            self.tombstones.pop_first();
+        }
+    }
+
+    /// For when nsqd is known to have nothing left to redeliver.
+    pub fn forget_finished(&mut self) {
+        self.tombstones.clear();
+    }
+
+    pub fn lose_links(&mut self) {
+        self.entries.values_mut().for_each(|entry| entry.link = None);
+        self.in_flight.clear();
+    }
+
+    /// Marks as touched, and yields, what has not been for `age`.
+    pub fn touch(
+        &mut self,
+        age: Duration,
+        now: Instant,
+    ) -> impl Iterator<Item = (Link, MessageId)> {
+        self.entries.iter_mut().filter_map(move |(&id, entry)| {
+            let link = entry.link.filter(|_| entry.touched + age <= now)?;
+            entry.touched = now;
+            Some((link, id))
+        })
+    }
+
+    pub fn all_in_flight(&self) -> impl Iterator<Item = (Link, MessageId)> {
+        self.entries.iter().filter_map(|(&id, entry)| Some((entry.link?, id)))
+    }
+
+    pub fn in_flight_on(&self, link: Link) -> usize {
+        self.in_flight.get(link).copied().unwrap_or(0)
+    }
+
+    pub fn in_flight(&self) -> usize {
+        self.in_flight.iter().sum()
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn load(&self) -> Load {
+        Load { messages: self.len(), bytes: self.bytes }
+    }
+
+    pub fn mean_size(&self) -> usize {
+        self.bytes.checked_div(self.len()).unwrap_or(self.last_size)
+    }
+
+    pub fn oldest_timestamp(&self) -> Option<i64> {
+        self.entries.first_key_value().map(|(_, entry)| entry.timestamp)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::id;
+
+    fn arrive(held: &mut Held, n: u64, link: Link) -> Arrival {
+        held.arrive(&Message { id: id(n), timestamp: 0, body: "abc".into() }, link, Instant::now())
+    }
+
+    #[test]
+    fn a_redelivery_takes_the_place_of_the_held_message() {
+        let mut held = Held::default();
+        assert_eq!(arrive(&mut held, 1, 0), Arrival::New);
+        assert_eq!(arrive(&mut held, 1, 2), Arrival::Redelivery);
+        held.expired(id(1), 0);
+        assert_eq!((held.in_flight(), held.load()), (1, Load { messages: 1, bytes: 3 }));
+        assert_eq!(held.finish(id(1), |_, _| false), Some(2));
+        assert_eq!((held.in_flight(), held.load()), (0, Load::default()));
+    }
+
+    #[test]
+    fn a_finish_that_nsqd_may_have_missed_is_remembered() {
+        let mut held = Held::default();
+        (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::New));
+        held.finish(id(1), |_, _| true);
+        held.finish(id(2), |_, _| false);
+        held.expired(id(2), 0);
+        held.lose_links();
+        assert_eq!(held.finish(id(3), |_, _| false), None);
+        (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::AlreadyFinished));
+    }
+}

@@ -1,0 +1,44 @@
+//! Spreads shards evenly while moving as few as possible.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use crate::key::Shard;
+
+/// How a shard is tied to a member.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tie<'a> {
+    /// The member is consuming it, so any other choice is a move.
+    Owned(&'a str),
+    /// The member had it last, as before a restart. This only breaks ties.
+    Former(&'a str),
+    Free,
+}
+
+/// The shards that each worker should have, given each shard's tie, indexed by shard.
+///
+/// If `c` joins `a: [0, 1, 2]` and `b: [3, 4, 5]`, it takes one shard from each.
+pub fn balance<'a>(workers: &[&'a str], ties: &[Tie<'_>]) -> BTreeMap<&'a str, Vec<Shard>> {
+    let tied = |tie: Tie<'_>| -> Vec<Shard> {
+        (0..).zip(ties).filter(|(_, other)| **other == tie).map(|(shard, _)| shard).collect()
+    };
+    let mut seats: Vec<_> =
+        workers.iter().map(|&id| (id, tied(Tie::Owned(id)), tied(Tie::Former(id)))).collect();
+    // The odd shards stay with those who have the most.
+    seats.sort_by_key(|(id, owned, former)| (Reverse((owned.len(), former.len())), *id));
+    let quota = |rank| ties.len() / workers.len() + usize::from(rank < ties.len() % workers.len());
+
+    let mut placed = vec![false; ties.len()];
+    for (rank, (_, shards, former)) in seats.iter_mut().enumerate() {
+        shards.append(former);
+        shards.truncate(quota(rank));
+        shards.iter().for_each(|&shard| placed[shard as usize] = true);
+    }
+    let mut spare = (0..).zip(placed).filter(|(_, placed)| !placed).map(|(shard, _)| shard);
+    let fill = |(rank, (id, mut shards, _)): (usize, (_, Vec<Shard>, _))| {
+        shards.extend(spare.by_ref().take(quota(rank) - shards.len()));
+        shards.sort_unstable();
+        (id, shards)
+    };
+    seats.into_iter().enumerate().map(fill).collect()
+}

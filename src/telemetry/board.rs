@@ -1,0 +1,101 @@
+//! Where each running part posts its present condition. A post goes when its part does.
+
+use std::fmt::Display;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::Stage;
+
+/// Notices travel in every heartbeat, so their number is bounded.
+const MAX_NOTICES: usize = 16;
+
+#[derive(Clone, Default)]
+pub struct Board(Arc<Mutex<Vec<Weak<Mutex<Entry>>>>>);
+
+struct Entry {
+    subject: String,
+    notice: Option<String>,
+    detail: String,
+    reading: Option<(Stage, Reading)>,
+}
+
+/// A subscription's gauges.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    pub held: usize,
+    /// nsqd's timestamp on the oldest held message, in Unix nanoseconds.
+    pub oldest: Option<i64>,
+    pub recovering: bool,
+    pub order_at_risk: bool,
+}
+
+impl Board {
+    pub fn post(&self, subject: impl Display) -> Post {
+        let entry = Entry {
+            subject: subject.to_string(),
+            notice: None,
+            detail: String::new(),
+            reading: None,
+        };
+        let post = Post(Arc::new(Mutex::new(entry)));
+        let mut entries = self.0.lock();
+        entries.retain(|entry| entry.strong_count() > 0);
+        entries.push(Arc::downgrade(&post.0));
+        post
+    }
+
+    pub fn notices(&self) -> Vec<String> {
+        let mut notices = self.collect(|entry| {
+            Some(format!("{}: {}{}", entry.subject, entry.notice.as_ref()?, entry.detail))
+        });
+        if notices.len() > MAX_NOTICES {
+            let more = notices.split_off(MAX_NOTICES).len();
+            notices.push(format!("and {more} more, in the log"));
+        }
+        notices
+    }
+
+    pub fn readings(&self) -> Vec<(Stage, Reading)> {
+        self.collect(|entry| entry.reading)
+    }
+
+    fn collect<T>(&self, pick: impl Fn(&Entry) -> Option<T>) -> Vec<T> {
+        self.0.lock().iter().filter_map(|entry| pick(&entry.upgrade()?.lock())).collect()
+    }
+}
+
+pub struct Post(Arc<Mutex<Entry>>);
+
+impl Post {
+    /// Shows `notice` in `status` until it is cleared. It is logged only when it changes.
+    pub fn warn(&self, notice: impl Display) {
+        self.warn_with_detail(notice, "");
+    }
+
+    /// The same, with an ending such as a running time, whose changes are not logged.
+    pub fn warn_with_detail(&self, notice: impl Display, detail: &str) {
+        let notice = format!("{notice:#}");
+        let mut entry = self.0.lock();
+        detail.clone_into(&mut entry.detail);
+        if entry.notice.as_ref() != Some(&notice) {
+            let line = format!("{}: {notice}{detail}", entry.subject);
+            entry.notice = Some(notice);
+            drop(entry);
+            tracing::warn!("{line}");
+        }
+    }
+
+    pub fn clear(&self) {
+        let mut entry = self.0.lock();
+        if entry.notice.take().is_some() {
+            let subject = entry.subject.clone();
+            drop(entry);
+            tracing::info!("{subject}: back to normal");
+        }
+    }
+
+    pub fn record(&self, stage: Stage, reading: Reading) {
+        self.0.lock().reading = Some((stage, reading));
+    }
+}

@@ -1,0 +1,178 @@
+//! The metrics, by name. `docs/metrics.md` describes each.
+
+use std::time::Duration;
+
+use prometheus::core::Collector;
+use prometheus::{
+    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    IntGaugeVec, Opts, Registry, TextEncoder,
+};
+
+use crate::clock::unix_time;
+
+const LATENCY_BUCKETS: [f64; 14] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0, 300.0];
+
+/// Which hop a subscription serves: the `stage` label.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Router,
+    Worker,
+}
+
+impl Stage {
+    pub const ALL: [Self; 2] = [Self::Router, Self::Worker];
+
+    pub fn label(self) -> [&'static str; 1] {
+        match self {
+            Self::Router => ["router"],
+            Self::Worker => ["worker"],
+        }
+    }
+}
+
+pub struct Metrics {
+    registry: Registry,
+    pub routed: IntCounter,
+    pub handled: IntCounter,
+    pub dead_lettered: IntCounterVec,
+    pub handler_failures: IntCounterVec,
+    pub skipped: IntCounter,
+    pub out_of_order: IntCounterVec,
+    pub route_latency: Histogram,
+    pub handle_latency: Histogram,
+    pub shard_backlog: IntGaugeVec,
+    pub source_backlog: IntGaugeVec,
+    pub held: IntGaugeVec,
+    pub oldest_held_age: GaugeVec,
+    pub recovering: IntGaugeVec,
+    pub order_at_risk: IntGaugeVec,
+    pub recovery_duration: HistogramVec,
+    pub inexact_recoveries: IntCounterVec,
+    pub leader: IntGauge,
+    pub shards_owned: IntGauge,
+    pub shard_moves: IntCounterVec,
+    pub reconnects: IntCounterVec,
+    pub fenced: IntCounter,
+}
+
+impl Metrics {
+    pub fn encode(&self) -> prometheus::Result<String> {
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let registry = Registry::new();
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("nsqshard");
+        let timing =
+            |name, help| HistogramOpts::from(opts(name, help)).buckets(LATENCY_BUCKETS.into());
+        let counter = |name, help| add(&registry, IntCounter::with_opts(opts(name, help)));
+        let gauge = |name, help| add(&registry, IntGauge::with_opts(opts(name, help)));
+        let gauges =
+            |name, help, label| add(&registry, IntGaugeVec::new(opts(name, help), &[label]));
+        let histogram = |name, help| add(&registry, Histogram::with_opts(timing(name, help)));
+        // Every series starts at zero, so that `rate()` sees its first event.
+        let counters = |name, help, label, values: &[&str]| {
+            let family = add(&registry, IntCounterVec::new(opts(name, help), &[label]));
+            values.iter().for_each(|value| family.with_label_values(&[value]).reset());
+            family
+        };
+        let stages = &Stage::ALL.map(|stage| stage.label()[0]);
+        Self {
+            routed: counter("routed_messages_total", "Messages confirmed by a shard topic."),
+            handled: counter("handled_messages_total", "Messages that the handler completed."),
+            dead_lettered: counters(
+                "dead_lettered_messages_total",
+                "Messages confirmed by the dead-letter topic.",
+                "reason",
+                &["no_key", "too_large", "rejected", "max_attempts"],
+            ),
+            handler_failures: counters(
+                "handler_failures_total",
+                "Handler calls that did not succeed.",
+                "outcome",
+                &["retry", "reject", "unavailable"],
+            ),
+            skipped: counter("skipped_messages_total", "Messages with no key that were dropped."),
+            out_of_order: counters(
+                "out_of_order_messages_total",
+                "Messages passed on after one with a higher nsqd ID.",
+                "stage",
+                stages,
+            ),
+            route_latency: histogram(
+                "route_latency_seconds",
+                "From arrival on the source topic to confirmation by the shard topic.",
+            ),
+            handle_latency: histogram(
+                "handle_latency_seconds",
+                "From arrival on the shard topic to completion by the handler.",
+            ),
+            shard_backlog: gauges("shard_backlog_messages", "Unfinished on a shard.", "shard"),
+            source_backlog: gauges("source_backlog_messages", "Not yet routed.", "topic"),
+            held: gauges("held_messages", "Messages in this member's memory.", "stage"),
+            oldest_held_age: add(
+                &registry,
+                GaugeVec::new(
+                    opts("oldest_held_message_age_seconds", "Time since nsqd received it."),
+                    &["stage"],
+                ),
+            ),
+            recovering: gauges("recovering_subscriptions", "In order recovery now.", "stage"),
+            order_at_risk: gauges(
+                "order_at_risk_subscriptions",
+                "Delivering now without a proof of order.",
+                "stage",
+            ),
+            recovery_duration: add(
+                &registry,
+                HistogramVec::new(
+                    timing("recovery_duration_seconds", "How long order recoveries took."),
+                    &["stage"],
+                ),
+            ),
+            inexact_recoveries: counters(
+                "inexact_recoveries_total",
+                "Order recoveries that had to deliver without a proof of order.",
+                "reason",
+                &["window_full", "foreign_client", "stranded"],
+            ),
+            leader: gauge("leader", "1 on the leader, 0 on a follower."),
+            shards_owned: gauge("shards_owned", "Shards that this member is consuming."),
+            shard_moves: counters(
+                "shard_moves_total",
+                "Shards that this member was granted, released or lost.",
+                "kind",
+                &["granted", "released", "lost"],
+            ),
+            reconnects: counters(
+                "reconnects_total",
+                "Connections that failed and are tried again.",
+                "server",
+                &["nsqd", "etcd"],
+            ),
+            fenced: counter("fenced_total", "Times this member stopped for want of its lease."),
+            registry,
+        }
+    }
+}
+
+fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {
+    let metric = metric.expect("metric names are valid");
+    registry.register(Box::new(metric.clone())).expect("metric names are distinct");
+    metric
+}
+
+/// Seconds since an nsqd timestamp, or 0 if nsqd's clock is ahead.
+pub fn age(timestamp: i64, now: Duration) -> f64 {
+    (now.as_nanos() as i64).saturating_sub(timestamp).max(0) as f64 / 1e9
+}
+
+/// Observes a batch with one reading of the clock and one update of the shared counters.
+pub fn observe_ages(histogram: &Histogram, timestamps: impl Iterator<Item = i64>) {
+    let (now, local) = (unix_time(), histogram.local());
+    timestamps.for_each(|timestamp| local.observe(age(timestamp, now)));
+    local.flush();
+}

@@ -1,0 +1,16 @@
+//! What a member tells its operator: metrics, and notices of what holds messages up.
+
+mod board;
+mod metrics;
+
+use std::sync::Arc;
+
+pub use self::board::{Board, Post, Reading};
+pub use self::metrics::{Metrics, Stage, age, observe_ages};
+
+/// One member's metrics and notices. Nothing is global, so members can share a process.
+#[derive(Clone, Default)]
+pub struct Telemetry {
+    pub metrics: Arc<Metrics>,
+    pub board: Board,
+}

@@ -1,0 +1,296 @@
+//! An owner's job: feed one shard topic to the handler.
+
+mod dispatcher;
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use self::dispatcher::{Dispatcher, Job, Stuck};
+use crate::backoff::Backoff;
+use crate::dead_letter::{DeadLetters, Letter, Reason};
+use crate::handler::{AnyHandler, Delivery, Event, Failure, FailureKind, Health};
+use crate::key::Shard;
+use crate::nsq::{Channel, Message, MessageId, Subscription};
+use crate::plan::{Epoch, Mark, Role};
+use crate::role::Context;
+use crate::slot::completion;
+use crate::telemetry::{Post, Stage, observe_ages};
+
+/// Calls started in one turn, so that a handler that never waits still lets other tasks run.
+const BURST: usize = 256;
+/// How long running calls get once a drain is cut short, and the handler's farewell after that.
+const GRACE: Duration = Duration::from_secs(2);
+const SLOW_KEY: Duration = Duration::from_secs(5);
+const INSPECT_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_KEY_CHARS_SHOWN: usize = 200;
+
+/// What all of a member's shards share.
+#[derive(Clone)]
+pub struct Crew {
+    pub handler: AnyHandler,
+    pub health: Health,
+    /// One permit per running call. Waiters are served in turn, so no shard starves.
+    pub slots: Arc<Semaphore>,
+}
+
+/// Consumes a shard until it is drained or fenced. Returns the mark for the next owner.
+pub async fn run(
+    context: Context,
+    crew: Crew,
+    shard: Shard,
+    epoch: Epoch,
+    inherited: Mark,
+) -> Mark {
+    let (role, fence) = (Role::Shard(shard), &context.nsq.fence);
+    let post = context.nsq.telemetry.board.post(role);
+    let accepted = tokio::select! {
+        biased;
+        () = fence.lapsed() => false,
+        () = context.drain.cancelled() => false,
+        () = grant(&crew, shard, epoch, &post) => true,
+    };
+    let mut mark = inherited;
+    if accepted {
+        let layout = &context.layout;
+        let channel = Channel {
+            nsqd: layout.home(shard).clone(),
+            topic: layout.topic(shard),
+            name: layout.shard_channel.clone(),
+        };
+        let worker = Worker {
+            dead_letters: DeadLetters::new(&context, &channel.nsqd, role),
+            subscription: Subscription::start(
+                &context.nsq,
+                channel,
+                inherited,
+                Stage::Worker,
+                role,
+            ),
+            dispatcher: Dispatcher::new(&context.config.handler),
+            calls: FuturesUnordered::new(),
+            handled: Vec::new(),
+            context: &context,
+            crew: &crew,
+            shard,
+            epoch,
+            post,
+        };
+        mark = worker.run().await;
+    }
+    let farewell =
+        if fence.holds() { Event::Released(shard, epoch) } else { Event::Lost(shard, epoch) };
+    let limit = if fence.holds() { context.config.handler.timeout } else { GRACE };
+    if !matches!(timeout(limit, crew.handler.notify(farewell)).await, Ok(Ok(()))) {
+        tracing::warn!("{role}: the handler failed while letting go of it");
+    }
+    mark
+}
+
+async fn grant(crew: &Crew, shard: Shard, epoch: Epoch, post: &Post) {
+    let mut backoff = Backoff::RECONNECT;
+    while let Err(failure) = crew.handler.notify(Event::Granted(shard, epoch)).await {
+        post.warn(format_args!("the handler cannot take it: {:?}", failure.reason));
+        crew.health.unavailable(&failure.reason);
+        backoff.pause().await;
+    }
+    post.clear();
+}
+
+type Call = BoxFuture<'static, (Job, Result<(), Failure>)>;
+
+struct Worker<'a> {
+    context: &'a Context,
+    crew: &'a Crew,
+    shard: Shard,
+    epoch: Epoch,
+    post: Post,
+    subscription: Subscription,
+    dispatcher: Dispatcher,
+    dead_letters: DeadLetters,
+    calls: FuturesUnordered<Call>,
+    /// IDs and timestamps, until they are passed to the subscription as one batch.
+    handled: Vec<(MessageId, i64)>,
+}
+
+impl Worker<'_> {
+    async fn run(mut self) -> Mark {
+        let fence = &self.context.nsq.fence;
+        self.dispatch().await;
+        // Work that is nearly done would otherwise be repeated by the next owner.
+        let settle_running = async {
+            while let Some((job, answer)) = self.calls.next().await {
+                self.settle(job, answer, Instant::now());
+            }
+        };
+        tokio::select! {
+            biased;
+            () = fence.lapsed() => {}
+            _ = timeout(GRACE, settle_running) => {}
+        }
+        self.finish_handled();
+        drop((self.calls, self.dead_letters));
+        self.subscription.close().await
+    }
+
+    async fn dispatch(&mut self) {
+        let context = self.context;
+        let mut lapsed = pin!(context.nsq.fence.lapsed());
+        let mut expired = pin!(context.drain_expired());
+        let mut drain = pin!(context.drain.cancelled());
+        let mut alarm = pin!(sleep_until(Instant::now()));
+        let mut inspect_at = Instant::now();
+        let (mut slot, mut draining) = (None, false);
+        // With the handler unavailable a drain cannot progress, and another member may do better.
+        while !(draining && self.dispatcher.is_paused()) {
+            tokio::select! {
+                biased;
+                () = &mut lapsed => return,
+                () = &mut expired => return tracing::warn!("shard {}: the drain ran out of time", self.shard),
+                () = &mut drain, if !draining => {
+                    draining = true;
+                    self.subscription.drain();
+                }
+                () = &mut alarm => {}
+                letters = self.dead_letters.confirmed() => self.bury(letters),
+                messages = self.subscription.next() => match messages {
+                    Some(messages) => self.accept(messages),
+                    None => return,
+                },
+                Some(first) = self.calls.next() => self.settle_all(first),
+                permit = completion(&mut slot) => {
+                    self.start_calls(permit);
+                }
+            }
+            self.finish_handled();
+            let now = Instant::now();
+            if inspect_at <= now {
+                inspect_at = now + INSPECT_INTERVAL;
+                self.inspect(now);
+            }
+            let wake_at = self.dispatcher.wake(now).map_or(inspect_at, |due| due.min(inspect_at));
+            if wake_at != alarm.deadline() {
+                alarm.as_mut().reset(wake_at);
+            }
+            if slot.is_none() && self.dispatcher.has_ready() {
+                let permit = Arc::clone(&self.crew.slots).acquire_owned();
+                slot = Some(
+                    permit.map(|permit| permit.expect("the semaphore is never closed")).boxed(),
+                );
+            }
+        }
+    }
+
+    fn accept(&mut self, messages: Vec<Message>) {
+        let (now, mut skipped, mut letters) = (Instant::now(), Vec::new(), Vec::new());
+        for Message { id, timestamp, body } in messages {
+            // A copy, or one message that waits would keep a whole read buffer alive.
+            let message = Message { id, timestamp, body: Bytes::copy_from_slice(&body) };
+            match self.context.keys.extract(&body) {
+                Ok(key) => self.dispatcher.push(&key, message, now),
+                Err(why) if self.context.skips(why) => skipped.push(id),
+                Err(why) => letters.push(Letter { message, key: None, reason: Reason::NoKey(why) }),
+            }
+        }
+        self.subscription.finish(skipped);
+        self.dead_letters.send(letters);
+    }
+
+    fn start_calls(&mut self, permit: OwnedSemaphorePermit) {
+        let (now, fence) = (Instant::now(), &self.context.nsq.fence);
+        let mut spare = Some(permit);
+        for _ in 0..BURST {
+            let Some(permit) =
+                spare.take().or_else(|| Arc::clone(&self.crew.slots).try_acquire_owned().ok())
+            else {
+                return;
+            };
+            let Some(job) = fence.holds().then(|| self.dispatcher.pop()).flatten() else { return };
+            let mut call = self.crew.handler.handle(Delivery {
+                shard: self.shard,
+                epoch: self.epoch,
+                key: Arc::clone(&job.key),
+                attempts: job.attempts,
+                message: job.message.clone(),
+                fence: fence.clone(),
+            });
+            // Polled here, so that the call starts straight after the fence was checked.
+            if let Some(answer) = (&mut call).now_or_never() {
+                self.settle(job, answer, now);
+                spare = Some(permit);
+            } else {
+                self.calls.push(Box::pin(async move {
+                    let _permit = permit;
+                    (job, call.await)
+                }));
+            }
+        }
+    }
+
+    fn settle_all(&mut self, first: (Job, Result<(), Failure>)) {
+        let (now, mut next) = (Instant::now(), Some(first));
+        while let Some((job, answer)) = next {
+            self.settle(job, answer, now);
+            next = self.calls.next().now_or_never().flatten();
+        }
+    }
+
+    fn settle(&mut self, job: Job, answer: Result<(), Failure>, now: Instant) {
+        let Err(failure) = answer else {
+            self.handled.push((job.message.id, job.message.timestamp));
+            return self.dispatcher.succeeded(job.key, now);
+        };
+        let outcome = match failure.kind {
+            FailureKind::Retry => "retry",
+            FailureKind::Reject => "reject",
+            FailureKind::Unavailable => "unavailable",
+        };
+        self.context.nsq.telemetry.metrics.handler_failures.with_label_values(&[outcome]).inc();
+        match failure.kind {
+            FailureKind::Unavailable => self.crew.health.unavailable(&failure.reason),
+            FailureKind::Retry | FailureKind::Reject => self.crew.health.answered(),
+        }
+        self.dead_letters.send(self.dispatcher.failed(job, failure, now).into_iter().collect());
+    }
+
+    fn finish_handled(&mut self) {
+        if self.handled.is_empty() {
+            return;
+        }
+        let metrics = &self.context.nsq.telemetry.metrics;
+        metrics.handled.inc_by(self.handled.len() as u64);
+        observe_ages(&metrics.handle_latency, self.handled.iter().map(|&(_, timestamp)| timestamp));
+        self.crew.health.answered();
+        self.subscription.finish(self.handled.drain(..).map(|(id, _)| id).collect());
+    }
+
+    fn bury(&mut self, letters: Vec<Letter>) {
+        self.subscription.finish(letters.iter().map(|letter| letter.message.id).collect());
+        for key in letters.into_iter().filter_map(|letter| letter.key) {
+            self.dispatcher.move_on(key, Instant::now());
+        }
+    }
+
+    fn inspect(&self, now: Instant) {
+        let Some(Stuck { key, waited, error, keys }) = self.dispatcher.most_stuck(SLOW_KEY, now)
+        else {
+            return self.post.clear();
+        };
+        let key: String = key.chars().take(MAX_KEY_CHARS_SHOWN).collect();
+        let cause =
+            error.map_or("no answer yet".to_owned(), |error| format!("last error {error:?}"));
+        let others = if keys > 1 { format!(", one of {keys} keys") } else { String::new() };
+        let waited = humantime::format_duration(Duration::from_secs(waited.as_secs()));
+        self.post.warn_with_detail(
+            format_args!("key {key:?} is stuck"),
+            &format!(" for {waited}{others}; {cause}"),
+        );
+    }
+}

@@ -1,0 +1,161 @@
+//! Child processes that end when they are dropped, and the folder that holds their output.
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+
+use super::{wait_for, wait_until};
+
+pub const NSQSHARD: &str = env!("CARGO_BIN_EXE_nsqshard");
+const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+
+/// A pinned server or tool, built on first use.
+pub fn tool(name: &str) -> Command {
+    static BUILT: LazyLock<()> = LazyLock::new(|| {
+        let built = Command::new(Path::new(ROOT).join("scripts/build-servers")).status();
+        assert!(built.unwrap().success(), "the servers did not build; is Go installed?");
+    });
+    *BUILT;
+    Command::new(Path::new(ROOT).join(".tools/bin").join(name))
+}
+
+pub fn recorder() -> Command {
+    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
+        let mut build = Command::new(env!("CARGO"));
+        build.current_dir(ROOT).args(["build", "--quiet", "--example", "recorder"]);
+        // Build scripts watch some of the variables that cargo sets for a test.
+        std::env::vars()
+            .filter(|(name, _)| {
+                name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
+            })
+            .for_each(|(name, _)| _ = build.env_remove(name));
+        build.args((!cfg!(debug_assertions)).then_some("--release"));
+        assert!(build.status().unwrap().success(), "the recorder did not build");
+        Path::new(NSQSHARD).with_file_name("examples/recorder")
+    });
+    Command::new(&*PATH)
+}
+
+/// A free loopback address. It is below the ephemeral ports, so it stays free across a restart.
+pub fn free_address() -> String {
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..20_000).into());
+    let candidates =
+        std::iter::repeat_with(|| 12_000 + NEXT.fetch_add(1, Ordering::Relaxed) % 20_000);
+    let mut addresses = candidates.map(|port| format!("127.0.0.1:{port}"));
+    // Connecting, unlike binding, leaves nothing for a child that is being forked to inherit.
+    let is_free = |address: &String| std::net::TcpStream::connect(address).is_err();
+    addresses.find(is_free).unwrap()
+}
+
+pub fn listener() -> (TcpListener, String) {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap().to_string();
+    (listener, address)
+}
+
+/// Kept, and named, if the test fails.
+pub struct Scratch(TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::Builder::new().prefix("nsqshard-test-").tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        fs::write(self.path(name), content).unwrap();
+        self.path(name)
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.disable_cleanup(true);
+            eprintln!("the logs are in {}", self.0.path().display());
+        }
+    }
+}
+
+pub struct Process {
+    pub child: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    /// Appends its stderr to `log`.
+    pub fn start(command: &mut Command, log: PathBuf) -> Self {
+        let stderr = File::options().create(true).append(true).open(&log).unwrap();
+        Self { child: command.stdin(Stdio::null()).stderr(stderr).spawn().unwrap(), log }
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    #[track_caller]
+    pub fn exit(&mut self) -> ExitStatus {
+        wait_for("a process to exit", || self.child.try_wait().unwrap())
+    }
+
+    #[track_caller]
+    pub fn terminate(&mut self) -> ExitStatus {
+        self.signal(Signal::TERM);
+        self.exit()
+    }
+
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    pub fn log(&self) -> String {
+        fs::read_to_string(&self.log).unwrap()
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("{text:?} in {}", self.log.display()), || self.log().contains(text));
+    }
+
+    /// A line of `/proc/PID/status` that is in KiB, such as `VmHWM`, in MiB.
+    pub fn memory(&self, field: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    }
+
+    pub fn cpu_seconds(&self) -> f64 {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let times = threads
+            .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("schedstat")).ok());
+        times.map(|line| line.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9).sum()
+    }
+
+    pub fn open_files(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,108 @@
+//! The independent client: tokio-nsq, producing the numbered stream and reading topics back.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use tokio::time::timeout;
+use tokio_nsq::{
+    NSQChannel, NSQConfigShared, NSQConsumerConfig, NSQConsumerConfigSources, NSQEvent,
+    NSQProducerConfig, NSQTopic,
+};
+
+use super::history::KEYS;
+use super::{DEADLINE, unix_nanos};
+
+/// Publishes message `n` with the key `k<n mod KEYS>`, over one connection.
+pub struct Producer {
+    /// The number of the next message. All before it are confirmed or about to be.
+    next: Arc<AtomicU64>,
+    end: Arc<AtomicU64>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Producer {
+    pub fn start(nsqd: &str, numbers: Range<u64>, rate: u64) -> Self {
+        let (next, end) =
+            (Arc::new(AtomicU64::new(numbers.start)), Arc::new(AtomicU64::new(numbers.end)));
+        let config = NSQProducerConfig::new(nsqd).set_shared(prompt());
+        let (position, limit) = (Arc::clone(&next), Arc::clone(&end));
+        let produce = async move {
+            let (mut producer, topic) = (config.build(), NSQTopic::new("in").unwrap());
+            assert!(matches!(producer.consume().await, Some(NSQEvent::Healthy())));
+            let started = Instant::now();
+            while position.load(SeqCst) < limit.load(SeqCst) {
+                let (from, at) = (position.load(SeqCst), unix_nanos());
+                let due = numbers.start + (started.elapsed().as_secs_f64() * rate as f64) as u64;
+                let batch = from..due.min(from + 1000).min(limit.load(SeqCst));
+                if batch.is_empty() {
+                    tokio::time::sleep(Duration::from_millis(2)).await;
+                    continue;
+                }
+                position.store(batch.end, SeqCst);
+                let body = |n| {
+                    format!(r#"{{"ID":"k{}","n":{n},"at":{at},"pad":"{:x<140}"}}"#, n % KEYS, "")
+                        .into_bytes()
+                };
+                producer.publish_multiple(&topic, batch.map(body).collect()).await.unwrap();
+                let answer = timeout(DEADLINE, producer.consume()).await;
+                assert!(
+                    matches!(answer, Ok(Some(NSQEvent::Ok()))),
+                    "the source did not confirm a publish"
+                );
+            }
+        };
+        Self { next, end, thread: Some(thread::spawn(|| block_on(produce))) }
+    }
+
+    pub fn position(&self) -> u64 {
+        self.next.load(SeqCst)
+    }
+
+    /// Stops early. Returns the number after the last one confirmed.
+    pub fn stop(self) -> u64 {
+        self.end.store(0, SeqCst);
+        self.finish()
+    }
+
+    pub fn finish(mut self) -> u64 {
+        self.thread.take().unwrap().join().unwrap();
+        self.position()
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        self.end.store(0, SeqCst);
+    }
+}
+
+/// The first `count` bodies on a channel.
+pub fn consume(nsqd: &str, topic: &str, channel: &str, count: usize) -> Vec<Vec<u8>> {
+    let config =
+        NSQConsumerConfig::new(NSQTopic::new(topic).unwrap(), NSQChannel::new(channel).unwrap())
+            .set_sources(NSQConsumerConfigSources::Daemons(vec![nsqd.to_owned()]))
+            .set_max_in_flight(2500)
+            .set_rebalance_interval(Duration::from_millis(20))
+            .set_shared(prompt());
+    block_on(async {
+        let (mut consumer, mut bodies) = (config.build(), Vec::new());
+        while bodies.len() < count {
+            let message =
+                timeout(DEADLINE, consumer.consume_filtered()).await.expect("a message").unwrap();
+            bodies.push(message.body.clone());
+            message.finish().await;
+        }
+        bodies
+    })
+}
+
+fn prompt() -> NSQConfigShared {
+    NSQConfigShared::new().set_flush_interval(Duration::from_millis(1))
+}
+
+fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}

@@ -1,0 +1,340 @@
+//! A whole cluster under load: etcd, lookupd, a source nsqd, a home nsqd and recording members.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::PathBuf;
+use std::process::Command;
+
+use rustix::process::Signal;
+use serde_json::Value;
+
+use super::history::{self, Allowed, Call};
+use super::process::{NSQSHARD, Process, Scratch, free_address, recorder};
+use super::producer::Producer;
+use super::proxy::Proxy;
+use super::servers::{self, Etcd, Server};
+use super::{get, wait_for, wait_until};
+
+pub const SHARD_TOPICS: &str = "test.shard.";
+
+#[derive(Clone, Copy)]
+pub struct Setup {
+    pub shards: usize,
+    pub ttl: u64,
+    pub etcd_nodes: usize,
+    pub home_flags: &'static [&'static str],
+    /// More lines for the config file.
+    pub settings: &'static str,
+    /// Whether members reach the home's TCP port through [`Rig::home_proxy`].
+    pub proxied_home: bool,
+}
+
+impl Setup {
+    /// For faults. A busy test machine may cost a lease, which those tests tolerate.
+    pub const QUICK: Self = Self {
+        shards: 6,
+        ttl: 2,
+        etcd_nodes: 1,
+        home_flags: &[],
+        settings: "",
+        proxied_home: false,
+    };
+    /// For runs that must have no duplicate, and so no lost lease.
+    pub const STEADY: Self = Self { ttl: 5, ..Self::QUICK };
+}
+
+pub struct Member {
+    pub process: Process,
+    pub admin: String,
+    /// One for each etcd node.
+    pub etcd_proxies: Vec<Proxy>,
+}
+
+impl Member {
+    /// The sum of the series that start with `nsqshard_<name>`.
+    pub fn metric(&self, name: &str) -> f64 {
+        metric(&self.admin, name)
+    }
+}
+
+pub fn metric(admin: &str, name: &str) -> f64 {
+    let text = wait_for("metrics", || get(admin, "/metrics"));
+    let series = text.lines().filter(|line| line.starts_with(&format!("nsqshard_{name}")));
+    series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+}
+
+pub struct Rig {
+    pub members: BTreeMap<String, Member>,
+    producer: Option<Producer>,
+    pub home_proxy: Proxy,
+    pub home: Server,
+    pub source: Server,
+    pub lookupd: Server,
+    pub etcd: Etcd,
+    pub setup: Setup,
+    pub allowed: Allowed,
+    pub config: PathBuf,
+    published: u64,
+    started: usize,
+    pub scratch: Scratch,
+}
+
+impl Rig {
+    /// The servers alone.
+    pub fn new(setup: Setup) -> Self {
+        let scratch = Scratch::new();
+        let etcd = Etcd::start(&scratch, setup.etcd_nodes);
+        let lookupd = servers::lookupd(&scratch, "lookupd");
+        let roomy = "--mem-queue-size=200000";
+        let source =
+            servers::nsqd(&scratch, "source", &[roomy, "--lookupd-tcp-address", &lookupd.tcp]);
+        let home = servers::nsqd(&scratch, "home", &[&[roomy], setup.home_flags].concat());
+        let home_proxy = Proxy::to(&home.tcp);
+        let config = format!(
+            "cluster: test\netcd: {{endpoints: {:?}, lease_ttl: {}s}}\n\
+             nsq: {{nsqd: [{{tcp: '{}', http: '{}'}}], lookupd: ['{}']}}\n\
+             source: {{topics: [in]}}\nshards: {{count: {}}}\nhandler: {{type: stdout}}\n{}",
+            Vec::from_iter(etcd.nodes.iter().map(|node| &node.tcp)),
+            setup.ttl,
+            if setup.proxied_home { &home_proxy.address } else { &home.tcp },
+            home.http,
+            lookupd.http,
+            setup.shards,
+            setup.settings,
+        );
+        let (config, allowed) = (scratch.write("config.yaml", config), Allowed::default());
+        let members = BTreeMap::new();
+        Self {
+            members,
+            producer: None,
+            home_proxy,
+            home,
+            source,
+            lookupd,
+            etcd,
+            setup,
+            allowed,
+            config,
+            published: 0,
+            started: 0,
+            scratch,
+        }
+    }
+
+    /// A settled cluster that `a` leads, with `b`, `c` and so on, under a steady load.
+    pub fn running(setup: Setup, members: usize) -> Self {
+        let mut rig = Self::new(setup);
+        rig.start("a");
+        rig.settle();
+        ('b'..).take(members - 1).for_each(|id| rig.start(&id.to_string()));
+        rig.settle();
+        rig.produce(1000);
+        rig.wait_for_flow();
+        rig
+    }
+
+    pub fn start(&mut self, id: &str) {
+        let member = self.spawn(id, &[]);
+        assert!(self.members.insert(id.to_owned(), member).is_none());
+    }
+
+    /// A member that the rig does not count among its own, though its calls are judged.
+    pub fn spawn(&mut self, id: &str, variables: &[(&str, &str)]) -> Member {
+        let etcd_proxies: Vec<_> =
+            self.etcd.nodes.iter().map(|node| Proxy::to(&node.tcp)).collect();
+        let endpoints: Vec<_> = etcd_proxies.iter().map(|proxy| proxy.address.as_str()).collect();
+        let (admin, mut command) = (free_address(), recorder());
+        command.arg(&self.config).arg(id).arg(self.gate(id)).envs(variables.iter().copied());
+        command
+            .env("NSQSHARD_ETCD__ENDPOINTS", endpoints.join(","))
+            .env("NSQSHARD_ADMIN__LISTEN", &admin);
+        command
+            .stdout(File::create(self.scratch.path(&format!("{}.calls", self.started))).unwrap());
+        let process =
+            Process::start(&mut command, self.scratch.path(&format!("{}-{id}.log", self.started)));
+        self.started += 1;
+        Member { process, admin, etcd_proxies }
+    }
+
+    /// The real binary, with this cluster's config.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(NSQSHARD);
+        command.arg("--config").arg(&self.config).args(arguments);
+        command
+    }
+
+    #[track_caller]
+    pub fn stop(&mut self, id: &str) {
+        assert!(self.members.remove(id).unwrap().process.terminate().success());
+    }
+
+    pub fn kill(&mut self, id: &str) {
+        self.members.remove(id).unwrap();
+        self.allowed.duplicates = true;
+    }
+
+    pub fn freeze(&mut self, id: &str) {
+        self.members[id].process.signal(Signal::STOP);
+        self.allowed.duplicates = true;
+        self.allowed.late_calls +=
+            std::thread::available_parallelism().unwrap().get().min(self.setup.shards);
+    }
+
+    pub fn thaw(&self, id: &str) {
+        self.members[id].process.signal(Signal::CONT);
+    }
+
+    /// Makes a member's handler calls wait, until [`Self::unblock`].
+    pub fn block(&self, id: &str) {
+        fs::write(self.gate(id), "").unwrap();
+    }
+
+    pub fn unblock(&self, id: &str) {
+        fs::remove_file(self.gate(id)).unwrap();
+    }
+
+    fn gate(&self, id: &str) -> PathBuf {
+        self.scratch.path(&format!("{id}.gate"))
+    }
+
+    #[track_caller]
+    pub fn wait_until_holding(&self, id: &str, messages: u64) {
+        let held = || self.members[id].metric("held_messages{stage=\"worker\"}");
+        wait_until("messages to be held", || held() >= messages as f64);
+    }
+
+    pub fn produce(&mut self, rate: u64) {
+        self.stop_producing();
+        self.producer = Some(Producer::start(&self.source.tcp, self.published..u64::MAX, rate));
+    }
+
+    pub fn publish(&mut self, count: u64) {
+        self.stop_producing();
+        self.published =
+            Producer::start(&self.source.tcp, self.published..self.published + count, 1 << 30)
+                .finish();
+    }
+
+    pub fn stop_producing(&mut self) {
+        self.published = self.producer.take().map_or(self.published, Producer::stop);
+    }
+
+    pub fn position(&self) -> u64 {
+        self.producer.as_ref().map_or(self.published, Producer::position)
+    }
+
+    /// For faults that destroy data inside nsqd: excuses what may have reached the home by now.
+    pub fn excuse_losses_so_far(&mut self) {
+        (self.allowed.missing, self.allowed.duplicates) = (0..self.position(), true);
+    }
+
+    pub fn status(&self) -> Value {
+        let read = || {
+            serde_json::from_slice(&self.command(&["status", "--json"]).output().unwrap().stdout)
+                .ok()
+        };
+        wait_for("the status", read)
+    }
+
+    #[track_caller]
+    pub fn wait_for_notice(&self, text: &str) {
+        wait_until(&format!("{text:?} in the status"), || self.status().to_string().contains(text));
+    }
+
+    pub fn leader(&self) -> String {
+        wait_for("a leader", || self.etcd.record("leader")["id"].as_str().map(str::to_owned))
+    }
+
+    /// Waits until the rig's members, and no others, consume every shard once and evenly, with the
+    /// leader consuming only if it is alone. Returns each shard's owner and epoch.
+    #[track_caller]
+    pub fn settle(&self) -> Vec<(String, u64)> {
+        wait_for("the cluster to settle", || {
+            let status = self.status();
+            let (members, leader) = (status["members"].as_array()?, status["leader"].as_str()?);
+            let owner = |shard: &Value| {
+                Some((shard["owner"].as_str()?.to_owned(), shard["epoch"].as_u64()?))
+            };
+            let owners: Vec<_> =
+                status["shards"].as_array()?.iter().map(owner).collect::<Option<_>>()?;
+            let workers = members.len().max(2) - 1;
+            let is_settled = |member: &Value| {
+                let owned = (0..owners.len())
+                    .filter(|&shard| member["id"] == owners[shard].0)
+                    .collect::<Vec<_>>();
+                let fair = if member["id"] == leader && members.len() > 1 {
+                    0..=0
+                } else {
+                    owners.len() / workers..=owners.len().div_ceil(workers)
+                };
+                member["consumes"] == true
+                    && fair.contains(&owned.len())
+                    && member["shards"] == Value::from(owned)
+            };
+            let same_members =
+                members.iter().map(|member| member["id"].as_str().unwrap()).eq(self.members.keys());
+            (same_members && members.iter().all(is_settled)).then_some(owners)
+        })
+    }
+
+    /// Waits until every shard has handled a message that was published after this call.
+    #[track_caller]
+    pub fn wait_for_flow(&self) {
+        let from = self.position();
+        let mut offsets = vec![0; self.started];
+        let mut flowing = vec![false; self.setup.shards];
+        wait_until("messages to flow on every shard", || {
+            for (member, offset) in offsets.iter_mut().enumerate() {
+                let calls = history::parse(member, &self.read_calls(member, offset));
+                calls
+                    .iter()
+                    .filter(|call| call.n >= from && call.end.is_some())
+                    .for_each(|call| flowing[call.shard as usize] = true);
+            }
+            flowing.iter().all(|&flows| flows)
+        });
+    }
+
+    /// The whole lines from `offset` on, which is moved past them.
+    fn read_calls(&self, member: usize, offset: &mut usize) -> String {
+        let log = fs::read_to_string(self.scratch.path(&format!("{member}.calls"))).unwrap();
+        let start = std::mem::replace(offset, log.rfind('\n').map_or(0, |last| last + 1));
+        log[start..*offset].to_owned()
+    }
+
+    pub fn calls(&self) -> Vec<Call> {
+        (0..self.started)
+            .flat_map(|member| history::parse(member, &self.read_calls(member, &mut 0)))
+            .collect()
+    }
+
+    /// Stops the load, and waits for nsqd to be empty.
+    #[track_caller]
+    pub fn run_dry(&mut self) {
+        self.stop_producing();
+        // Twice, since a message that is moving inside nsqd can be missed once.
+        let is_empty = || self.source.backlog("in") + self.home.backlog(SHARD_TOPICS) == 0;
+        wait_until("every message to be finished", || is_empty() && is_empty());
+    }
+
+    /// Waits for the cluster to converge and run dry, then judges the whole history.
+    #[track_caller]
+    pub fn verify(&mut self) -> Vec<Call> {
+        self.settle();
+        self.run_dry();
+        assert!(
+            self.members.values_mut().all(|member| member.process.is_running()),
+            "a member exited"
+        );
+        let calls = self.calls();
+        let violations = history::check(self.published, &calls, &self.allowed);
+        assert!(self.published > 0, "nothing was published");
+        assert!(
+            violations.is_empty(),
+            "{} violations: {:?}",
+            violations.len(),
+            &violations[..violations.len().min(20)]
+        );
+        calls
+    }
+}

@@ -1,0 +1,184 @@
+//! nsqd, nsqlookupd and etcd, each able to restart on the same addresses and data.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::{Value, json};
+
+use super::process::{Process, Scratch, free_address, tool};
+use super::{get, post, wait_for, wait_until};
+
+pub struct Server {
+    pub process: Process,
+    /// Where clients connect.
+    pub tcp: String,
+    pub http: String,
+    pub data: PathBuf,
+    command: Command,
+}
+
+impl Server {
+    fn start(mut command: Command, data: PathBuf, tcp: String, http: String) -> Self {
+        std::fs::create_dir_all(&data).unwrap();
+        Self {
+            process: Process::start(&mut command, data.with_extension("log")),
+            tcp,
+            http,
+            data,
+            command,
+        }
+    }
+
+    /// Starts it again after it was stopped or killed.
+    pub fn restart(&mut self) {
+        self.process = Process::start(&mut self.command, self.data.with_extension("log"));
+    }
+
+    fn once_up(self, path: &str) -> Self {
+        wait_until("a server to answer", || get(&self.http, path).is_some());
+        self
+    }
+}
+
+pub fn lookupd(scratch: &Scratch, name: &str) -> Server {
+    nsq_server("nsqlookupd", scratch.path(name), &[])
+}
+
+pub fn nsqd(scratch: &Scratch, name: &str, flags: &[&str]) -> Server {
+    let data = format!("--data-path={}", scratch.path(name).display());
+    nsq_server("nsqd", scratch.path(name), &[&[data.as_str(), "--https-address="], flags].concat())
+}
+
+fn nsq_server(program: &str, data: PathBuf, flags: &[&str]) -> Server {
+    let (tcp, http, mut command) = (free_address(), free_address(), tool(program));
+    command.args(["--broadcast-address=127.0.0.1", "--log-level=warn"]);
+    command.args(["--tcp-address", &tcp, "--http-address", &http]).args(flags);
+    Server::start(command, data, tcp, http).once_up("/ping")
+}
+
+/// What only an nsqd answers.
+impl Server {
+    pub fn as_yaml(&self) -> String {
+        format!("{{tcp: '{}', http: '{}'}}", self.tcp, self.http)
+    }
+
+    #[track_caller]
+    pub fn order(&self, path: &str) {
+        wait_for(path, || post(&self.http, path, ""));
+    }
+
+    pub fn create(&self, topic: &str, channel: &str) {
+        self.order(&format!("/topic/create?topic={topic}"));
+        self.order(&format!("/channel/create?topic={topic}&channel={channel}"));
+    }
+
+    pub fn publish(&self, topic: &str, body: impl Into<Vec<u8>>) {
+        post(&self.http, &format!("/pub?topic={topic}"), body).expect("nsqd takes the message");
+    }
+
+    /// Every topic whose name starts with `prefix`.
+    pub fn topics(&self, prefix: &str) -> Vec<Value> {
+        let stats =
+            wait_for("nsqd's stats", || get(&self.http, "/stats?format=json&include_mem=false"));
+        let mut stats: Value = serde_json::from_str(&stats).unwrap();
+        let mut topics = stats["topics"].as_array_mut().map(std::mem::take).unwrap_or_default();
+        topics.retain(|topic| topic["topic_name"].as_str().unwrap().starts_with(prefix));
+        topics
+    }
+
+    /// The sum of a counter over the channels of those topics.
+    pub fn total(&self, prefix: &str, counter: &str) -> u64 {
+        self.topics(prefix).iter().map(|topic| over_channels(topic, counter)).sum()
+    }
+
+    pub fn backlog(&self, prefix: &str) -> u64 {
+        let unfinished = |topic: &Value| {
+            topic["depth"].as_u64().unwrap()
+                + over_channels(topic, "depth")
+                + over_channels(topic, "in_flight_count")
+        };
+        self.topics(prefix).iter().map(unfinished).sum()
+    }
+}
+
+fn over_channels(topic: &Value, counter: &str) -> u64 {
+    topic["channels"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|channel| channel[counter].as_u64().unwrap())
+        .sum()
+}
+
+pub struct Etcd {
+    pub nodes: Vec<Server>,
+}
+
+impl Etcd {
+    pub fn start(scratch: &Scratch, size: usize) -> Self {
+        let peers: Vec<_> = (0..size).map(|_| format!("http://{}", free_address())).collect();
+        let all: Vec<_> =
+            peers.iter().enumerate().map(|(n, peer)| format!("etcd{n}={peer}")).collect();
+        let node = |(n, peer): (usize, &String)| {
+            let (name, client, mut command) = (format!("etcd{n}"), free_address(), tool("etcd"));
+            let url = format!("http://{client}");
+            command.args([
+                "--name",
+                &name,
+                "--initial-cluster",
+                &all.join(","),
+                "--log-level=warn",
+            ]);
+            command.args(["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer]);
+            command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
+            // Otherwise another test's disk writes could stall this one's heartbeats.
+            command.arg("--unsafe-no-fsync").arg("--data-dir").arg(scratch.path(&name));
+            Server::start(command, scratch.path(&name), client.clone(), client)
+        };
+        let nodes: Vec<_> = peers.iter().enumerate().map(node).collect();
+        Self { nodes: nodes.into_iter().map(|node| node.once_up("/health")).collect() }
+    }
+
+    /// Through etcd's JSON gateway, on any node that answers.
+    pub fn call(&self, path: &str, request: &Value) -> Value {
+        let ask = |node: &Server| post(&node.http, &format!("/v3/{path}"), request.to_string());
+        serde_json::from_str(&wait_for(path, || self.nodes.iter().find_map(ask))).unwrap()
+    }
+
+    /// A record of the cluster `test`, or null.
+    pub fn record(&self, name: &str) -> Value {
+        let found = self.call(
+            "kv/range",
+            &json!({"key": BASE64_STANDARD.encode(format!("/nsqshard/test/{name}"))}),
+        );
+        let decode =
+            |value| serde_json::from_slice(&BASE64_STANDARD.decode(value).unwrap()).unwrap();
+        found["kvs"][0]["value"].as_str().map_or(Value::Null, decode)
+    }
+
+    pub fn revoke_every_lease(&self) {
+        for lease in
+            self.call("lease/leases", &json!({}))["leases"].as_array().into_iter().flatten()
+        {
+            // It may have ended by itself meanwhile.
+            self.nodes
+                .iter()
+                .find_map(|node| post(&node.http, "/v3/lease/revoke", lease.to_string()));
+        }
+    }
+
+    pub fn compact(&self) {
+        let revision = &self.call("kv/range", &json!({"key": "AA=="}))["header"]["revision"];
+        self.call("kv/compaction", &json!({"revision": revision}));
+    }
+
+    pub fn leading_node(&self) -> usize {
+        let leads = |node: &Server| {
+            let status = post(&node.http, "/v3/maintenance/status", "{}").unwrap_or_default();
+            serde_json::from_str(&status)
+                .is_ok_and(|status: Value| status["leader"] == status["header"]["member_id"])
+        };
+        wait_for("an etcd leader", || self.nodes.iter().position(leads))
+    }
+}

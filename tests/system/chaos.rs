@@ -1,0 +1,115 @@
+//! A seeded random mix of faults. The seed fixes the faults and their order, not their timing.
+
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+
+use crate::support::let_pass;
+use crate::support::proxy::Link;
+use crate::support::rig::{Rig, Setup};
+
+const FAULTS_PER_ROUND: usize = 12;
+
+#[test]
+#[ignore = "runs for CHAOS_SECONDS"]
+fn random_faults() {
+    let setting = |name| {
+        std::env::var(name)
+            .ok()
+            .filter(|it| !it.is_empty())
+            .map(|it| it.parse::<u64>().expect(name))
+    };
+    let mut seed = setting("CHAOS_SEED").unwrap_or_else(|| fastrand::u32(..).into());
+    let until = Instant::now() + Duration::from_secs(setting("CHAOS_SECONDS").unwrap_or(60));
+    while Instant::now() < until {
+        println!("round with CHAOS_SEED={seed}");
+        round(&mut Rng::with_seed(seed));
+        seed += 1;
+    }
+}
+
+fn round(rng: &mut Rng) {
+    let (shards, ttl) = ([2, 6, 16][rng.usize(..3)], rng.u64(2..=3));
+    let mut rig =
+        Rig::running(Setup { shards, ttl, etcd_nodes: 3, proxied_home: true, ..Setup::QUICK }, 4);
+    rig.allowed.duplicates = true;
+    for _ in 0..FAULTS_PER_ROUND {
+        strike(&mut rig, rng);
+        // Often the next fault lands while the cluster is still recovering from this one.
+        if rng.u8(..3) == 0 {
+            rig.wait_for_flow();
+        } else {
+            let_pass(rng.f64() * 3.0);
+        }
+    }
+    rig.wait_for_flow();
+    let calls = rig.verify().len() as u64;
+    println!("  passed: {} messages, {} repeated calls", rig.position(), calls - rig.position());
+}
+
+fn strike(rig: &mut Rig, rng: &mut Rng) {
+    let id = rng.choice(rig.members.keys()).unwrap().clone();
+    let (seconds, node) = (rng.f64() * 2.5 * rig.setup.ttl as f64, rng.usize(..3));
+    let link = [Link::Cut, Link::Frozen, Link::Delayed(Duration::from_millis(150))][rng.usize(..3)];
+    let announce = |fault: &str| {
+        println!("  {fault} (member {id}, etcd node {node}, {link:?}, {seconds:.1} s)")
+    };
+    match rng.u8(..9) {
+        0 => {
+            announce("kill a member that holds messages");
+            rig.block(&id);
+            let_pass(seconds / 5.0);
+            rig.kill(&id);
+            rig.unblock(&id);
+            rig.start(&id);
+        }
+        1 => {
+            announce("kill the leader");
+            let leader = rig.leader();
+            rig.kill(&leader);
+            rig.start(&leader);
+        }
+        2 => {
+            announce("restart a member");
+            rig.members[&id].process.wait_for_log("admin API");
+            rig.stop(&id);
+            rig.start(&id);
+        }
+        3 => {
+            announce("freeze a member");
+            rig.freeze(&id);
+            let_pass(seconds);
+            rig.thaw(&id);
+        }
+        4 => {
+            announce("disturb a member's links to etcd");
+            let set = |link| rig.members[&id].etcd_proxies.iter().for_each(|proxy| proxy.set(link));
+            set(link);
+            let_pass(seconds);
+            set(Link::Open);
+        }
+        5 => {
+            announce("disturb the links to the home");
+            rig.home_proxy.set(link);
+            let_pass(seconds);
+            rig.home_proxy.set(Link::Open);
+        }
+        6 => {
+            announce("restart the home");
+            rig.home.process.terminate();
+            let_pass(seconds / 2.0);
+            rig.home.restart();
+            rig.home.order("/topic/create?topic=up");
+        }
+        7 => {
+            announce("kill an etcd node");
+            rig.etcd.nodes[node].process.kill();
+            let_pass(seconds);
+            rig.etcd.nodes[node].restart();
+        }
+        _ => {
+            announce("revoke every lease");
+            rig.etcd.revoke_every_lease();
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! The whole system, on real nsqd and etcd. The ignored tests are slow; `make chaos` runs them.
+
+mod chaos;
+mod checker;
+mod commands;
+mod crashes;
+mod etcd_faults;
+mod moves;
+mod nsqd_faults;
+mod routing;
+mod standalone;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,140 @@
+//! nsqd that restarts, dies, fills its disk or is meddled with.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, prlimit};
+
+use crate::support::proxy::Link;
+use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
+use crate::support::{let_pass, wait_until};
+
+#[test]
+fn a_home_that_restarts_and_stays_down_a_while_costs_no_loss_or_order() {
+    let mut rig = Rig::running(Setup::STEADY, 3);
+    rig.allowed.duplicates = true;
+    rig.block("b");
+    rig.wait_until_holding("b", 300);
+    rig.home.process.terminate();
+    rig.wait_for_notice(&format!("waiting for nsqd {}", rig.home.tcp));
+    wait_until("messages to wait at the source", || rig.source.backlog("in") > 3000);
+    rig.unblock("b");
+    rig.home.restart();
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn a_source_that_restarts_with_messages_in_flight_costs_no_loss_or_order() {
+    let mut rig = Rig::running(Setup { proxied_home: true, ..Setup::STEADY }, 2);
+    rig.allowed.duplicates = true;
+    rig.home_proxy.set(Link::Cut);
+    rig.publish(6000);
+    wait_until("a full window", || rig.source.total("in", "in_flight_count") == 2500);
+    rig.source.process.terminate();
+    rig.home_proxy.set(Link::Open);
+    rig.source.restart();
+    rig.source.order("/topic/create?topic=in");
+    rig.produce(1000);
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn what_a_killed_home_did_not_confirm_stays_at_the_source() {
+    let mut rig = Rig::running(Setup::STEADY, 2);
+    rig.home.process.kill();
+    rig.excuse_losses_so_far();
+    wait_until("messages to wait at the source", || rig.source.backlog("in") > 1000);
+    rig.home.restart();
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn what_a_home_with_a_full_disk_refuses_stays_at_the_source() {
+    let mut rig = Rig::running(Setup { home_flags: &["--mem-queue-size=0"], ..Setup::STEADY }, 2);
+    // With a file size limit of 0 every write fails, as on a full disk.
+    let limit = |rig: &Rig, current| {
+        prlimit(Some(rig.home.process.pid()), Resource::Fsize, Rlimit { current, maximum: None })
+            .unwrap()
+    };
+    limit(&rig, Some(0));
+    rig.excuse_losses_so_far();
+    wait_until("messages to wait at the source", || rig.source.backlog("in") > 1000);
+    rig.wait_for_notice("publishing to nsqd");
+    limit(&rig, None);
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn connections_that_are_cut_frozen_or_slow_cost_no_loss_or_order() {
+    let mut rig = Rig::running(Setup { proxied_home: true, ..Setup::STEADY }, 2);
+    rig.allowed.duplicates = true;
+    for (link, seconds) in
+        [(Link::Delayed(Duration::from_millis(100)), 1.0), (Link::Cut, 0.2), (Link::Frozen, 5.5)]
+    {
+        rig.home_proxy.set(link);
+        let_pass(seconds);
+    }
+    rig.home_proxy.set(Link::Open);
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn a_paused_channel_is_shown_and_a_deleted_topic_is_subscribed_again() {
+    let mut rig = Rig::running(Setup::STEADY, 2);
+    rig.home.order("/channel/pause?topic=test.shard.0&channel=workers");
+    rig.wait_for_notice("topic test.shard.0 or its channel workers is paused");
+    rig.home.order("/channel/unpause?topic=test.shard.0&channel=workers");
+    rig.home.order("/topic/delete?topic=test.shard.1");
+    rig.excuse_losses_so_far();
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn a_message_held_past_the_cap_on_touch_is_not_dispatched_twice() {
+    let mut rig = Rig::running(Setup { home_flags: &["--max-msg-timeout=5s"], ..Setup::STEADY }, 2);
+    rig.block("b");
+    wait_until("nsqd to take messages back", || {
+        rig.home.total(SHARD_TOPICS, "timeout_count") > 1500
+    });
+    rig.unblock("b");
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn a_backlog_that_spilled_before_the_start_is_put_in_order() {
+    let mut rig = Rig::new(Setup { home_flags: &["--mem-queue-size=100"], ..Setup::STEADY });
+    let mut router = rig.spawn("router", &[("NSQSHARD_LEADER_CONSUMES", "never")]);
+    router.process.wait_for_log("--mem-queue-size=100: a longer backlog spills");
+    rig.publish(20_000);
+    wait_until("the backlog to be routed", || {
+        rig.home.total(SHARD_TOPICS, "message_count") == 20_000
+    });
+    assert!(
+        router.process.terminate().success() && rig.home.total(SHARD_TOPICS, "backend_depth") > 0
+    );
+    rig.start("a");
+    rig.verify();
+}
+
+#[test]
+fn a_foreign_client_on_a_shard_is_named_and_stalls_nothing() {
+    let mut rig = Rig::running(Setup::STEADY, 2);
+    let mut foreign = TcpStream::connect(&rig.home.tcp).unwrap();
+    foreign.write_all(b"  V2SUB test.shard.0 workers\n").unwrap();
+    wait_until("it to subscribe", || rig.home.total("test.shard.0", "client_count") == 2);
+    rig.stop("b");
+    rig.wait_for_notice(&format!("another client, at {}", foreign.local_addr().unwrap()));
+    rig.wait_for_flow();
+    assert_eq!(rig.members["a"].metric("inexact_recoveries_total{reason=\"foreign_client\"}"), 1.0);
+    drop(foreign);
+    wait_until("the risk to end", || rig.members["a"].metric("order_at_risk") == 0.0);
+    rig.verify();
+}
