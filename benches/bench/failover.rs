@@ -18,7 +18,8 @@ fn longest_delay(ttl: u64, event: impl FnOnce(&mut Rig)) -> f64 {
     let mut calls = rig.verify();
     calls.sort_by_key(|call| (call.n, call.start));
     calls.dedup_by_key(|call| call.n);
-    let delays = calls.iter().filter(|call| call.published >= from).map(|call| call.start - call.published);
+    let delays =
+        calls.iter().filter(|call| call.published >= from).map(|call| call.start - call.published);
     delays.max().unwrap() as f64 / 1e9
 }
 
@@ -30,14 +31,24 @@ pub fn pauses() {
                 // Polling for the outcome would compete with the members for the cores.
                 let_pass(ttl as f64 + 2.0);
             });
-            row(&format!("Longest delay, {who} killed, TTL {ttl}, s"), killed, None, Target::AtMost(ttl as f64 + 2.0));
+            row(
+                &format!("Longest delay, {who} killed, TTL {ttl}, s"),
+                killed,
+                None,
+                Target::AtMost(ttl as f64 + 2.0),
+            );
             let frozen = longest_delay(ttl, |rig| {
                 rig.freeze(id);
                 let_pass(ttl as f64 + 3.0);
                 rig.wait_for_flow();
                 rig.thaw(id);
             });
-            row(&format!("Longest delay, {who} frozen, TTL {ttl}, s"), frozen, None, Target::AtMost(ttl as f64 + 3.0));
+            row(
+                &format!("Longest delay, {who} frozen, TTL {ttl}, s"),
+                frozen,
+                None,
+                Target::AtMost(ttl as f64 + 3.0),
+            );
         }
     }
     let join = |rig: &mut Rig| {
@@ -65,7 +76,17 @@ pub fn large_backlog() {
         rig.verify();
         let owner = &rig.members["a"];
         let seconds = owner.metric("recovery_duration_seconds_sum");
-        row(&format!("Recovery of 100,000 messages after the grant, TTL {ttl}, s"), seconds, None, Target::None);
-        row(&format!("Peak memory in that recovery, TTL {ttl}, MiB"), owner.process.memory("VmHWM"), None, Target::None);
+        row(
+            &format!("Recovery of 100,000 messages after the grant, TTL {ttl}, s"),
+            seconds,
+            None,
+            Target::None,
+        );
+        row(
+            &format!("Peak memory in that recovery, TTL {ttl}, MiB"),
+            owner.process.memory("VmHWM"),
+            None,
+            Target::None,
+        );
     }
 }

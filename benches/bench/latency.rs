@@ -17,14 +17,27 @@ pub fn publish_to_handler() {
         let stand = Stand::new(IN_MEMORY);
         let mut member = stand.member(&[("TYPE", "stdout")]);
         stand.wait_for_shards();
-        let body = |line: String| serde_json::from_str::<Value>(&line).unwrap()["body"].as_str().unwrap().into();
-        let ours = p99(&stand, rate, BufReader::new(member.child.stdout.take().unwrap()).lines().map(|line| body(line.unwrap())));
+        let body = |line: String| {
+            serde_json::from_str::<Value>(&line).unwrap()["body"].as_str().unwrap().into()
+        };
+        let ours = p99(
+            &stand,
+            rate,
+            BufReader::new(member.child.stdout.take().unwrap())
+                .lines()
+                .map(|line| body(line.unwrap())),
+        );
         drop((member, stand));
 
         let stand = Stand::new(IN_MEMORY);
         let _peer = stand.peer();
         let peer = p99(&stand, rate, unbuffered_consumer(&stand.nsqd.tcp));
-        row(&format!("p99 at {rate}/s, two hops against one, ms"), ours, Some(peer), Target::AtMost(0.1));
+        row(
+            &format!("p99 at {rate}/s, two hops against one, ms"),
+            ours,
+            Some(peer),
+            Target::AtMost(0.1),
+        );
     }
 }
 
@@ -40,7 +53,11 @@ fn p99(stand: &Stand, rate: usize, arrivals: impl Iterator<Item = Vec<u8>>) -> f
         }
         nsqd
     });
-    let delay = |body: Vec<u8>| (unix_nanos() - serde_json::from_slice::<Value>(&body).unwrap()["at"].as_u64().unwrap()) as f64 / 1e6;
+    let delay = |body: Vec<u8>| {
+        (unix_nanos() - serde_json::from_slice::<Value>(&body).unwrap()["at"].as_u64().unwrap())
+            as f64
+            / 1e6
+    };
     let p99 = quantile(arrivals.take(rate * SECONDS).map(delay), 0.99);
     producer.join().unwrap();
     p99
@@ -84,5 +101,10 @@ pub fn idle() {
     let before = member.cpu_seconds();
     let_pass(SECONDS as f64);
     let percent = (member.cpu_seconds() - before) * 100.0 / SECONDS as f64;
-    row("Idle member that leads and owns 6 shards, % of a core", percent, None, Target::AtMost(1.0));
+    row(
+        "Idle member that leads and owns 6 shards, % of a core",
+        percent,
+        None,
+        Target::AtMost(1.0),
+    );
 }

@@ -39,7 +39,8 @@ fn row(measure: &str, ours: f64, peer: Option<f64>, target: Target) {
         Target::AtMost(bound) => (format!("≤ {bound}"), Some(judged <= bound)),
         Target::None => (String::new(), None),
     };
-    let figure = |value: f64| format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize);
+    let figure =
+        |value: f64| format!("{value:.*}", (2.0 - value.log10().floor()).clamp(0.0, 3.0) as usize);
     let [peer, ratio] = [peer, peer.and(Some(judged))].map(|it| it.map(figure).unwrap_or_default());
     let verdict = met.map_or("", |met| if met { "met" } else { "MISSED" });
     println!("| {measure} | {} | {peer} | {ratio} | {target} | {verdict} |", figure(ours));

@@ -21,7 +21,8 @@ pub struct Stand {
 impl Stand {
     pub fn new(mem_queue_size: usize) -> Self {
         let (scratch, admin) = (Scratch::new(), free_address());
-        let nsqd = servers::nsqd(&scratch, "nsqd", &[&format!("--mem-queue-size={mem_queue_size}")]);
+        let nsqd =
+            servers::nsqd(&scratch, "nsqd", &[&format!("--mem-queue-size={mem_queue_size}")]);
         let etcd = Etcd::start(&scratch, 1);
         let config = format!(
             "cluster: test\netcd: {{endpoints: ['{}']}}\nnsq: {{nsqd: [{}]}}\nsource: {{topics: [in]}}\n\
@@ -44,7 +45,8 @@ impl Stand {
     pub fn member(&self, handler: &[(&str, &str)]) -> Process {
         let mut command = self.nsqshard();
         command.args(["run", "--id", "a"]).stdout(Stdio::piped());
-        command.envs(handler.iter().map(|(name, value)| (format!("NSQSHARD_HANDLER__{name}"), value)));
+        command
+            .envs(handler.iter().map(|(name, value)| (format!("NSQSHARD_HANDLER__{name}"), value)));
         let member = Process::start(&mut command, self.scratch.path("member.log"));
         self.wait_for_reader();
         member
@@ -57,12 +59,22 @@ impl Stand {
     /// `nsq_to_nsq`, copying to the topic `out`, which has a channel as the shard topics do.
     pub fn peer(&self) -> Process {
         self.nsqd.create("out", "workers");
-        self.tool("nsq_to_nsq", &["--destination-nsqd-tcp-address", &self.nsqd.tcp, "--destination-topic=out"])
+        self.tool(
+            "nsq_to_nsq",
+            &["--destination-nsqd-tcp-address", &self.nsqd.tcp, "--destination-topic=out"],
+        )
     }
 
     pub fn tool(&self, name: &str, flags: &[&str]) -> Process {
         let mut command = tool(name);
-        command.args(["--nsqd-tcp-address", &self.nsqd.tcp, "--topic=in", "--channel", CHANNEL, "--max-in-flight=2500"]);
+        command.args([
+            "--nsqd-tcp-address",
+            &self.nsqd.tcp,
+            "--topic=in",
+            "--channel",
+            CHANNEL,
+            "--max-in-flight=2500",
+        ]);
         let peer = Process::start(command.args(flags), self.scratch.path("peer.log"));
         self.wait_for_reader();
         peer
@@ -87,7 +99,9 @@ impl Stand {
         let reach = |goal: u64| {
             let started = Instant::now();
             loop {
-                if let reached @ 1.. = done() && reached >= goal {
+                if let reached @ 1.. = done()
+                    && reached >= goal
+                {
                     return (reached, Instant::now());
                 }
                 assert!(started.elapsed().as_secs() < 120, "the backlog has stopped moving");

@@ -51,16 +51,26 @@ fn race<const N: usize>(contestants: [Contestant; N], backlog: Backlog, rounds: 
     let rounds: Vec<_> = (0..rounds).map(|_| contestants.map(|it| run(it, backlog))).collect();
     std::array::from_fn(|n| {
         let of = |figure: fn(&Run) -> f64| median(rounds.iter().map(|round| figure(&round[n])));
-        Run { rate: of(|it| it.rate), cpu_micros: of(|it| it.cpu_micros), peak_mib: of(|it| it.peak_mib) }
+        Run {
+            rate: of(|it| it.rate),
+            cpu_micros: of(|it| it.cpu_micros),
+            peak_mib: of(|it| it.peak_mib),
+        }
     })
 }
 
 pub fn routing() {
-    let [ours, peer, two_hops] = race([Contestant::Router, Contestant::Peer, Contestant::RouterAndHandler], STANDARD, 3);
+    let [ours, peer, two_hops] =
+        race([Contestant::Router, Contestant::Peer, Contestant::RouterAndHandler], STANDARD, 3);
     row("Routing, messages/s", ours.rate, Some(peer.rate), Target::AtLeast(6.0));
     row("Router CPU, µs per message", ours.cpu_micros, Some(peer.cpu_micros), Target::AtMost(0.1));
     row("Router peak memory, MiB", ours.peak_mib, Some(peer.peak_mib), Target::None);
-    row("Source to `discard`, two hops against one, messages/s", two_hops.rate, Some(peer.rate), Target::AtLeast(3.0));
+    row(
+        "Source to `discard`, two hops against one, messages/s",
+        two_hops.rate,
+        Some(peer.rate),
+        Target::AtLeast(3.0),
+    );
 }
 
 pub fn variations() {
@@ -71,13 +81,23 @@ pub fn variations() {
     ] {
         let [ours, peer] = race([Contestant::Router, Contestant::Peer], backlog, 1);
         row(&format!("Routing with {name}, messages/s"), ours.rate, Some(peer.rate), Target::None);
-        row(&format!("Router peak memory with {name}, MiB"), ours.peak_mib, None, Target::AtMost(30.0));
+        row(
+            &format!("Router peak memory with {name}, MiB"),
+            ours.peak_mib,
+            None,
+            Target::AtMost(30.0),
+        );
     }
 }
 
 pub fn memory() {
     for count in [100_000, 1_000_000] {
         let [ours] = race([Contestant::Router], Backlog { count, ..STANDARD }, 1);
-        row(&format!("Router peak memory on a backlog of {count}, MiB"), ours.peak_mib, None, Target::AtMost(30.0));
+        row(
+            &format!("Router peak memory on a backlog of {count}, MiB"),
+            ours.peak_mib,
+            None,
+            Target::AtMost(30.0),
+        );
     }
 }

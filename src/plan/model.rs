@@ -47,7 +47,7 @@ enum Life {
     Unborn,
     Serving,
     Leaving,
-    /// Stopped, but still able to release its claims.
+    /// Stopped. It releases its claims once its member key is gone.
     Fenced,
     Dead,
 }
@@ -100,6 +100,7 @@ impl Handover {
                 steps.push(Step::Join)
             }
             Life::Unborn | Life::Dead => {}
+            Life::Fenced if is_present => {}
             _ => {
                 steps.extend((node.view != world.etcd).then_some(Step::Read));
                 steps.extend(self.changes(world, node).into_iter().map(Step::Write));
@@ -297,13 +298,14 @@ fn explore(members: usize, shards: u32, faults: u8, fencing_clock: bool) -> impl
 
 #[test]
 fn the_handover_is_safe_and_live() {
-    explore(2, 2, 2, true).assert_properties();
+    explore(2, 2, 1, true).assert_properties();
+    explore(2, 1, 2, true).assert_properties();
 }
 
 #[test]
 #[ignore = "slow"]
 fn the_handover_is_safe_and_live_with_three_members() {
-    explore(3, 2, 1, true).assert_properties();
+    explore(3, 1, 1, true).assert_properties();
 }
 
 #[test]

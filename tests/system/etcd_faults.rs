@@ -127,6 +127,8 @@ fn epochs_rise_after_etcd_is_restored_and_after_it_is_emptied() {
     rig.etcd.nodes[0].restart();
     rig.stop("b");
     rig.start("b");
+    rig.members["b"].process.wait_for_log("granted");
+    rig.wait_for_flow();
 
     for (noticed, restore) in [(1, true), (2, false)] {
         let before = rig.settle();

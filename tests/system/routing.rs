@@ -19,7 +19,7 @@ fn router(rig: &Rig, variables: &[(&str, &str)]) -> (Process, String) {
 #[test]
 fn each_shard_has_one_home_and_bodies_arrive_byte_for_byte() {
     let rig = Rig::new(Setup::STEADY);
-    let second = servers::nsqd(&rig.scratch, "second", &["--max-body-size=100"]);
+    let second = servers::nsqd(&rig.scratch, "second", &["--max-body-size=300"]);
     let config = std::fs::read_to_string(&rig.config).unwrap();
     rig.scratch.write(
         "config.yaml",
