@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use crate::config::Nsqd;
 use crate::key::NoKey;
-use crate::nsq::{Message, Publisher, Receipt};
+use crate::nsq::{Body, Message, Publisher, Receipt};
 use crate::role::Context;
 use crate::telemetry::{Post, Telemetry};
 
@@ -43,6 +43,12 @@ pub struct Letter {
     pub message: Message,
     pub key: Option<Arc<str>>,
     pub reason: Reason,
+}
+
+impl Body for Letter {
+    fn detach(&mut self) {
+        self.message.detach();
+    }
 }
 
 impl AsRef<[u8]> for Letter {

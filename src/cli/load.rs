@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep_until};
 use super::print;
 use super::workload::Workload;
 use crate::config::{Config, Nsqd};
-use crate::nsq::{Client, Http, Publisher, Receipt};
+use crate::nsq::{Body, Client, Http, Publisher, Receipt};
 use crate::router::find_sources;
 use crate::text_file;
 
@@ -53,6 +53,8 @@ struct Sent {
     body: Bytes,
     at: Instant,
 }
+
+impl Body for Sent {}
 
 impl AsRef<[u8]> for Sent {
     fn as_ref(&self) -> &[u8] {

@@ -110,8 +110,11 @@ impl Etcd {
         Ok(edit.map(|edit| Record { edit, revision: pair.mod_revision() }))
     }
 
-    /// Returns a revision at which the change's fate, applied or refused, is visible.
-    pub async fn commit(&self, Prepared { change, revisions }: &Prepared) -> Result<i64, Error> {
+    /// Returns the change's revision, or `None` if etcd refused it.
+    pub async fn commit(
+        &self,
+        Prepared { change, revisions }: &Prepared,
+    ) -> Result<Option<i64>, Error> {
         let guards = change.guards.iter().map(|guard| match guard {
             Guard::Leads(who) => self.is_leased_to(keys::LEADER, who.lease),
             Guard::Present(who) => self.is_leased_to(&keys::member(&who.id), who.lease),
@@ -119,8 +122,9 @@ impl Etcd {
         let unchanged = change.edits.iter().zip(revisions).map(|(edit, &seen)| {
             Compare::mod_revision(self.key(&keys::name(edit)), CompareOp::Equal, seen)
         });
-        let (_, revision) = self.write(guards.chain(unchanged).collect(), &change.edits).await?;
-        Ok(revision)
+        let (applied, revision) =
+            self.write(guards.chain(unchanged).collect(), &change.edits).await?;
+        Ok(applied.then_some(revision))
     }
 
     /// Returns whether the compares held, and the revision afterwards.

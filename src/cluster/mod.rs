@@ -25,6 +25,7 @@ use crate::telemetry::Telemetry;
 
 /// How long to let the view catch up after a write, before planning again regardless.
 const CATCH_UP: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 #[derive(Clone)]
@@ -54,7 +55,9 @@ impl Cluster {
     }
 
     pub fn in_memory() -> Self {
-        Self { view: Sender::new(View::default()), etcd: None, _watcher: None }
+        let view = Sender::new(View::default());
+        view.send_modify(|view| view.is_whole = true);
+        Self { view, etcd: None, _watcher: None }
     }
 
     pub fn view(&self) -> Receiver<View> {
@@ -62,22 +65,29 @@ impl Cluster {
     }
 
     /// Tries each change once, then lets the view catch up. The caller learns the result from it.
-    pub async fn commit(self, changes: Vec<Prepared>) {
+    pub async fn commit(self, changes: Vec<Prepared>) -> Result<(), Error> {
         let Some(etcd) = &self.etcd else {
             let edits = changes.into_iter().flat_map(|prepared| prepared.change.edits);
-            return self.view.send_modify(|view| edits.for_each(|edit| _ = view.state.apply(edit)));
+            self.view.send_modify(|view| edits.for_each(|edit| _ = view.state.apply(edit)));
+            return Ok(());
         };
-        let mut revision = 0;
+        let (mut views, mut written_at) = (self.view(), None);
         for change in changes {
             match etcd.commit(&change).await {
-                Ok(at) => revision = at,
+                Ok(revision) => written_at = revision.or(written_at),
                 Err(error) => {
-                    tracing::debug!("a write will be planned again: {error}");
-                    return sleep(PAUSE_AFTER_FAILURE).await;
+                    sleep(PAUSE_AFTER_FAILURE).await;
+                    return Err(error);
                 }
             }
         }
-        let _ = timeout(CATCH_UP, self.view().wait_for(|view| view.revision >= revision)).await;
+        match written_at {
+            Some(revision) => {
+                _ = timeout(CATCH_UP, views.wait_for(|view| view.revision >= revision)).await
+            }
+            None => _ = timeout(PAUSE_AFTER_REFUSAL, views.changed()).await,
+        }
+        Ok(())
     }
 }
 

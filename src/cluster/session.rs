@@ -109,7 +109,7 @@ impl Membership {
         loop {
             let holder = {
                 let view = view.borrow_and_update();
-                (view.revision > 0)
+                view.is_whole
                     .then(|| view.state.members.get(&self.id).map(|it| it.incarnation.lease))
             };
             match holder {

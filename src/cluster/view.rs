@@ -25,7 +25,8 @@ pub struct Prepared {
 #[derive(Default)]
 pub struct View {
     pub state: State,
-    /// 0 before the first listing.
+    /// False before the first listing, and while a record cannot be read.
+    pub is_whole: bool,
     pub(super) revision: i64,
     revisions: HashMap<String, i64>,
     /// When each incarnation's last heartbeat was seen.
@@ -70,6 +71,7 @@ impl View {
         }
         self.highest_epoch = self.highest_epoch.max(before.highest_epoch);
         (self.revision, self.listed_at, self.rollback) = (revision, now, before.rollback);
+        self.is_whole = true;
     }
 
     /// Applies a watch event. Returns whether the state changed, which a mere heartbeat does not.

@@ -27,6 +27,9 @@ pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {
             watch(&etcd, &view, revision).await
         };
         if let Err(error) = listed_and_watched.await {
+            if matches!(error, Error::Unreadable { .. }) {
+                view.send_modify(|view| view.is_whole = false);
+            }
             post.warn(format_args!("waiting: {error}"));
         }
         telemetry.metrics.reconnects.with_label_values(&["etcd"]).inc();

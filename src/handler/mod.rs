@@ -35,7 +35,8 @@ pub trait Handler: Send + Sync + 'static {
         async { Ok(()) }
     }
 
-    /// Called after a shard's last delivery, while this member still owns it. Flush state here.
+    /// Called after a shard's last delivery, while this member still owns it. Flush state here,
+    /// within 4 s.
     fn released(&self, shard: u32, epoch: u64) -> impl Future<Output = ()> + Send {
         let _ = (shard, epoch);
         async {}

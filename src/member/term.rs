@@ -76,11 +76,15 @@ impl<'a> Term<'a> {
         let mut views = self.parts.cluster.view();
         let rollback = views.borrow().rollback;
         let mut writing = None;
+        let write_post = self.parts.telemetry.board.post("writing to etcd");
         loop {
             let leaving = self.shutdown.is_cancelled();
             let pause = {
                 let view = views.borrow_and_update();
-                if !view.state.is_present(&self.session.me) || view.rollback != rollback {
+                if !view.state.is_present(&self.session.me)
+                    || view.rollback != rollback
+                    || !view.is_whole
+                {
                     self.session.fence.lapse();
                 }
                 if !self.session.fence.holds() {
@@ -105,7 +109,10 @@ impl<'a> Term<'a> {
             tokio::select! {
                 _ = views.changed() => {}
                 _ = self.handler_ready.changed() => {}
-                () = completion(&mut writing) => {}
+                written = completion(&mut writing) => match written {
+                    Ok(()) => write_post.clear(),
+                    Err(error) => write_post.warn(error),
+                },
                 Some(ended) = self.roles.join_next() => self.on_ended(ended),
                 () = self.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
                 () = self.session.fence.lapsed() => {}

@@ -39,6 +39,11 @@ impl Budget {
         Self(Arc::new(Mutex::new(Pool { steady, recovery, shares: 0, lent: Load::default() })))
     }
 
+    pub(super) fn most_messages(&self) -> usize {
+        let pool = self.0.lock();
+        pool.steady.messages + pool.recovery.messages
+    }
+
     pub(super) fn share(&self) -> Share {
         self.0.lock().shares += 1;
         Share { budget: self.clone(), borrowed: Load::default() }

@@ -47,6 +47,7 @@ pub struct ChannelStats {
     pub backend_depth: u64,
     pub in_flight_count: usize,
     pub deferred_count: u64,
+    pub message_count: u64,
     pub requeue_count: u64,
     pub timeout_count: u64,
     pub paused: bool,

@@ -6,12 +6,12 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::sleep_until;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::codec::{self, Frame};
+use super::codec::{self, Frame, Message};
 use super::connection::Connection;
 use super::{Client, Error};
 use crate::backoff::Backoff;
@@ -20,6 +20,17 @@ use crate::telemetry::Post;
 
 /// Batches stay unencoded beyond this, so that a slow nsqd does not cost a second copy of each.
 const WRITE_AHEAD: usize = 256 << 10;
+
+pub trait Body: AsRef<[u8]> {
+    /// Called before a long wait: one message must not keep a whole read buffer alive.
+    fn detach(&mut self) {}
+}
+
+impl Body for Message {
+    fn detach(&mut self) {
+        self.body = Bytes::copy_from_slice(&self.body);
+    }
+}
 
 /// Everything published comes back in exactly one receipt, unless the publisher is dropped.
 #[derive(Debug, PartialEq)]
@@ -41,7 +52,7 @@ pub struct Publisher<T> {
     _task: AbortOnDropHandle<()>,
 }
 
-impl<T: AsRef<[u8]> + Send + 'static> Publisher<T> {
+impl<T: Body + Send + 'static> Publisher<T> {
     /// Each connection first creates the (topic, channel) pairs in `ensure`. With none, the first
     /// connection waits until there is something to publish.
     pub fn start(client: &Client, nsqd: &Nsqd, ensure: Vec<(String, String)>) -> Self {
@@ -89,7 +100,7 @@ struct SizeLimits {
     publish: usize,
 }
 
-impl<T: AsRef<[u8]>> Task<T> {
+impl<T: Body> Task<T> {
     async fn run(mut self) {
         if self.ensure.is_empty() {
             self.unsent.extend(self.inbox.recv().await);
@@ -100,6 +111,8 @@ impl<T: AsRef<[u8]>> Task<T> {
             // What nsqd took is a prefix of what was sent, so resending the rest keeps the order.
             self.unconfirmed.append(&mut self.unsent);
             std::mem::swap(&mut self.unconfirmed, &mut self.unsent);
+            self.unsent.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
+            self.unsent.iter_mut().flat_map(|batch| &mut batch.bodies).for_each(T::detach);
             self.backoff.pause().await;
         }
     }

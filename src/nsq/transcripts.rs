@@ -12,6 +12,8 @@ use crate::plan::Mark;
 use crate::telemetry::Stage;
 use crate::testing::{MINIMAL_CONFIG, id};
 
+impl Body for &str {}
+
 pub fn frame(kind: u32, data: impl AsRef<[u8]>) -> Vec<u8> {
     [&(4 + data.as_ref().len() as u32).to_be_bytes(), &kind.to_be_bytes(), data.as_ref()].concat()
 }

@@ -70,9 +70,7 @@ impl Discovery {
         let (report, found) = watch::channel(BTreeMap::new());
         let config = &context.config;
         if config.nsq.lookupd.is_empty() {
-            // The file's list, unlike the stored homes, can gain an nsqd that only holds sources.
-            let nsqds = [context.layout.homes.as_slice(), &config.nsq.nsqd].concat();
-            report.send_replace([(0, on_each(config, &nsqds))].into());
+            report.send_replace([(0, on_each(config, &context.layout.homes))].into());
         }
         let poller = |index| {
             AbortOnDropHandle::new(tokio::spawn(poll(context.clone(), index, report.clone())))

@@ -5,6 +5,7 @@ mod source;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -16,6 +17,10 @@ use crate::key::Shard;
 use crate::nsq::{Channel, Client, Message, Publisher};
 use crate::plan::Mark;
 use crate::role::Context;
+
+/// An nsqd can be missing from a restarted lookupd for its 15 s ping. A router that stops sooner
+/// than this cannot vouch for sources that it never saw.
+const REGISTRATION_LAG: Duration = Duration::from_secs(30);
 
 /// One publisher per home. Each shard is written over one connection, which keeps its order.
 struct Homes {
@@ -45,7 +50,7 @@ pub async fn run(context: Context, inherited: Mark) -> Mark {
     let mut tasks = JoinSet::new();
     // How this router left each source that it has stopped reading.
     let mut left = BTreeMap::<Channel, Mark>::new();
-    let mut has_looked = false;
+    let (mut has_looked, started) = (false, Instant::now());
     loop {
         tokio::select! {
             () = context.drain.cancelled() => break,
@@ -74,5 +79,8 @@ pub async fn run(context: Context, inherited: Mark) -> Mark {
         }
     }
     let marks = tasks.join_all().await.into_iter().map(|(mark, _)| mark).chain(left.into_values());
-    marks.max().unwrap_or(inherited)
+    let may_have_missed_one =
+        !context.config.nsq.lookupd.is_empty() && started.elapsed() < REGISTRATION_LAG;
+    let unseen = may_have_missed_one.then_some(inherited.min(Mark::Fresh));
+    marks.max().unwrap_or(inherited).max(unseen.unwrap_or(Mark::Clean))
 }

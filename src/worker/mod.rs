@@ -6,7 +6,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -18,7 +17,7 @@ use crate::backoff::Backoff;
 use crate::dead_letter::{DeadLetters, Letter, Reason};
 use crate::handler::{AnyHandler, Delivery, Event, Failure, FailureKind, Health};
 use crate::key::Shard;
-use crate::nsq::{Channel, Message, MessageId, Subscription};
+use crate::nsq::{Body, Channel, Message, MessageId, Subscription};
 use crate::plan::{Epoch, Mark, Role};
 use crate::role::Context;
 use crate::slot::completion;
@@ -26,8 +25,10 @@ use crate::telemetry::{Post, Stage, observe_ages};
 
 /// Calls started in one turn, so that a handler that never waits still lets other tasks run.
 const BURST: usize = 256;
-/// How long running calls get once a drain is cut short, and the handler's farewell after that.
+/// How long running calls get once a drain is cut short.
 const GRACE: Duration = Duration::from_secs(2);
+/// For `released` and `lost`. With [`GRACE`], it must fit what a shutdown has beyond its drain.
+const FAREWELL: Duration = Duration::from_secs(4);
 const SLOW_KEY: Duration = Duration::from_secs(5);
 const INSPECT_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_KEY_CHARS_SHOWN: usize = 200;
@@ -85,11 +86,17 @@ pub async fn run(
         };
         mark = worker.run().await;
     }
-    let farewell =
-        if fence.holds() { Event::Released(shard, epoch) } else { Event::Lost(shard, epoch) };
-    let limit = if fence.holds() { context.config.handler.timeout } else { GRACE };
-    if !matches!(timeout(limit, crew.handler.notify(farewell)).await, Ok(Ok(()))) {
-        tracing::warn!("{role}: the handler failed while letting go of it");
+    let farewell = async |event| {
+        if !matches!(timeout(FAREWELL, crew.handler.notify(event)).await, Ok(Ok(()))) {
+            tracing::warn!(
+                "{role}: the handler panicked or ran out of time while letting go of it"
+            );
+        }
+    };
+    tokio::select! {
+        biased;
+        () = fence.lapsed() => farewell(Event::Lost(shard, epoch)).await,
+        () = farewell(Event::Released(shard, epoch)) => {}
     }
     mark
 }
@@ -190,9 +197,9 @@ impl Worker<'_> {
 
     fn accept(&mut self, messages: Vec<Message>) {
         let (now, mut skipped, mut letters) = (Instant::now(), Vec::new(), Vec::new());
-        for Message { id, timestamp, body } in messages {
-            // A copy, or one message that waits would keep a whole read buffer alive.
-            let message = Message { id, timestamp, body: Bytes::copy_from_slice(&body) };
+        for mut message in messages {
+            let (id, body) = (message.id, message.body.clone());
+            message.detach();
             match self.context.keys.extract(&body) {
                 Ok(key) => self.dispatcher.push(&key, message, now),
                 Err(why) if self.context.skips(why) => skipped.push(id),

@@ -109,6 +109,22 @@ fn a_message_held_past_the_cap_on_touch_is_not_dispatched_twice() {
 }
 
 #[test]
+fn a_stuck_shard_does_not_take_the_recovery_window() {
+    let settings = "window: {messages: 100}";
+    let mut rig =
+        Rig::running(Setup { shards: 1, settings, proxied_home: true, ..Setup::STEADY }, 2);
+    rig.allowed.duplicates = true;
+    rig.block("b");
+    wait_until("a backlog", || rig.home.backlog(SHARD_TOPICS) > 1000);
+    rig.home_proxy.set(Link::Cut);
+    rig.home_proxy.set(Link::Open);
+    rig.wait_for_notice("recovering order");
+    assert_eq!(rig.members["b"].metric("held_messages"), 100.0);
+    rig.unblock("b");
+    rig.verify();
+}
+
+#[test]
 fn a_backlog_that_spilled_before_the_start_is_put_in_order() {
     let mut rig = Rig::new(Setup { home_flags: &["--mem-queue-size=100"], ..Setup::STEADY });
     let mut router = rig.spawn("router", &[("NSQSHARD_LEADER_CONSUMES", "never")]);
@@ -130,6 +146,7 @@ fn a_foreign_client_on_a_shard_is_named_and_stalls_nothing() {
     let mut foreign = TcpStream::connect(&rig.home.tcp).unwrap();
     foreign.write_all(b"  V2SUB test.shard.0 workers\n").unwrap();
     wait_until("it to subscribe", || rig.home.total("test.shard.0", "client_count") == 2);
+    rig.members["b"].process.wait_for_log("order is not guaranteed: another client");
     rig.stop("b");
     rig.wait_for_notice(&format!("another client, at {}", foreign.local_addr().unwrap()));
     rig.wait_for_flow();

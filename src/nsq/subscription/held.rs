@@ -11,9 +11,6 @@ use crate::nsq::{Load, Message, MessageId};
 /// A connection's position among the subscription's connections.
 pub type Link = usize;
 
-/// Beyond this the oldest are forgotten, which can only cost a duplicate.
-const MAX_TOMBSTONES: usize = 100_000;
-
 struct Entry {
     /// Where it is in flight. `None` once nsqd has taken it back, or will.
     link: Option<Link>,
@@ -37,6 +34,8 @@ pub struct Held {
     entries: BTreeMap<MessageId, Entry>,
     /// Finished here, but nsqd may deliver them again.
     tombstones: BTreeSet<MessageId>,
+    /// Beyond this the oldest are forgotten, which can only cost a duplicate.
+    max_tombstones: usize,
     in_flight: Vec<usize>,
     bytes: usize,
     /// Stands in for the mean size while nothing is held.
@@ -44,6 +43,10 @@ pub struct Held {
 }
 
 impl Held {
+    pub fn new(max_tombstones: usize) -> Self {
+        Self { max_tombstones, ..Self::default() }
+    }
+
     pub fn arrive(&mut self, message: &Message, link: Link, now: Instant) -> Arrival {
         if self.tombstones.remove(&message.id) {
             return Arrival::AlreadyFinished;
@@ -97,7 +100,7 @@ impl Held {
 
     fn bury(&mut self, id: MessageId) {
         self.tombstones.insert(id);
-        if self.tombstones.len() > MAX_TOMBSTONES {
+        if self.tombstones.len() > self.max_tombstones {
             self.tombstones.pop_first();
         }
     }
@@ -165,7 +168,7 @@ mod tests {
 
     #[test]
     fn a_redelivery_takes_the_place_of_the_held_message() {
-        let mut held = Held::default();
+        let mut held = Held::new(3);
         assert_eq!(arrive(&mut held, 1, 0), Arrival::New);
         assert_eq!(arrive(&mut held, 1, 2), Arrival::Redelivery);
         held.expired(id(1), 0);
@@ -176,7 +179,7 @@ mod tests {
 
     #[test]
     fn a_finish_that_nsqd_may_have_missed_is_remembered() {
-        let mut held = Held::default();
+        let mut held = Held::new(3);
         (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::New));
         held.finish(id(1), |_, _| true);
         held.finish(id(2), |_, _| false);

@@ -15,7 +15,8 @@ const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
 /// How often to read `/stats`, as a part of the time waited so far, and at the least and most.
 const POLL_PART: u32 = 20;
 const POLL_PAUSE: std::ops::Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
-const POLL_AT_RISK: Duration = Duration::from_secs(1);
+/// Outside recovery, readings only look for a foreign client.
+const POLL_STEADY: Duration = Duration::from_secs(5);
 
 pub struct Order {
     subject: String,
@@ -68,6 +69,9 @@ impl Order {
     /// Returns whether this reading completed a recovery with the whole backlog held.
     pub fn observe(&mut self, census: &Census, held: usize, now: Instant) -> bool {
         let Some(recovery) = &mut self.recovery else {
+            if let Some(address) = &census.other_client {
+                self.run_risk(Risk::ForeignClient(address.clone()));
+            }
             match self.risk {
                 // It may have stranded messages as it left.
                 Some(Risk::ForeignClient(_)) if census.other_client.is_none() => {
@@ -155,14 +159,14 @@ impl Order {
         self.risk.is_some()
     }
 
-    /// How long to wait before the next reading of `/stats`, if one is needed.
-    pub fn next_reading(&self, now: Instant) -> Option<Duration> {
+    /// How long to wait before the next reading of `/stats`.
+    pub fn next_reading(&self, now: Instant) -> Duration {
         match &self.recovery {
-            Some(recovery) if recovery.is_verifying() => Some(POLL_PAUSE.start),
+            Some(recovery) if recovery.is_verifying() => POLL_PAUSE.start,
             Some(recovery) => {
-                Some(((now - recovery.started) / POLL_PART).clamp(POLL_PAUSE.start, POLL_PAUSE.end))
+                ((now - recovery.started) / POLL_PART).clamp(POLL_PAUSE.start, POLL_PAUSE.end)
             }
-            None => self.risk.is_some().then_some(POLL_AT_RISK),
+            None => POLL_STEADY,
         }
     }
 

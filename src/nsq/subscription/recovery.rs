@@ -22,6 +22,8 @@ const STRANDED_PATIENCE: Duration = Duration::from_secs(65);
 pub struct Census {
     pub queued: u64,
     pub on_disk: bool,
+    /// nsqd has restarted under this backlog, which puts what was in flight at its tail.
+    pub older_than_nsqd: bool,
     pub paused: bool,
     pub in_flight: usize,
     /// Requeues and timeouts since nsqd started.
@@ -40,6 +42,7 @@ impl Census {
         Self {
             queued: topic.depth + channel.depth,
             on_disk: topic.backend_depth + channel.backend_depth > 0,
+            older_than_nsqd: channel.depth > channel.message_count,
             paused: topic.paused || channel.paused,
             in_flight: channel.in_flight_count,
             returned: channel.requeue_count + channel.timeout_count,
@@ -55,7 +58,7 @@ impl Census {
         let disturbed = match start {
             Mark::Clean => false,
             Mark::Dirty => true,
-            Mark::Fresh => self.returned > 0 && self.queued > 0,
+            Mark::Fresh => self.older_than_nsqd || (self.returned > 0 && self.queued > 0),
         };
         let spilled = self.on_disk && has_memory_queue;
         disturbed || spilled || self.in_flight > 0 || self.other_client.is_some()
@@ -231,6 +234,8 @@ mod tests {
         let backlog = Census { queued: 5, returned: 3, ..Census::default() };
         assert!(!backlog.calls_for_recovery(Mark::Clean, true));
         assert!(backlog.calls_for_recovery(Mark::Fresh, true));
+        let restarted = Census { queued: 5, older_than_nsqd: true, ..Census::default() };
+        assert!(restarted.calls_for_recovery(Mark::Fresh, false));
         let on_disk = Census { on_disk: true, ..backlog.clone() };
         assert!(on_disk.calls_for_recovery(Mark::Clean, true));
         assert!(!on_disk.calls_for_recovery(Mark::Clean, false));

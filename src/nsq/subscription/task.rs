@@ -30,6 +30,10 @@ const IDLE_TICK: Duration = Duration::from_secs(1);
 /// Bounds the sockets of one recovery when `--max-rdy-count` is small.
 const MAX_LINKS: usize = 512;
 
+const MAX_FAILED_OPENS: u32 = 3;
+/// A router only waits a round trip for each message, so more than this would gain it nothing.
+const ROUTER_BYTES: usize = 6 << 20;
+
 struct Opened {
     connection: Connection,
     terms: Terms,
@@ -65,6 +69,7 @@ pub struct Task {
     quiet_at: Option<Instant>,
     finished: Vec<MessageId>,
     backoff: Backoff,
+    failed_opens: u32,
     trouble: Option<String>,
     draining: bool,
     drained: bool,
@@ -86,7 +91,7 @@ impl Task {
             client: client.clone(),
             channel,
             stage,
-            held: Held::default(),
+            held: Held::new(client.budget.most_messages()),
             links: Links::default(),
             max_hold: Duration::MAX,
             start: None,
@@ -97,6 +102,7 @@ impl Task {
             quiet_at: None,
             finished: Vec::new(),
             backoff: Backoff::RECONNECT,
+            failed_opens: 0,
             trouble: None,
             draining: false,
             drained: false,
@@ -191,7 +197,7 @@ impl Task {
 
     /// A reading asked for before the disturbance says nothing about it.
     fn disturb(&mut self, now: Instant) {
-        self.counting = None;
+        (self.counting, self.next_count) = (None, None);
         self.order.disturb(now);
     }
 
@@ -199,14 +205,7 @@ impl Task {
         let Opened { connection, terms, must_recover } = match opened {
             Ok(opened) => opened,
             Err(error) if self.links.len() == 0 => return self.on_failure(error),
-            Err(error) => {
-                tracing::warn!(
-                    "{}: no further connection for recovery: {error}",
-                    self.channel.topic
-                );
-                self.links.at_most = self.links.len();
-                return;
-            }
+            Err(error) => return self.on_failed_spare(&error),
         };
         if self.links.len() == 0 {
             (self.links.max_rdy, self.links.at_most) = (terms.max_rdy_count, MAX_LINKS);
@@ -217,6 +216,16 @@ impl Task {
         if must_recover {
             self.disturb(Instant::now());
         }
+    }
+
+    /// nsqd may cap a channel's clients. Recovery then makes do with the connections it has.
+    fn on_failed_spare(&mut self, error: &Error) {
+        self.failed_opens += 1;
+        if self.failed_opens < MAX_FAILED_OPENS {
+            return self.open(self.failed_opens * Duration::from_millis(100));
+        }
+        tracing::warn!("{}: no further connection for recovery: {error}", self.channel.topic);
+        self.links.at_most = self.links.len();
     }
 
     fn on_counted(&mut self, counted: Result<Counted, HttpError>) {
@@ -235,10 +244,10 @@ impl Task {
                 }
             }
             Err(_) => {
-                self.next_count = Some(now + self.backoff.next_pause());
                 if self.order.is_recovering() {
                     self.disturb(now);
                 }
+                self.next_count = Some(now + self.backoff.next_pause());
             }
         }
     }
@@ -273,11 +282,18 @@ impl Task {
         if self.links.any_silent(now) {
             self.on_failure(Error::Silent);
         }
-        for (link, id) in self.held.touch(self.client.msg_timeout / 2, now) {
-            self.links.send(link, Command::Touch(id));
+        // nsqd leaves a message out of its count while touching it, which could hide a stranded one.
+        // So while verifying only urgent touches are sent, and they start the verifying over.
+        let verifying = self.order.is_verifying();
+        let age = self.client.msg_timeout * if verifying { 3 } else { 2 } / 4;
+        let due = self.held.touch(age, now);
+        let touched = due.map(|(link, id)| self.links.send(link, Command::Touch(id))).count();
+        if verifying && touched > 0 && !self.draining {
+            self.disturb(now);
         }
         if !self.order.is_recovering() && !self.draining {
             self.links.shed_spares(&self.held);
+            (self.links.at_most, self.failed_opens) = (MAX_LINKS, 0);
         }
         match self.trouble.clone().or_else(|| self.order.notice(now)) {
             Some(notice) => self.post.warn(notice),
@@ -306,7 +322,10 @@ impl Task {
     fn appetite(&mut self) -> Appetite {
         let limits = self.share.account(self.held.load());
         let size = self.held.mean_size();
-        let steady = limits.steady.fits(size).min(self.links.max_rdy).max(1);
+        let mut steady = limits.steady.fits(size).min(self.links.max_rdy).max(1);
+        if self.stage == Stage::Router {
+            steady = steady.min(ROUTER_BYTES.div_ceil(size.max(1)));
+        }
         if self.draining || self.links.len() == 0 || self.order.is_verifying() {
             return Appetite::None;
         }
@@ -316,6 +335,10 @@ impl Task {
             } else {
                 Appetite::Flush(steady)
             };
+        }
+        // A caller that is stuck could not use the backlog, and others may need the recovery window.
+        if self.with_caller() >= steady {
+            return Appetite::None;
         }
         let reach = self.links.max_rdy.saturating_mul(self.links.at_most);
         let limit = limits.recovering.fits(size).min(reach).max(1);
@@ -340,7 +363,7 @@ impl Task {
         let pause = match self.draining {
             _ if self.counting.is_some() || self.links.len() == 0 => None,
             true => (self.with_caller() == 0).then_some(QUIET),
-            false => self.order.next_reading(now),
+            false => Some(self.order.next_reading(now)),
         };
         self.next_count = pause.map(|pause| self.next_count.unwrap_or(now + pause));
         if self.next_count.take_if(|due| *due <= now).is_some() {
