@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
@@ -26,6 +27,8 @@ pub enum Reason {
     Rejected(String),
     #[error("it ran out of attempts: {0:?}")]
     MaxAttempts(String),
+    #[error("the skip command was used")]
+    Skipped,
 }
 
 impl Reason {
@@ -35,6 +38,7 @@ impl Reason {
             Self::TooLarge => "too_large",
             Self::Rejected(_) => "rejected",
             Self::MaxAttempts(_) => "max_attempts",
+            Self::Skipped => "skipped",
         }
     }
 }
@@ -57,9 +61,47 @@ impl AsRef<[u8]> for Letter {
     }
 }
 
+/// Says why a letter is dead. It goes to the cluster's `why` topic, on the same nsqd.
+#[derive(Serialize, Deserialize)]
+pub struct Note {
+    pub body: Fingerprint,
+    pub key: Option<String>,
+    pub why: String,
+}
+
+/// Ties a note to its letter, whose ID is not known to whoever publishes it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Fingerprint {
+    crc32: u32,
+    size: usize,
+}
+
+impl Fingerprint {
+    pub fn of(body: &[u8]) -> Self {
+        Self { crc32: crc32fast::hash(body), size: body.len() }
+    }
+}
+
+impl Letter {
+    /// Its note, in a letter of its own. A missing key needs none, as the body itself shows that.
+    fn note(&self) -> Option<Self> {
+        if matches!(self.reason, Reason::NoKey(_)) {
+            return None;
+        }
+        let note = Note {
+            body: Fingerprint::of(self.as_ref()),
+            key: self.key.as_deref().map(str::to_owned),
+            why: self.reason.to_string(),
+        };
+        let message = Message { body: serde_json::to_vec(&note).ok()?.into(), ..self.message };
+        Some(Self { message, key: None, reason: self.reason.clone() })
+    }
+}
+
 pub struct DeadLetters {
     subject: String,
     topic: Arc<str>,
+    why_topic: Arc<str>,
     publisher: Publisher<Letter>,
     receipts: (UnboundedSender<Receipt<Letter>>, UnboundedReceiver<Receipt<Letter>>),
     telemetry: Telemetry,
@@ -74,6 +116,7 @@ impl DeadLetters {
         Self {
             subject: subject.to_string(),
             topic: context.layout.dead_letter_topic.as_str().into(),
+            why_topic: context.config.why_topic().into(),
             publisher: Publisher::start(&context.nsq, nsqd, Vec::new()),
             receipts: unbounded_channel(),
             post: telemetry.board.post(subject),
@@ -85,6 +128,9 @@ impl DeadLetters {
 
     pub fn send(&self, letters: Vec<Letter>) {
         if !letters.is_empty() {
+            // Notes go first, and nothing waits for their receipts.
+            let notes = letters.iter().filter_map(Letter::note).collect();
+            self.publisher.publish(&self.why_topic, notes, &unbounded_channel().0);
             self.publisher.publish(&self.topic, letters, &self.receipts.0);
         }
     }

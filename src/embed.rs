@@ -10,15 +10,16 @@ use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use crate::cluster::Cluster;
-use crate::handler::{self, AnyHandler, Handler};
+use crate::handler::{self, AnyHandler, Handler, Services};
 use crate::key::{KeyFunction, Keyed};
 use crate::member::{Parts, Standing};
 use crate::nsq::Http;
 use crate::plan::Report;
 use crate::telemetry::Telemetry;
+use crate::worker::Skips;
 use crate::{admin, config, member, text_file};
 
 /// A fault in the settings, or one that stopped a member. Its text names the cause.
@@ -147,27 +148,42 @@ impl Member {
     /// Dropping the future instead is the same as a crash.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let (fatal, mut faults) = mpsc::unbounded_channel();
-        let (parts, listener) = self.assemble(&fatal).await.map_err(Error)?;
+        let telemetry = Telemetry::default();
+        let services = Services {
+            fatal,
+            stop: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            board: telemetry.board.clone(),
+        };
+        let stop_services = services.stop.clone().drop_guard();
+        let (parts, listener) = self.assemble(&services, telemetry).await.map_err(Error)?;
         let _admin =
             AbortOnDropHandle::new(tokio::spawn(admin::serve(listener, Arc::clone(&parts))));
         let stop = CancellationToken::new();
         let mut running = std::pin::pin!(member::run(&parts, &stop));
-        let fault = tokio::select! {
-            ended = &mut running => return ended.map_err(Error),
-            () = shutdown => None,
-            fault = faults.recv() => fault,
+        let ended = tokio::select! {
+            ended = &mut running => ended,
+            fault = async { tokio::select! { () = shutdown => None, fault = faults.recv() => fault } } => {
+                stop.cancel();
+                running.await.and(fault.map_or(Ok(()), Err))
+            }
         };
-        stop.cancel();
-        running.await.and(fault.map_or(Ok(()), Err)).map_err(Error)
+        drop(stop_services);
+        services.tasks.close();
+        services.tasks.wait().await;
+        ended.map_err(Error)
     }
 
-    async fn assemble(self, fatal: &handler::Fatal) -> anyhow::Result<(Arc<Parts>, TcpListener)> {
+    async fn assemble(
+        self,
+        services: &Services,
+        telemetry: Telemetry,
+    ) -> anyhow::Result<(Arc<Parts>, TcpListener)> {
         let Self { mut config, id, standalone, handler, key_function } = self;
         let id =
             id.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         config::check_name(&id).map_err(|problem| anyhow!("the member id {problem}"))?;
 
-        let telemetry = Telemetry::default();
         let cluster = if standalone {
             config.leader_consumes = config::LeaderConsumes::Always;
             Cluster::in_memory()
@@ -183,9 +199,9 @@ impl Member {
         })?;
         let admin = listener.local_addr()?.to_string();
         tracing::info!("admin API on http://{admin}");
-        let handler = match handler {
-            Some(own) => Some(own),
-            None => handler::built_in(&config, fatal).await?,
+        let (handler, nsq) = match handler {
+            Some(own) => (Some(own), None),
+            None => handler::built_in(&config, services).await?,
         };
         let parts = Parts {
             id,
@@ -195,8 +211,9 @@ impl Member {
             handler,
             cluster,
             http: Http::new(),
+            skips: Skips::default(),
             telemetry,
-            report: watch::Sender::new(Report { admin, ..Report::default() }),
+            report: watch::Sender::new(Report { admin, nsq, ..Report::default() }),
             standing: watch::Sender::new(Standing::Joining),
         };
         Ok((Arc::new(parts), listener))

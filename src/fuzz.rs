@@ -1,29 +1,43 @@
 //! The bodies of the `cargo fuzz` targets, kept here because they need private items.
 
+use std::fmt::Debug;
+
 use bytes::BytesMut;
 use serde_json::Value;
 
+use crate::handler::nsq::protocol;
 use crate::key::KeyPath;
 use crate::nsq::codec;
 
-/// The decoder never panics, and how the bytes are split into reads changes nothing.
 pub fn frames(data: &[u8]) {
+    splitting_changes_nothing(data, codec::decode);
+}
+
+pub fn commands(data: &[u8]) {
+    splitting_changes_nothing(data, protocol::parse);
+}
+
+/// A parser never panics, and how the bytes are split into reads changes nothing.
+fn splitting_changes_nothing<T: PartialEq + Debug, E: PartialEq + Debug>(
+    data: &[u8],
+    parse: fn(&mut BytesMut) -> Result<Option<T>, E>,
+) {
     let Some((&read_size, wire)) = data.split_first() else { return };
-    let decode = |read_size: usize| {
-        let (mut input, mut frames) = (BytesMut::new(), Vec::new());
+    let parse_all = |read_size: usize| {
+        let (mut input, mut items) = (BytesMut::new(), Vec::new());
         for read in wire.chunks(read_size) {
             input.extend_from_slice(read);
             loop {
-                match codec::decode(&mut input) {
-                    Ok(Some(frame)) => frames.push(frame),
+                match parse(&mut input) {
+                    Ok(Some(item)) => items.push(item),
                     Ok(None) => break,
-                    Err(error) => return (frames, Some(error)),
+                    Err(error) => return (items, Some(error)),
                 }
             }
         }
-        (frames, None)
+        (items, None)
     };
-    assert_eq!(decode(usize::from(read_size) + 1), decode(usize::MAX));
+    assert_eq!(parse_all(usize::from(read_size) + 1), parse_all(usize::MAX));
 }
 
 /// Extraction never panics, and agrees with a full parse wherever that succeeds.

@@ -1,5 +1,6 @@
 //! The HTTP API that every member serves.
 
+mod lookup;
 mod status;
 
 use std::collections::BTreeMap;
@@ -8,28 +9,47 @@ use std::sync::Arc;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use tokio::net::TcpListener;
 
 pub use self::status::Status;
 use crate::clock::unix_time;
+use crate::key::shard_of;
 use crate::member::{Parts, Standing};
 use crate::telemetry::{Stage, age};
 
 pub async fn serve(listener: TcpListener, parts: Arc<Parts>) {
-    let routes = Router::new()
+    let mut routes = Router::new()
         // Losing etcd or nsqd is no reason to restart a pod, so this asks nothing of them.
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
+        .route("/lookup", get(lookup::lookup))
         .route(
             "/v1/status",
             get(async |State(parts): State<Arc<Parts>>| Json(status(&parts).await)),
         );
+    // With no etcd to carry the command. Its JSON body keeps other sites' pages from sending it.
+    if parts.standalone && listener.local_addr().is_ok_and(|address| address.ip().is_loopback()) {
+        routes = routes.route("/v1/skip", post(skip));
+    }
     if let Err(error) = axum::serve(listener, routes.with_state(parts)).await {
         tracing::error!("the admin API has stopped: {error}");
     }
+}
+
+#[derive(serde::Serialize, serde::Deserialize)]
+pub struct SkipRequest {
+    pub key: String,
+}
+
+async fn skip(
+    State(parts): State<Arc<Parts>>,
+    Json(SkipRequest { key }): Json<SkipRequest>,
+) -> Json<bool> {
+    let shard = shard_of(&key, parts.config.layout().shard_count);
+    Json(parts.skips.skip(shard, key).await)
 }
 
 async fn readiness(State(parts): State<Arc<Parts>>) -> (StatusCode, String) {

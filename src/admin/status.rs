@@ -10,7 +10,7 @@ use crate::config::{Config, Nsqd};
 use crate::key::Shard;
 use crate::nsq::{Http, TopicStats};
 use crate::plan::{Epoch, Role, State};
-use crate::router::find_sources;
+use crate::router::{find_sources, redrive_channel};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Status {
@@ -55,7 +55,8 @@ impl Status {
     /// A server that does not answer becomes a notice, not an error.
     pub async fn gather(config: &Config, state: &State, http: &Http) -> Self {
         let layout = state.layout.clone().unwrap_or_else(|| config.layout());
-        let (sources, failures) = find_sources(config, &layout.homes, http).await;
+        let (mut sources, failures) = find_sources(config, &layout.homes, http).await;
+        sources.insert(redrive_channel(config, &layout));
         let nsqds = layout.homes.iter().chain(sources.iter().map(|source| &source.nsqd));
         let mut backlogs = Backlogs::read(nsqds.collect(), http).await;
         backlogs.notices.extend(failures.iter().map(ToString::to_string));

@@ -1,6 +1,8 @@
 //! The `nsqshard` command. This is the binary's inside, not part of the library's interface.
 
+mod dead_letters;
 mod load;
+mod skip;
 mod status;
 mod workload;
 
@@ -55,6 +57,13 @@ enum Command {
     },
     /// Publish test messages to a source topic
     Load(load::Options),
+    /// Show dead letters, or route them again
+    DeadLetters(dead_letters::Options),
+    /// Dead-letter the message that a key is stuck on
+    Skip {
+        #[arg(allow_negative_numbers = true)]
+        key: String,
+    },
 }
 
 pub fn main() -> ExitCode {
@@ -69,7 +78,10 @@ pub fn main() -> ExitCode {
 
 fn run(Arguments { config, command }: Arguments) -> Result<()> {
     let Config(mut config) = Config::load(config)?;
-    start_logging(config.log);
+    // A command's own progress is not news.
+    let level =
+        if matches!(command, Command::Run { .. }) { config.log.level } else { LogLevel::Warn };
+    start_logging(Log { level, ..config.log });
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
@@ -84,6 +96,8 @@ fn run(Arguments { config, command }: Arguments) -> Result<()> {
             Command::Status { json } => status::show(&config, json).await,
             Command::Locate { key } => status::locate(&config, &key).await,
             Command::Load(options) => load::run(&config, options).await,
+            Command::DeadLetters(options) => dead_letters::run(&config, options).await,
+            Command::Skip { key } => skip::run(&config, key).await,
         }
     });
     // A name lookup that hangs must not hold up the exit.

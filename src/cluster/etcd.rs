@@ -12,7 +12,7 @@ use etcd_client::{
 use super::keys;
 use super::view::{Prepared, Record};
 use crate::config::{self, Address};
-use crate::plan::{Edit, Guard};
+use crate::plan::{Edit, Guard, State};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -80,16 +80,17 @@ impl Etcd {
         Err(error)
     }
 
-    pub async fn on_any_endpoint<T, F>(&self, call: impl Fn() -> F) -> Result<T, Error>
-    where
-        F: Future<Output = Result<T, Error>>,
-    {
+    /// Reads the records once, from the first endpoint that answers.
+    pub async fn read(&self) -> Result<State, Error> {
+        let mut listing = self.list().await;
         for _ in 1..self.endpoints.len() {
-            if let Ok(answer) = call().await {
-                return Ok(answer);
+            if listing.is_err() {
+                listing = self.list().await;
             }
         }
-        call().await
+        let mut state = State::default();
+        listing?.1.into_iter().for_each(|record| _ = state.apply(record.edit));
+        Ok(state)
     }
 
     /// Every record, by a linearizable read, and the revision that they stand at.

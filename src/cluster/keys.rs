@@ -30,6 +30,7 @@ pub fn name(edit: &Edit) -> String {
         Edit::Assignment(id, _) => format!("assignments/{id}"),
         Edit::Claim(Role::Router, _) => "router".to_owned(),
         Edit::Claim(Role::Shard(shard), _) => format!("shards/{shard}"),
+        Edit::Skip(lease, _) => format!("skips/{lease}"),
     }
 }
 
@@ -44,6 +45,7 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Member(_, record) => write(record),
         Edit::Assignment(_, record) => write(record),
         Edit::Claim(_, record) => write(record),
+        Edit::Skip(_, record) => write(record),
     }
 }
 
@@ -52,6 +54,7 @@ pub fn lease(edit: &Edit) -> Option<i64> {
     match edit {
         Edit::Leader(Some(leader)) => Some(leader.lease),
         Edit::Member(_, Some(member)) => Some(member.incarnation.lease),
+        Edit::Skip(lease, _) => Some(*lease),
         _ => None,
     }
 }
@@ -70,6 +73,7 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
         ("shards", index) if let Ok(shard) = index.parse() => {
             Edit::Claim(Role::Shard(shard), read(value)?)
         }
+        ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(lease, read(value)?),
         _ => return Ok(None),
     }))
 }

@@ -5,6 +5,7 @@
 mod etcd;
 mod keys;
 mod session;
+mod skip;
 mod view;
 mod watch;
 
@@ -18,6 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::etcd::Error;
 use self::etcd::Etcd;
 pub use self::session::{Membership, Session};
+pub use self::skip::ask_to_skip;
 pub use self::view::{Prepared, View};
 use crate::config::{self, Config};
 use crate::plan::State;
@@ -91,11 +93,6 @@ impl Cluster {
     }
 }
 
-/// Reads the records once, from the first endpoint that answers.
 pub async fn read(config: &Config, settings: &config::Etcd) -> Result<State, Error> {
-    let etcd = Etcd::new(&config.cluster, settings).await?;
-    let (_, records) = etcd.on_any_endpoint(|| etcd.list()).await?;
-    let mut state = State::default();
-    records.into_iter().for_each(|record| _ = state.apply(record.edit));
-    Ok(state)
+    Etcd::new(&config.cluster, settings).await?.read().await
 }

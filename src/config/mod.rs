@@ -44,6 +44,16 @@ impl Config {
         self.source.channel.clone().unwrap_or_else(|| format!("{}.router", self.cluster))
     }
 
+    /// Redriven dead letters come back through this topic, on the first home.
+    pub fn redrive_topic(&self) -> String {
+        format!("{}.redrive", self.cluster)
+    }
+
+    /// Holds a note on why each dead letter is one, since the letter itself stays unchanged.
+    pub fn why_topic(&self) -> String {
+        format!("{}.why", self.cluster)
+    }
+
     /// With no `etcd` section this is the default, which still sets [`Self::msg_timeout`].
     pub fn lease_ttl(&self) -> Duration {
         self.etcd.as_ref().map_or_else(default_lease_ttl, |etcd| etcd.lease_ttl)
@@ -195,6 +205,17 @@ pub enum LeaderConsumes {
 pub struct Handler {
     #[serde(rename = "type")]
     pub kind: HandlerKind,
+    #[serde(default, deserialize_with = "values::url")]
+    pub url: Option<reqwest::Url>,
+    #[serde(default, deserialize_with = "values::url")]
+    pub health_url: Option<reqwest::Url>,
+    #[serde(default, deserialize_with = "values::headers")]
+    pub headers: reqwest::header::HeaderMap,
+    #[serde(default, deserialize_with = "values::list")]
+    pub run: Vec<String>,
+    pub listen: Option<Address>,
+    /// What `/lookup` gives consumers in place of `listen`.
+    pub advertise: Option<Address>,
     #[serde(default = "default_concurrency", deserialize_with = "values::count")]
     pub concurrency: NonZeroUsize,
     /// 0 retries for ever.
@@ -217,6 +238,9 @@ pub enum HandlerKind {
     Stdout,
     Discard,
     None,
+    Http,
+    Exec,
+    Nsq,
 }
 
 /// What one member holds at most while messages flow.

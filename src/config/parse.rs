@@ -109,7 +109,7 @@ fn required_example(setting: &str) -> &'static str {
         Some("nsq") => ", as in `nsq: {nsqd: [127.0.0.1:4150]}`",
         Some("source") => ", as in `source: {topics: [orders]}`",
         Some("shards") => ", as in `shards: {count: 6}`",
-        Some("handler") => "; handler.type is stdout, discard or none",
+        Some("handler") => "; handler.type is stdout, discard, none, http, exec or nsq",
         _ => "",
     }
 }

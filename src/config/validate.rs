@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::parse::Fault;
-use super::{Config, check_name};
+use super::{Config, HandlerKind, check_name};
 
 const MAX_SHARDS: u32 = 1024;
 const MAX_CONCURRENCY: usize = 100_000;
@@ -52,6 +52,15 @@ impl Config {
         }
 
         name("cluster", &self.cluster)?;
+        for own in [self.redrive_topic(), self.why_topic()] {
+            name("cluster", &own)?;
+            let is_apart = !layout.writes_to(&own) && !self.source.topics.contains(&own);
+            require(
+                "cluster",
+                is_apart,
+                format!("{own:?} is the cluster's own topic, and no setting may name it"),
+            )?;
+        }
         name("source.channel", &self.source_channel())?;
         name("shards.channel", &layout.shard_channel)?;
         name("dead_letter.topic", &layout.dead_letter_topic)?;
@@ -64,7 +73,21 @@ impl Config {
             let problem = format!("{topic:?} must not also be a shard or dead-letter topic");
             require("source.topics", !layout.writes_to(topic), problem)?;
         }
-        Ok(())
+        self.validate_handler()
+    }
+
+    fn validate_handler(&self) -> Result<(), Fault> {
+        let (handler, missing) = (&self.handler, "is required for this handler.type");
+        match handler.kind {
+            HandlerKind::Http => require("handler.url", handler.url.is_some(), missing),
+            HandlerKind::Exec => require("handler.run", !handler.run.is_empty(), missing),
+            HandlerKind::Nsq => {
+                require("handler.listen", handler.listen.is_some(), missing)?;
+                let problem = "must list one topic for the nsq handler, whose consumers subscribe to its name";
+                require("source.topics", self.source.topics.len() == 1, problem)
+            }
+            HandlerKind::Stdout | HandlerKind::Discard | HandlerKind::None => Ok(()),
+        }
     }
 }
 

@@ -1,10 +1,13 @@
 //! The kinds of value that settings take, each with its own syntax check.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 use std::time::Duration;
 
+use reqwest::Url;
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -151,6 +154,23 @@ pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Erro
 pub fn size<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
     let parse = |text: &str| text.parse::<bytesize::ByteSize>().ok()?.0.try_into().ok();
     parsed(input, parse, "a size, such as 512KiB or 64MiB")
+}
+
+pub fn url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Url>, D::Error> {
+    let url = String::deserialize(input)?.parse::<Url>().ok().filter(|url| url.scheme() == "http");
+    // The text is not quoted, since it may hold a password.
+    url.map(Some)
+        .ok_or_else(|| de::Error::custom("must be an http:// URL, such as http://127.0.0.1:8080/"))
+}
+
+pub fn headers<'de, D: Deserializer<'de>>(input: D) -> Result<HeaderMap, D::Error> {
+    let header = |(name, value): (String, String)| {
+        let parsed = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
+        parsed.ok_or_else(|| {
+            de::Error::custom(format!("{name:?} is not a valid header, or its value is not"))
+        })
+    };
+    BTreeMap::deserialize(input)?.into_iter().map(header).collect()
 }
 
 fn parsed<'de, D: Deserializer<'de>, T>(

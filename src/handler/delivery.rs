@@ -16,7 +16,7 @@ pub struct Delivery {
     pub(crate) key: Arc<str>,
     pub(crate) attempts: u32,
     pub(crate) message: Message,
-    /// A handler with a queue of its own checks this again before it sends.
+
     pub(crate) fence: Fence,
 }
 
@@ -54,6 +54,11 @@ impl Delivery {
     /// The body, byte for byte as it was published.
     pub fn body(&self) -> &[u8] {
         &self.message.body
+    }
+
+    /// A handler with a queue of its own asks this just before it sends.
+    pub(super) fn is_wanted(&self, reply: &super::Reply) -> bool {
+        !reply.is_closed() && self.fence.holds()
     }
 
     pub(crate) fn write_line(&self, out: &mut Vec<u8>) {

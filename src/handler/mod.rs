@@ -1,17 +1,21 @@
 //! The [`Handler`] trait and the built-in handlers.
 
+mod built_in;
 mod delivery;
 mod erased;
+mod exec;
 mod health;
+mod http;
+pub mod nsq;
 mod stdout;
 
 use std::fmt::Display;
 use std::time::Duration;
 
+pub use self::built_in::{Services, built_in};
 pub use self::delivery::Delivery;
-pub use self::erased::{AnyHandler, Event};
+pub use self::erased::{Answer, AnyHandler, Event};
 pub use self::health::Health;
-use crate::config::{Config, HandlerKind};
 
 /// The work that a member does on its shards.
 ///
@@ -118,15 +122,5 @@ impl<E: std::error::Error> From<E> for Failure {
     }
 }
 
-/// The handler that `handler.type` names, or `None` for a member that only routes.
-pub async fn built_in(config: &Config, fatal: &Fatal) -> anyhow::Result<Option<AnyHandler>> {
-    Ok(Some(match config.handler.kind {
-        HandlerKind::None => return Ok(None),
-        HandlerKind::Discard => AnyHandler::new(async |_| Ok(()), None),
-        // No timeout: a line that is blocked in a pipe cannot be taken back.
-        HandlerKind::Stdout => AnyHandler::new(stdout::Stdout::start(fatal.clone())?, None),
-    }))
-}
-
-/// Where a built-in handler reports a fault that no retry can mend. The member then stops.
-pub type Fatal = tokio::sync::mpsc::UnboundedSender<anyhow::Error>;
+/// Where a built-in handler's own task sends the answer to a call.
+type Reply = tokio::sync::oneshot::Sender<Result<(), Failure>>;

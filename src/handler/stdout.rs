@@ -7,16 +7,16 @@ use std::sync::mpsc;
 
 use tokio::sync::oneshot;
 
-use super::{Delivery, Failure, Fatal, Handler};
+use super::{Delivery, Failure, Handler, Reply};
 
-type Line = (Delivery, oneshot::Sender<()>);
+type Line = (Delivery, Reply);
 
 pub struct Stdout {
     lines: mpsc::Sender<Line>,
 }
 
 impl Stdout {
-    pub fn start(fatal: Fatal) -> io::Result<Self> {
+    pub fn start(fatal: tokio::sync::mpsc::UnboundedSender<anyhow::Error>) -> io::Result<Self> {
         // `io::Stdout` buffers, and reports success on a closed descriptor.
         let out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
         let (lines, queue) = mpsc::channel();
@@ -34,11 +34,11 @@ fn print(queue: &mpsc::Receiver<Line>, mut out: File) -> io::Result<()> {
     let mut text = Vec::new();
     while let Ok(first) = queue.recv() {
         let mut lines: Vec<_> = std::iter::once(first).chain(queue.try_iter()).collect();
-        lines.retain(|(delivery, written)| !written.is_closed() && delivery.fence.holds());
+        lines.retain(|(delivery, written)| delivery.is_wanted(written));
         text.clear();
         lines.iter().for_each(|(delivery, _)| delivery.write_line(&mut text));
         out.write_all(&text)?;
-        lines.into_iter().for_each(|(_, written)| _ = written.send(()));
+        lines.into_iter().for_each(|(_, written)| _ = written.send(Ok(())));
     }
     Ok(())
 }
@@ -47,6 +47,6 @@ impl Handler for Stdout {
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
         let (written, confirmation) = oneshot::channel();
         let _ = self.lines.send((delivery, written));
-        confirmation.await.map_err(|_| Failure::unavailable("the line was not written"))
+        confirmation.await.unwrap_or_else(|_| Err(Failure::unavailable("the line was not written")))
     }
 }

@@ -1,6 +1,7 @@
 //! Wires one process together, and takes it through one session after another.
 
 mod preflight;
+mod skips;
 mod term;
 
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use crate::key::KeyFunction;
 use crate::nsq::Http;
 use crate::plan::{Duties, Report};
 use crate::telemetry::Telemetry;
-use crate::worker::Crew;
+use crate::worker::{Crew, Skips};
 
 /// What a shutdown may take beyond `drain_timeout`: running calls, requeueing and the last writes.
 const LEAVE_ALLOWANCE: Duration = Duration::from_secs(10);
@@ -34,6 +35,7 @@ pub struct Parts {
     pub handler: Option<AnyHandler>,
     pub cluster: Cluster,
     pub http: Http,
+    pub skips: Skips,
     pub telemetry: Telemetry,
     pub report: watch::Sender<Report>,
     pub standing: watch::Sender<Standing>,
@@ -65,6 +67,7 @@ async fn serve(parts: &Parts, shutdown: &CancellationToken) -> Result<()> {
     let crew = parts.handler.clone().map(|handler| Crew {
         handler,
         health: Health::default(),
+        skips: parts.skips.clone(),
         slots: Arc::new(Semaphore::new(parts.config.handler.concurrency.get())),
     });
     let _monitor = crew.clone().map(|Crew { handler, health, .. }| {

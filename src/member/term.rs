@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
+use super::skips::SkipDesk;
 use super::{Parts, Standing};
 use crate::clock::{millis, unix_time, uptime};
 use crate::cluster::{Prepared, Session, View};
@@ -36,6 +37,7 @@ pub struct Term<'a> {
     file_layout: Layout,
     layout_post: Post,
     duties: Duties,
+    skips: SkipDesk,
     drains: BTreeMap<Role, CancellationToken>,
     roles: JoinSet<(Role, Mark)>,
     leads: bool,
@@ -66,6 +68,7 @@ impl<'a> Term<'a> {
             duties: Duties::new(session.me.clone()),
             session,
             drains: BTreeMap::new(),
+            skips: SkipDesk::default(),
             roles: JoinSet::new(),
             leads: false,
         }
@@ -113,6 +116,7 @@ impl<'a> Term<'a> {
                     Ok(()) => write_post.clear(),
                     Err(error) => write_post.warn(error),
                 },
+                () = self.skips.answered() => {}
                 Some(ended) = self.roles.join_next() => self.on_ended(ended),
                 () = self.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
                 () = self.session.fence.lapsed() => {}
@@ -133,6 +137,7 @@ impl<'a> Term<'a> {
 
     fn follow(&mut self, view: &View, leaving: bool) {
         self.set_leads(view.state.leads(&self.session.me));
+        self.skips.take_requests(&view.state, &self.session.me, &self.parts.skips);
         let Some(layout) = &view.state.layout else { return };
         match layout.differences(&self.file_layout).join("; ") {
             differences if differences.is_empty() => self.layout_post.clear(),
@@ -150,6 +155,7 @@ impl<'a> Term<'a> {
 
     fn plan(&self, view: &View, leaving: bool, now: Duration) -> Vec<Prepared> {
         let mut changes = self.duties.releases(&view.state);
+        changes.extend(self.skips.replies(&view.state));
         let facts = Facts {
             me: &self.session.me,
             leaving,
@@ -218,7 +224,7 @@ impl<'a> Term<'a> {
         self.parts.telemetry.metrics.shards_owned.set(shards.len() as i64);
         let notices = self.parts.telemetry.board.notices();
         self.parts.report.send_if_modified(|old| {
-            let new = Report { consumes, leaving, shards, admin: old.admin.clone(), notices };
+            let new = Report { consumes, leaving, shards, notices, ..old.clone() };
             // Notices can wait for the next heartbeat. The rest is written at once.
             let urgent =
                 (consumes, leaving, &new.shards) != (old.consumes, old.leaving, &old.shards);

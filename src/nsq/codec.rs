@@ -14,6 +14,13 @@ const MESSAGE_HEADER: usize = 8 + 2 + 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MessageId(u128);
 
+impl MessageId {
+    pub fn number(self) -> u64 {
+        let digits = self.0.to_be_bytes().map(|digit| char::from(digit).to_digit(16).unwrap_or(0));
+        digits.into_iter().fold(0, |number, digit| number << 4 | u64::from(digit))
+    }
+}
+
 impl From<[u8; 16]> for MessageId {
     fn from(digits: [u8; 16]) -> Self {
         Self(u128::from_be_bytes(digits))

@@ -117,6 +117,11 @@ impl Http {
         Ok(self.get::<Stats>(&nsqd.http, "/stats", &query).await?.topics)
     }
 
+    /// The same for one nsqd under any of its names, and different for any other.
+    pub async fn identity(&self, nsqd: &Nsqd) -> Result<String, HttpError> {
+        self.get::<serde_json::Value>(&nsqd.http, "/info", &[]).await.map(|info| info.to_string())
+    }
+
     pub async fn mem_queue_size(&self, nsqd: &Nsqd) -> Result<usize, HttpError> {
         self.get(&nsqd.http, "/config/mem_queue_size", &[]).await
     }

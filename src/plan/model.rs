@@ -147,6 +147,7 @@ fn applies(change: &Change, seen: &State, etcd: &State) -> bool {
         Edit::Member(id, _) => seen.members.get(id) == etcd.members.get(id),
         Edit::Assignment(id, _) => seen.assignments.get(id) == etcd.assignments.get(id),
         Edit::Claim(role, _) => seen.claims.get(role) == etcd.claims.get(role),
+        Edit::Skip(lease, _) => seen.skips.get(lease) == etcd.skips.get(lease),
     };
     change.guards.iter().all(guard_holds) && change.edits.iter().all(unchanged)
 }

@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::Layout;
+use crate::config::{Address, Layout};
 use crate::key::Shard;
 
 /// The fencing token of one grant. It rises with each grant of a role.
@@ -34,6 +34,9 @@ pub struct Report {
     pub consumes: bool,
     pub leaving: bool,
     pub admin: String,
+    /// Where NSQ consumers can dial it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nsq: Option<Address>,
     /// The shards that it is consuming now.
     pub shards: Vec<Shard>,
     pub notices: Vec<String>,
@@ -107,6 +110,16 @@ pub enum Mark {
     Dirty,
 }
 
+/// A command's request that one grant's owner dead-letter the message that a key is stuck on.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Skip {
+    pub key: String,
+    pub shard: Shard,
+    pub epoch: Epoch,
+    /// The owner's answer.
+    pub skipped: Option<bool>,
+}
+
 /// Every record of one cluster.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct State {
@@ -115,6 +128,8 @@ pub struct State {
     pub members: BTreeMap<String, Member>,
     pub assignments: BTreeMap<String, Assignment>,
     pub claims: BTreeMap<Role, Claim>,
+    /// By the lease of the command that asked.
+    pub skips: BTreeMap<i64, Skip>,
 }
 
 /// A record's new value. `None` deletes it.
@@ -125,6 +140,7 @@ pub enum Edit {
     Member(String, Option<Member>),
     Assignment(String, Option<Assignment>),
     Claim(Role, Option<Claim>),
+    Skip(i64, Option<Skip>),
 }
 
 /// One transaction. It applies only if its guards hold, and every record that it edits is still
@@ -153,6 +169,7 @@ impl State {
             Edit::Member(id, member) => set(&mut self.members, id, member),
             Edit::Assignment(id, assignment) => set(&mut self.assignments, id, assignment),
             Edit::Claim(role, claim) => set(&mut self.claims, role, claim),
+            Edit::Skip(lease, skip) => set(&mut self.skips, lease, skip),
         }
     }
 
@@ -201,7 +218,12 @@ impl Edit {
         use Edit::*;
         matches!(
             self,
-            Layout(None) | Leader(None) | Member(_, None) | Assignment(_, None) | Claim(_, None)
+            Layout(None)
+                | Leader(None)
+                | Member(_, None)
+                | Assignment(_, None)
+                | Claim(_, None)
+                | Skip(_, None)
         )
     }
 }

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::config::{Address, Config, Nsqd};
+use crate::config::{Address, Config, Layout, Nsqd};
 use crate::nsq::{Channel, Http, HttpError};
 use crate::role::Context;
 
@@ -37,6 +37,11 @@ pub async fn find_sources(
         }
     }
     (sources, failures)
+}
+
+/// The source that the router always reads, whatever lookupd says.
+pub fn redrive_channel(config: &Config, layout: &Layout) -> Channel {
+    source(config, layout.homes[0].clone(), &config.redrive_topic())
 }
 
 fn on_each(config: &Config, nsqds: &[Nsqd]) -> Sources {

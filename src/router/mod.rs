@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
-pub use self::discovery::find_sources;
+pub use self::discovery::{find_sources, redrive_channel};
 use crate::config::Layout;
 use crate::key::Shard;
 use crate::nsq::{Channel, Client, Message, Publisher};
@@ -46,6 +46,7 @@ impl Homes {
 pub async fn run(context: Context, inherited: Mark) -> Mark {
     let homes = Arc::new(Homes::connect(&context.nsq, &context.layout));
     let mut discovery = Discovery::start(&context);
+    let redrive = redrive_channel(&context.config, &context.layout);
     let mut reading = BTreeMap::<Channel, CancellationToken>::new();
     let mut tasks = JoinSet::new();
     // How this router left each source that it has stopped reading.
@@ -55,7 +56,8 @@ pub async fn run(context: Context, inherited: Mark) -> Mark {
         tokio::select! {
             () = context.drain.cancelled() => break,
             () = context.nsq.fence.lapsed() => break,
-            sources = discovery.next() => {
+            mut sources = discovery.next() => {
+                sources.insert(redrive.clone());
                 reading.iter().filter(|(it, _)| !sources.contains(it)).for_each(|(_, drain)| drain.cancel());
                 for channel in sources {
                     if reading.contains_key(&channel) {

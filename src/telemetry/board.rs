@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -17,6 +18,7 @@ struct Entry {
     subject: String,
     notice: Option<String>,
     detail: String,
+    warned_at: Instant,
     reading: Option<(Stage, Reading)>,
 }
 
@@ -36,6 +38,7 @@ impl Board {
             subject: subject.to_string(),
             notice: None,
             detail: String::new(),
+            warned_at: Instant::now(),
             reading: None,
         };
         let post = Post(Arc::new(Mutex::new(entry)));
@@ -78,6 +81,7 @@ impl Post {
         let notice = format!("{notice:#}");
         let mut entry = self.0.lock();
         detail.clone_into(&mut entry.detail);
+        entry.warned_at = Instant::now();
         if entry.notice.as_ref() != Some(&notice) {
             let line = format!("{}: {notice}{detail}", entry.subject);
             entry.notice = Some(notice);
@@ -92,6 +96,13 @@ impl Post {
             let subject = entry.subject.clone();
             drop(entry);
             tracing::info!("{subject}: back to normal");
+        }
+    }
+
+    /// For a fault that comes and goes: clears it once it has not recurred for `calm`.
+    pub fn clear_after(&self, calm: Duration) {
+        if self.0.lock().warned_at.elapsed() > calm {
+            self.clear();
         }
     }
 

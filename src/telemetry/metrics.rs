@@ -87,7 +87,7 @@ impl Default for Metrics {
                 "dead_lettered_messages_total",
                 "Messages confirmed by the dead-letter topic.",
                 "reason",
-                &["no_key", "too_large", "rejected", "max_attempts"],
+                &["no_key", "too_large", "rejected", "max_attempts", "skipped"],
             ),
             handler_failures: counters(
                 "handler_failures_total",

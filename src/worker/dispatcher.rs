@@ -32,6 +32,12 @@ struct Lane {
     trouble: Option<Box<Trouble>>,
 }
 
+impl Lane {
+    fn is_stuck(&self, at_least: Duration, now: Instant) -> bool {
+        self.trouble.is_some() || now - self.since >= at_least
+    }
+}
+
 struct Trouble {
     error: String,
     retries: Backoff,
@@ -152,6 +158,18 @@ impl Dispatcher {
         None
     }
 
+    pub fn is_stuck(&self, key: &str, at_least: Duration, now: Instant) -> bool {
+        self.lanes.get(key).is_some_and(|lane| lane.is_stuck(at_least, now))
+    }
+
+    /// Takes out a key's job, if it is waiting here rather than running.
+    pub fn withdraw(&mut self, key: &str) -> Option<Job> {
+        let delayed = self.delayed.extract_if(.., |_, job| &*job.key == key).next();
+        delayed
+            .map(|(_, job)| job)
+            .or_else(|| self.ready.remove(self.ready.iter().position(|job| &*job.key == key)?))
+    }
+
     /// Whether the handler has been unavailable to the last two calls or more.
     pub fn is_paused(&self) -> bool {
         self.paused_until.is_some()
@@ -159,11 +177,7 @@ impl Dispatcher {
 
     /// The key that has waited longest, among those that have failed or waited for `at_least`.
     pub fn most_stuck(&self, at_least: Duration, now: Instant) -> Option<Stuck<'_>> {
-        let stuck = || {
-            self.lanes
-                .iter()
-                .filter(|(_, lane)| lane.trouble.is_some() || now - lane.since >= at_least)
-        };
+        let stuck = || self.lanes.iter().filter(|(_, lane)| lane.is_stuck(at_least, now));
         let (key, lane) =
             stuck().min_by_key(|(key, lane)| (lane.trouble.is_none(), lane.since, *key))?;
         let error = lane.trouble.as_ref().map(|trouble| trouble.error.as_str());

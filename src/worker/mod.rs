@@ -1,18 +1,21 @@
 //! An owner's job: feed one shard topic to the handler.
 
+mod call;
 mod dispatcher;
+mod skips;
 
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 
+use self::call::Call;
 use self::dispatcher::{Dispatcher, Job, Stuck};
+pub use self::skips::Skips;
 use crate::backoff::Backoff;
 use crate::dead_letter::{DeadLetters, Letter, Reason};
 use crate::handler::{AnyHandler, Delivery, Event, Failure, FailureKind, Health};
@@ -38,6 +41,7 @@ const MAX_KEY_CHARS_SHOWN: usize = 200;
 pub struct Crew {
     pub handler: AnyHandler,
     pub health: Health,
+    pub skips: Skips,
     /// One permit per running call. Waiters are served in turn, so no shard starves.
     pub slots: Arc<Semaphore>,
 }
@@ -78,6 +82,7 @@ pub async fn run(
             dispatcher: Dispatcher::new(&context.config.handler),
             calls: FuturesUnordered::new(),
             handled: Vec::new(),
+            skipping: Vec::new(),
             context: &context,
             crew: &crew,
             shard,
@@ -111,8 +116,6 @@ async fn grant(crew: &Crew, shard: Shard, epoch: Epoch, post: &Post) {
     post.clear();
 }
 
-type Call = BoxFuture<'static, (Job, Result<(), Failure>)>;
-
 struct Worker<'a> {
     context: &'a Context,
     crew: &'a Crew,
@@ -125,6 +128,8 @@ struct Worker<'a> {
     calls: FuturesUnordered<Call>,
     /// IDs and timestamps, until they are passed to the subscription as one batch.
     handled: Vec<(MessageId, i64)>,
+    /// Skip requests that wait for their dead letters to be confirmed.
+    skipping: Vec<(MessageId, oneshot::Sender<()>)>,
 }
 
 impl Worker<'_> {
@@ -154,6 +159,7 @@ impl Worker<'_> {
         let mut drain = pin!(context.drain.cancelled());
         let mut alarm = pin!(sleep_until(Instant::now()));
         let mut inspect_at = Instant::now();
+        let mut skips = self.crew.skips.listen(self.shard);
         let (mut slot, mut draining) = (None, false);
         // With the handler unavailable a drain cannot progress, and another member may do better.
         while !(draining && self.dispatcher.is_paused()) {
@@ -167,6 +173,7 @@ impl Worker<'_> {
                 }
                 () = &mut alarm => {}
                 letters = self.dead_letters.confirmed() => self.bury(letters),
+                Some(request) = skips.recv() => self.skip(request),
                 messages = self.subscription.next() => match messages {
                     Some(messages) => self.accept(messages),
                     None => return,
@@ -233,10 +240,7 @@ impl Worker<'_> {
                 self.settle(job, answer, now);
                 spare = Some(permit);
             } else {
-                self.calls.push(Box::pin(async move {
-                    let _permit = permit;
-                    (job, call.await)
-                }));
+                self.calls.push(Call { job: Some(job), answer: call, _slot: permit });
             }
         }
     }
@@ -278,7 +282,29 @@ impl Worker<'_> {
         self.subscription.finish(self.handled.drain(..).map(|(id, _)| id).collect());
     }
 
+    fn skip(&mut self, (key, confirm): skips::Request) {
+        if !self.dispatcher.is_stuck(&key, SLOW_KEY, Instant::now()) {
+            return;
+        }
+        let is_its_call = |call: &Call| call.job.as_ref().is_some_and(|job| *job.key == key);
+        let (cancelled, others): (Vec<_>, _) =
+            std::mem::take(&mut self.calls).into_iter().partition(is_its_call);
+        self.calls.extend(others);
+        let running = cancelled.into_iter().find_map(|call| call.job);
+        if let Some(Job { key, message, .. }) = running.or_else(|| self.dispatcher.withdraw(&key)) {
+            self.skipping.push((message.id, confirm));
+            self.dead_letters.send(vec![Letter {
+                message,
+                key: Some(key),
+                reason: Reason::Skipped,
+            }]);
+        }
+    }
+
     fn bury(&mut self, letters: Vec<Letter>) {
+        let is_buried =
+            |(id, _): &mut (MessageId, _)| letters.iter().any(|letter| letter.message.id == *id);
+        self.skipping.extract_if(.., is_buried).for_each(|(_, confirm)| _ = confirm.send(()));
         self.subscription.finish(letters.iter().map(|letter| letter.message.id).collect());
         for key in letters.into_iter().filter_map(|letter| letter.key) {
             self.dispatcher.move_on(key, Instant::now());

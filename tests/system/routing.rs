@@ -34,7 +34,10 @@ fn each_shard_has_one_home_and_bodies_arrive_byte_for_byte() {
     assert_eq!(consume(&second.tcp, "test.shard.3", "workers", 50), on_shard_3.map(str::as_bytes));
     for (home, shards) in [(&rig.home, [0, 2, 4]), (&second, [1, 3, 5])] {
         let names = || {
-            home.topics("").iter().map(|topic| topic["topic_name"].to_string()).collect::<Vec<_>>()
+            home.topics(SHARD_TOPICS)
+                .iter()
+                .map(|topic| topic["topic_name"].to_string())
+                .collect::<Vec<_>>()
         };
         wait_until("the shard topics", || {
             names() == shards.map(|n| format!("\"{SHARD_TOPICS}{n}\""))

@@ -1,0 +1,253 @@
+//! One long-lived child that reads deliveries as JSON lines and answers each, in any order.
+
+use std::collections::HashMap;
+use std::io;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::Deserialize;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::process::{Child, ChildStdin, Command};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::{Delivery, Failure, Handler, Reply, Services};
+use crate::backoff::Backoff;
+use crate::key::Shard;
+use crate::telemetry::Post;
+
+/// A child counts as ready once it has lived this long, so one that dies at once never is.
+const SETTLING_TIME: Duration = Duration::from_millis(500);
+const STABLE_LIFE: Duration = Duration::from_secs(10);
+/// How long a child has to exit once its stdin is closed.
+const EXIT_GRACE: Duration = Duration::from_secs(2);
+const MAX_LINE: u64 = 64 << 10;
+const MAX_BATCH: usize = 256;
+
+/// The running child and when it started, or why there is none.
+type Link = Result<(mpsc::Sender<(Delivery, Reply)>, Instant), String>;
+type Unanswered = Mutex<HashMap<(Shard, String), Reply>>;
+
+pub struct Exec {
+    link: Arc<Mutex<Link>>,
+}
+
+#[derive(Deserialize)]
+struct Answer {
+    shard: Shard,
+    id: String,
+    outcome: Outcome,
+    error: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Outcome {
+    Done,
+    Retry,
+    Reject,
+    Unavailable,
+}
+
+impl Exec {
+    pub fn start(command: &[String], services: &Services) -> anyhow::Result<Self> {
+        let first = Family::spawn(command)
+            .with_context(|| format!("handler.run: cannot start {:?}", command[0]))?;
+        let link = Arc::new(Mutex::new(Err("the child is starting".to_owned())));
+        let supervisor = Supervisor {
+            command: command.to_vec(),
+            link: Arc::clone(&link),
+            stop: services.stop.clone(),
+            post: services.board.post("exec handler"),
+        };
+        services.tasks.spawn(supervisor.run(first));
+        Ok(Self { link })
+    }
+}
+
+impl Handler for Exec {
+    async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
+        let (calls, _) = self.link.lock().clone().map_err(Failure::unavailable)?;
+        let (reply, answer) = oneshot::channel();
+        let _ = calls.send((delivery, reply)).await;
+        // Which message killed a child cannot be known, so none is charged an attempt.
+        answer
+            .await
+            .unwrap_or_else(|_| Err(Failure::unavailable("the child ended before it answered")))
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        let (calls, started) = self.link.lock().clone().map_err(Failure::unavailable)?;
+        match tokio::time::timeout_at(started + SETTLING_TIME, calls.closed()).await {
+            Ok(()) => Err(Failure::unavailable("the child ended")),
+            Err(_) => Ok(()),
+        }
+    }
+}
+
+struct Supervisor {
+    command: Vec<String>,
+    link: Arc<Mutex<Link>>,
+    stop: CancellationToken,
+    post: Post,
+}
+
+impl Supervisor {
+    async fn run(self, first: Family) {
+        let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
+        let mut spawned = Ok(first);
+        loop {
+            let started = Instant::now();
+            let why = match spawned {
+                Ok(family) => self.attend(family).await,
+                Err(error) => format!("cannot start {:?}: {error}", self.command[0]),
+            };
+            *self.link.lock() = Err(why.clone());
+            if started.elapsed() > STABLE_LIFE {
+                backoff.reset();
+            }
+            if self.stop.run_until_cancelled(backoff.pause()).await.is_none() {
+                return;
+            }
+            tracing::warn!("exec handler: {why}; starting it again");
+            spawned = Family::spawn(&self.command);
+        }
+    }
+
+    /// Serves one child until it ends or the member stops. Returns how it ended.
+    async fn attend(&self, mut family: Family) -> String {
+        let child = &mut family.child;
+        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let ((stdin, stdout), stderr) = pipes.expect("all three are piped");
+        let log = tokio::spawn(each_line(stderr, |line| {
+            tracing::info!("exec handler: {:?}", String::from_utf8_lossy(line));
+        }));
+        let (calls, queue) = mpsc::channel(MAX_BATCH);
+        *self.link.lock() = Ok((calls, Instant::now()));
+        let unanswered = Unanswered::default();
+        let mut answers = std::pin::pin!(each_line(stdout, |line| self.on_line(line, &unanswered)));
+        let read_to_the_end = tokio::select! {
+            () = &mut answers => true,
+            _ = feed(stdin, queue, &unanswered) => false,
+            _ = child.wait() => false,
+            () = self.stop.cancelled() => false,
+        };
+        // Its stdin is closed now. Its last answers still count.
+        let last_answers = async {
+            if !read_to_the_end {
+                answers.await;
+            }
+        };
+        let _ = timeout(EXIT_GRACE, async { tokio::join!(last_answers, child.wait()) }).await;
+        let status = child.try_wait();
+        drop(family);
+        tokio::select! {
+            _ = log => {}
+            () = sleep(SETTLING_TIME) => {}
+        }
+        match status {
+            Ok(Some(status)) => format!("the child ended ({status})"),
+            Ok(None) | Err(_) => "the child closed its stdin or stdout, and was killed".to_owned(),
+        }
+    }
+
+    fn on_line(&self, line: &[u8], unanswered: &Unanswered) {
+        let complain = |problem: &dyn std::fmt::Display| {
+            let start: String = String::from_utf8_lossy(line).chars().take(200).collect();
+            self.post.warn_with_detail(
+                r#"a line on the child's stdout is no answer, and finishes nothing; expected {"shard": 0, "id": "...", "outcome": "done"}"#,
+                &format!(", got {start:?}: {:.200}", problem.to_string().escape_debug().to_string()),
+            );
+        };
+        let Answer { shard, id, outcome, error } = match serde_json::from_slice(line) {
+            Ok(answer) => answer,
+            Err(error) => return complain(&error),
+        };
+        let Some(reply) = unanswered.lock().remove(&(shard, id)) else {
+            return complain(&"no delivery with that shard and id is waiting");
+        };
+        let reason = error.as_deref().unwrap_or("no reason given");
+        let _ = reply.send(match outcome {
+            Outcome::Done => Ok(()),
+            Outcome::Retry => Err(Failure::retry(reason)),
+            Outcome::Reject => Err(Failure::reject(reason)),
+            Outcome::Unavailable => Err(Failure::unavailable(reason)),
+        });
+        self.post.clear_after(STABLE_LIFE);
+    }
+}
+
+async fn feed(
+    mut stdin: ChildStdin,
+    mut queue: mpsc::Receiver<(Delivery, Reply)>,
+    unanswered: &Unanswered,
+) -> io::Result<()> {
+    let (mut calls, mut text) = (Vec::new(), Vec::new());
+    while queue.recv_many(&mut calls, MAX_BATCH).await > 0 {
+        text.clear();
+        {
+            let mut unanswered = unanswered.lock();
+            // Calls that were given up are swept out before the table would grow.
+            if unanswered.len() + calls.len() > unanswered.capacity() {
+                unanswered.retain(|_, reply| !reply.is_closed());
+            }
+            for (delivery, reply) in calls.drain(..).filter(|(it, reply)| it.is_wanted(reply)) {
+                delivery.write_line(&mut text);
+                unanswered.insert((delivery.shard, delivery.id()), reply);
+            }
+        }
+        stdin.write_all(&text).await?;
+    }
+    Ok(())
+}
+
+/// Passes on each line that is not blank. One that is too long comes in pieces.
+async fn each_line(pipe: impl AsyncRead + Unpin, mut on_line: impl FnMut(&[u8])) {
+    let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
+    while let Ok(1..) = (&mut pipe).take(MAX_LINE).read_until(b'\n', &mut line).await {
+        if let text @ [_, ..] = line.trim_ascii_end() {
+            on_line(text);
+        }
+        line.clear();
+    }
+}
+
+/// A child and whatever it starts. All are killed when this is dropped.
+struct Family {
+    child: Child,
+    group: Option<Pid>,
+}
+
+impl Family {
+    fn spawn(words: &[String]) -> io::Result<Self> {
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        // Its own group also keeps a terminal's Ctrl-C from ending it before the drain.
+        command.process_group(0);
+        #[cfg(target_os = "linux")]
+        #[expect(unsafe_code)]
+        // SAFETY: the closure makes one system call and allocates nothing, as a fork requires.
+        unsafe {
+            command.pre_exec(|| {
+                Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
+            });
+        }
+        let child = command.spawn()?;
+        Ok(Self { group: child.id().and_then(|id| Pid::from_raw(id as i32)), child })
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        let _ = self.group.map(|group| kill_process_group(group, Signal::KILL));
+    }
+}

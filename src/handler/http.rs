@@ -1,0 +1,115 @@
+//! POSTs each delivery as JSON, over pooled connections.
+
+use std::time::{Duration, SystemTime};
+
+use reqwest::header::{HeaderMap, RETRY_AFTER};
+use reqwest::{Client, Response, Url, redirect};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use super::{Delivery, Failure, Handler};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// An answer is read so that its connection can be used again, but only this far.
+const MAX_ANSWER: usize = 64 << 10;
+
+pub struct Http {
+    client: Client,
+    url: Url,
+    health_url: Option<Url>,
+}
+
+impl Http {
+    pub fn new(url: Url, health_url: Option<Url>, headers: HeaderMap) -> reqwest::Result<Self> {
+        let client = Client::builder()
+            .no_proxy()
+            .redirect(redirect::Policy::none())
+            .connect_timeout(CONNECT_TIMEOUT)
+            .user_agent(concat!("nsqshard/", env!("CARGO_PKG_VERSION")))
+            .default_headers(headers);
+        Ok(Self { client: client.build()?, url, health_url })
+    }
+}
+
+impl Handler for Http {
+    async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
+        let response =
+            self.client.post(self.url.clone()).json(&delivery).send().await.map_err(failure)?;
+        let (status, delay) =
+            (response.status(), retry_after(response.headers(), SystemTime::now()));
+        let answer = read_some(response).await;
+        let reason =
+            || format!("HTTP {} {}", status.as_u16(), String::from_utf8_lossy(answer.trim_ascii()));
+        match status.as_u16() {
+            200..300 => Ok(()),
+            422 => Err(Failure::reject(reason())),
+            429 | 502..=504 => {
+                Err(delay.into_iter().fold(Failure::unavailable(reason()), Failure::after))
+            }
+            _ => Err(Failure::retry(reason())),
+        }
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        let Some(health_url) = &self.health_url else {
+            let port = self.url.port_or_known_default().unwrap_or_default();
+            let address = format!("{}:{port}", self.url.host_str().unwrap_or_default());
+            return match timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await {
+                Ok(Ok(_)) => Ok(()),
+                Ok(Err(error)) => Err(Failure::unavailable(format_args!("{address}: {error}"))),
+                Err(_) => Err(Failure::unavailable(format_args!("{address} does not answer"))),
+            };
+        };
+        let asked = self.client.get(health_url.clone()).timeout(CONNECT_TIMEOUT).send();
+        match asked.await.map_err(failure)?.status() {
+            status if status.is_success() => Ok(()),
+            status => Err(Failure::unavailable(format_args!("the health URL answers {status}"))),
+        }
+    }
+}
+
+/// The URL is left out, since it may hold a password.
+fn failure(error: reqwest::Error) -> Failure {
+    let never_sent = error.is_connect();
+    let failure = Failure::from(error.without_url());
+    if never_sent { Failure::unavailable(failure.reason) } else { failure }
+}
+
+async fn read_some(mut response: Response) -> Vec<u8> {
+    let mut answer = Vec::new();
+    while answer.len() < MAX_ANSWER
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        answer.extend_from_slice(&chunk);
+    }
+    answer
+}
+
+/// A wait of zero is left to the backoff, or an overloaded server would be called in a loop.
+fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    let until_date = || httpdate::parse_http_date(text).ok()?.duration_since(now).ok();
+    text.parse().map(Duration::from_secs).ok().or_else(until_date).filter(|wait| !wait.is_zero())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_seconds_or_a_date() {
+        let cases = [
+            ("7", Some(7)),
+            ("Thu, 01 Jan 1970 00:01:00 GMT", Some(60)),
+            ("0", None),
+            ("soon", None),
+        ];
+        for (text, seconds) in cases {
+            let headers = HeaderMap::from_iter([(RETRY_AFTER, text.parse().unwrap())]);
+            assert_eq!(
+                retry_after(&headers, SystemTime::UNIX_EPOCH),
+                seconds.map(Duration::from_secs)
+            );
+        }
+    }
+}

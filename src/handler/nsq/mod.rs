@@ -1,0 +1,73 @@
+//! Speaks nsqd's protocol, so that an existing consumer changes only the address that it dials.
+
+mod connection;
+mod hub;
+pub mod protocol;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+use self::hub::Hub;
+use super::{Delivery, Failure, Handler, Services};
+
+const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+
+pub struct Nsq {
+    server: Arc<Server>,
+}
+
+struct Server {
+    topic: String,
+    /// For a consumer that asks for none.
+    msg_timeout: Duration,
+    hub: Mutex<Hub>,
+}
+
+impl Nsq {
+    pub fn start(
+        listener: TcpListener,
+        topic: &str,
+        msg_timeout: Duration,
+        services: &Services,
+    ) -> Self {
+        let server =
+            Arc::new(Server { topic: topic.to_owned(), msg_timeout, hub: Mutex::default() });
+        let accepting = accept(listener, Arc::clone(&server));
+        services.tasks.spawn(services.stop.clone().run_until_cancelled_owned(accepting));
+        Self { server }
+    }
+}
+
+async fn accept(listener: TcpListener, server: Arc<Server>) {
+    let mut connections = JoinSet::new();
+    loop {
+        match listener.accept().await {
+            Ok((stream, address)) => {
+                _ = connections.spawn(connection::serve(stream, address, Arc::clone(&server)))
+            }
+            Err(error) => {
+                tracing::warn!("nsq handler: cannot accept a consumer: {error}");
+                tokio::time::sleep(PAUSE_AFTER_FAILED_ACCEPT).await;
+            }
+        }
+        while connections.try_join_next().is_some() {}
+    }
+}
+
+impl Handler for Nsq {
+    async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
+        let (reply, answer) = oneshot::channel();
+        self.server.hub.lock().offer(delivery, reply);
+        answer.await.unwrap_or_else(|_| Err(Failure::unavailable("the consumer has disconnected")))
+    }
+
+    async fn ready(&self) -> Result<(), Failure> {
+        let has_consumer = self.server.hub.lock().has_consumer();
+        has_consumer.then_some(()).ok_or_else(|| Failure::unavailable("no consumer is subscribed"))
+    }
+}
