@@ -1,8 +1,9 @@
 CHAOS_SECONDS ?= 300
 FUZZ_SECONDS ?= 180
+PYTHON := .tools/python/bin
 SCRIPTS := .ci/run $(filter-out scripts/servers,$(wildcard scripts/*))
 
-.PHONY: build servers demo up down test chaos bench fuzz lint
+.PHONY: build servers demo up down test test-python chaos bench fuzz lint
 
 build:
 	cargo build --locked --release
@@ -22,9 +23,19 @@ down:
 test: servers
 	cargo test --locked
 
-# Every scenario, the slow ones too, then random faults. CHAOS_SEED=N repeats a round.
+# pynsq and the Python examples, apart so that `make test` needs no Python.
+test-python: servers $(PYTHON)/installed
+	cargo test --locked --test system -- --ignored python::
+
+$(PYTHON)/installed: tests/python/requirements.txt
+	python3 -m venv .tools/python
+	$(PYTHON)/pip install --quiet --requirement $<
+	touch $@
+
+# Every scenario, the slow ones too, then random faults. CHAOS_SEED=N repeats a round, and
+# TEST_HANDLER=http or nsq runs it all through that handler.
 chaos: servers
-	cargo test --locked --release --lib --test system -- --include-ignored --skip random_faults
+	cargo test --locked --release --lib --test system -- --include-ignored --skip random_faults --skip python::
 	CHAOS_SECONDS=$(CHAOS_SECONDS) cargo test --locked --release --test system -- --ignored --nocapture random_faults
 
 # ONLY=routing runs one section.
@@ -37,8 +48,13 @@ fuzz:
 	  cargo fuzz run --sanitizer none $$target -- -dict=fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 
-lint:
+lint: $(PYTHON)/installed
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
+	for module in examples/go-consumer benches/peer; do go -C $$module vet . || exit; done
+	test -z "$$(gofmt -l examples benches)"
+	$(PYTHON)/ruff check --no-cache examples tests/python
+	$(PYTHON)/ruff format --no-cache --check examples tests/python
+	$(PYTHON)/mypy --strict --cache-dir .tools/mypy examples

@@ -15,7 +15,10 @@ shards:
   count: 64                        # also the most members that can consume
 leader_consumes: auto              # the leader only routes while a follower can consume
 handler:
-  type: stdout
+  type: http
+  url: http://127.0.0.1:8080/      # your worker, in the same pod
+  concurrency: 256                 # keys at once
+  max_attempts: 0                  # retry for ever, so that no key ever skips a message
 recovery:
   messages: 150000                 # at least rate x (lease_ttl + 2s)
   bytes: 256MiB

@@ -3,6 +3,7 @@
 //! `cargo bench -- WORD` runs only the sections whose name contains WORD.
 
 mod failover;
+mod handlers;
 mod latency;
 mod stand;
 #[path = "../../tests/support/mod.rs"]
@@ -10,13 +11,20 @@ mod support;
 mod throughput;
 
 fn main() {
+    if let [_, first, config] = &Vec::from_iter(std::env::args())[..]
+        && first == handlers::SLEEPER
+    {
+        return handlers::sleeper(config);
+    }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let sections: [(&str, fn()); 7] = [
+    let sections: [(&str, fn()); 9] = [
         ("routing", throughput::routing),
         ("variations", throughput::variations),
         ("memory", throughput::memory),
         ("latency", latency::publish_to_handler),
         ("idle", latency::idle),
+        ("handlers", handlers::rates),
+        ("failing", handlers::every_key_failing),
         ("failover", failover::pauses),
         ("recovery", failover::large_backlog),
     ];

@@ -80,7 +80,7 @@ impl Stand {
         peer
     }
 
-    fn wait_for_reader(&self) {
+    pub fn wait_for_reader(&self) {
         wait_until("a reader", || self.nsqd.total("in", "client_count") == 1);
     }
 

@@ -17,7 +17,7 @@ use super::status::table;
 use crate::cluster;
 use crate::config::{Config, Layout, Nsqd};
 use crate::dead_letter::{Fingerprint, Note};
-use crate::nsq::{Channel, Client, Message, MessageId, Publisher, Receipt, Subscription};
+use crate::nsq::{Body, Channel, Client, Message, MessageId, Publisher, Receipt, Subscription};
 use crate::plan::Mark;
 use crate::router::find_sources;
 use crate::telemetry::Stage;
@@ -278,6 +278,8 @@ impl Tray {
         self.unseen
     }
 }
+
+impl Body for Letter {}
 
 impl AsRef<[u8]> for Letter {
     fn as_ref(&self) -> &[u8] {

@@ -59,8 +59,10 @@ pub enum Violation {
 pub fn check(published: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
     let mut calls = calls.to_vec();
     calls.sort_by_key(|call| call.start);
-    [each_message(published, &calls, allowed), overlaps(&calls), stale_owners(&calls, allowed)]
-        .concat()
+    let violations = each_message(published, &calls, allowed);
+    // The nsq handler gives no epoch, and the other checks need one.
+    calls.retain(|call| call.epoch > 0);
+    [violations, overlaps(&calls), stale_owners(&calls, allowed)].concat()
 }
 
 fn each_message(published: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {

@@ -1,11 +1,12 @@
 //! Child processes that end when they are dropped, and the folder that holds their output.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{LazyLock, Mutex};
 
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
@@ -13,7 +14,7 @@ use tempfile::TempDir;
 use super::{wait_for, wait_until};
 
 pub const NSQSHARD: &str = env!("CARGO_BIN_EXE_nsqshard");
-const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A pinned server or tool, built on first use.
 pub fn tool(name: &str) -> Command {
@@ -25,32 +26,50 @@ pub fn tool(name: &str) -> Command {
     Command::new(Path::new(ROOT).join(".tools/bin").join(name))
 }
 
-pub fn recorder() -> Command {
-    static PATH: LazyLock<PathBuf> = LazyLock::new(|| {
+pub fn example(name: &str) -> Command {
+    static BUILT: LazyLock<()> = LazyLock::new(|| {
         let mut build = Command::new(env!("CARGO"));
-        build.current_dir(ROOT).args(["build", "--quiet", "--example", "recorder"]);
+        build.current_dir(ROOT).args(["build", "--quiet", "--examples"]);
         // Build scripts watch some of the variables that cargo sets for a test.
+        let is_cargos =
+            |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
         std::env::vars()
-            .filter(|(name, _)| {
-                name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
-            })
-            .for_each(|(name, _)| _ = build.env_remove(name));
+            .map(|(name, _)| name)
+            .filter(is_cargos)
+            .for_each(|name| _ = build.env_remove(name));
         build.args((!cfg!(debug_assertions)).then_some("--release"));
-        assert!(build.status().unwrap().success(), "the recorder did not build");
-        Path::new(NSQSHARD).with_file_name("examples/recorder")
+        assert!(build.status().unwrap().success(), "the examples did not build");
     });
-    Command::new(&*PATH)
+    *BUILT;
+    Command::new(Path::new(NSQSHARD).with_file_name("examples").join(name))
 }
 
-/// A free loopback address. It is below the ephemeral ports, so it stays free across a restart.
+/// The Go module in this folder of the repository, built on first use.
+pub fn go_program(folder: &'static str) -> Command {
+    static BUILT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let binary = Path::new(ROOT).join(".tools/bin").join(folder.replace('/', "-"));
+    let mut built = BUILT.lock().unwrap();
+    if built.insert(folder) {
+        let build = Command::new("go")
+            .current_dir(ROOT)
+            .args(["-C", folder, "build", "-o"])
+            .arg(&binary)
+            .status();
+        assert!(build.unwrap().success(), "{folder} did not build");
+    }
+    Command::new(binary)
+}
+
+/// A free loopback address, with the next port free too. It is below the ephemeral ports, so it
+/// stays free across a restart.
 pub fn free_address() -> String {
-    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..20_000).into());
-    let candidates =
-        std::iter::repeat_with(|| 12_000 + NEXT.fetch_add(1, Ordering::Relaxed) % 20_000);
-    let mut addresses = candidates.map(|port| format!("127.0.0.1:{port}"));
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..10_000).into());
+    let mut ports = std::iter::repeat_with(|| {
+        12_000 + NEXT.fetch_add(1, Ordering::Relaxed) as u16 % 10_000 * 2
+    });
     // Connecting, unlike binding, leaves nothing for a child that is being forked to inherit.
-    let is_free = |address: &String| std::net::TcpStream::connect(address).is_err();
-    addresses.find(is_free).unwrap()
+    let is_free = |port| std::net::TcpStream::connect(("127.0.0.1", port)).is_err();
+    format!("127.0.0.1:{}", ports.find(|&port| is_free(port) && is_free(port + 1)).unwrap())
 }
 
 pub fn listener() -> (TcpListener, String) {

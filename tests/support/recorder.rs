@@ -1,38 +1,79 @@
 //! A member whose handler logs the start and end of each call to stdout, for the history checker.
 //!
-//! Usage: `recorder CONFIG ID GATE`. A call waits for as long as the file `GATE` exists.
+//! Usage: `recorder CONFIG ID GATE`. A call waits for as long as the file `GATE` exists. With the
+//! `http` or `nsq` handler set, the process is also that handler's server or consumer, so that a
+//! signal hits both, as in a pod.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use nsqshard::{Config, Delivery, Failure, Handler, Member};
+use axum::Json;
+use nsqshard::{Config, Delivery, Member};
+use serde::Deserialize;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Mutex;
+use tokio::time::sleep;
 
+#[derive(Clone)]
 struct Recorder {
     gate: PathBuf,
 }
 
-#[derive(serde::Deserialize)]
-struct Body {
-    n: u64,
-    at: u64,
-}
-
-impl Handler for Recorder {
-    async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
+impl Recorder {
+    async fn record(&self, shard: u32, epoch: u64, body: &[u8]) {
+        #[derive(Deserialize)]
+        struct Body {
+            n: u64,
+            at: u64,
+        }
+        let now = || SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos();
         let start = now();
-        let Body { n, at } = serde_json::from_slice(delivery.body())?;
-        let call = format!("{} {} {n} {at} {start}", delivery.shard(), delivery.epoch());
+        let Body { n, at } = serde_json::from_slice(body).unwrap();
+        let call = format!("{shard} {epoch} {n} {at} {start}");
         println!("{call} 0");
         while self.gate.exists() {
-            tokio::time::sleep(Duration::from_millis(20)).await;
+            sleep(Duration::from_millis(20)).await;
         }
         println!("{call} {}", now());
-        Ok(())
     }
-}
 
-fn now() -> u128 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos()
+    async fn serve_http(self, address: String) {
+        #[derive(Deserialize)]
+        struct Posted {
+            shard: u32,
+            epoch: u64,
+            body: String,
+        }
+        let record = async move |Json(it): Json<Posted>| {
+            self.record(it.shard, it.epoch, it.body.as_bytes()).await
+        };
+        let routes = axum::Router::new().fallback(record);
+        axum::serve(TcpListener::bind(address).await.unwrap(), routes).await.unwrap();
+    }
+
+    /// That protocol has no epoch, so 0 is recorded. The shard is part of the ID.
+    async fn consume(self, address: &str) -> std::io::Result<()> {
+        let (input, mut output) = TcpStream::connect(address).await?.into_split();
+        output.write_all(b"  V2SUB in recorder\nRDY 2500\n").await?;
+        let (mut input, output) = (BufReader::new(input), Arc::new(Mutex::new(output)));
+        loop {
+            let mut frame = vec![0; input.read_u32().await? as usize];
+            input.read_exact(&mut frame).await?;
+            let (recorder, output) = (self.clone(), Arc::clone(&output));
+            tokio::spawn(async move {
+                let mut answer = "NOP\n".to_owned();
+                if frame[3] == 2 {
+                    let id = str::from_utf8(&frame[14..30]).unwrap();
+                    let shard = u64::from_str_radix(id, 16).unwrap() >> 12 & 0x3ff;
+                    recorder.record(shard as u32, 0, &frame[30..]).await;
+                    answer = format!("FIN {id}\n");
+                }
+                output.lock().await.write_all(answer.as_bytes()).await
+            });
+        }
+    }
 }
 
 #[tokio::main]
@@ -44,5 +85,27 @@ async fn main() -> Result<(), nsqshard::Error> {
         .init();
     let [_, config, id, gate] =
         Vec::from_iter(std::env::args()).try_into().expect("three arguments");
-    Member::new(Config::load(config)?).id(id).handler(Recorder { gate: gate.into() }).run().await
+    let (mut member, recorder) =
+        (Member::new(Config::load(config)?).id(id), Recorder { gate: gate.into() });
+    let address = std::env::var("NSQSHARD_HANDLER__LISTEN").unwrap_or_default();
+    match std::env::var("NSQSHARD_HANDLER__TYPE").as_deref() {
+        Ok("http") => _ = tokio::spawn(recorder.serve_http(address)),
+        Ok("nsq") => {
+            tokio::spawn(async move {
+                while recorder.clone().consume(&address).await.is_err() {
+                    sleep(Duration::from_millis(20)).await;
+                }
+            });
+        }
+        _ => {
+            member = member.handler(move |delivery: Delivery| {
+                let recorder = recorder.clone();
+                async move {
+                    recorder.record(delivery.shard(), delivery.epoch(), delivery.body()).await;
+                    Ok(())
+                }
+            });
+        }
+    }
+    member.run().await
 }

@@ -9,7 +9,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use super::history::{self, Allowed, Call};
-use super::process::{NSQSHARD, Process, Scratch, free_address, recorder};
+use super::process::{NSQSHARD, Process, Scratch, example, free_address};
 use super::producer::Producer;
 use super::proxy::Proxy;
 use super::servers::{self, Etcd, Server};
@@ -73,6 +73,8 @@ pub struct Rig {
     pub etcd: Etcd,
     pub setup: Setup,
     pub allowed: Allowed,
+    /// `http` or `nsq`, for members started from now on. The default is `TEST_HANDLER`, or the library.
+    pub handler: Option<String>,
     pub config: PathBuf,
     published: u64,
     started: usize,
@@ -114,6 +116,7 @@ impl Rig {
             etcd,
             setup,
             allowed,
+            handler: std::env::var("TEST_HANDLER").ok().filter(|it| !it.is_empty()),
             config,
             published: 0,
             started: 0,
@@ -143,7 +146,14 @@ impl Rig {
         let etcd_proxies: Vec<_> =
             self.etcd.nodes.iter().map(|node| Proxy::to(&node.tcp)).collect();
         let endpoints: Vec<_> = etcd_proxies.iter().map(|proxy| proxy.address.as_str()).collect();
-        let (admin, mut command) = (free_address(), recorder());
+        let (admin, mut command) = (free_address(), example("recorder"));
+        if let Some(handler) = &self.handler {
+            let address = free_address();
+            command
+                .env("NSQSHARD_HANDLER__TYPE", handler)
+                .env("NSQSHARD_HANDLER__LISTEN", &address);
+            command.env("NSQSHARD_HANDLER__URL", format!("http://{address}/"));
+        }
         command.arg(&self.config).arg(id).arg(self.gate(id)).envs(variables.iter().copied());
         command
             .env("NSQSHARD_ETCD__ENDPOINTS", endpoints.join(","))
@@ -176,8 +186,9 @@ impl Rig {
     pub fn freeze(&mut self, id: &str) {
         self.members[id].process.signal(Signal::STOP);
         self.allowed.duplicates = true;
-        self.allowed.late_calls +=
-            std::thread::available_parallelism().unwrap().get().min(self.setup.shards);
+        let threads = std::thread::available_parallelism().unwrap().get().min(self.setup.shards);
+        // Through a socket, every call in progress may be on its way.
+        self.allowed.late_calls += if self.handler.is_some() { 64 } else { threads };
     }
 
     pub fn thaw(&self, id: &str) {

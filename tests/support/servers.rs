@@ -51,7 +51,8 @@ pub fn nsqd(scratch: &Scratch, name: &str, flags: &[&str]) -> Server {
 }
 
 fn nsq_server(program: &str, data: PathBuf, flags: &[&str]) -> Server {
-    let (tcp, http, mut command) = (free_address(), free_address(), tool(program));
+    let (tcp, mut command) = (free_address(), tool(program));
+    let http = format!("127.0.0.1:{}", tcp.parse::<std::net::SocketAddr>().unwrap().port() + 1);
     command.args(["--broadcast-address=127.0.0.1", "--log-level=warn"]);
     command.args(["--tcp-address", &tcp, "--http-address", &http]).args(flags);
     Server::start(command, data, tcp, http).once_up("/ping")

@@ -46,6 +46,21 @@ fn the_leader_and_an_owner_can_die_together() {
 }
 
 #[test]
+fn order_survives_a_crash_through_the_http_and_nsq_handlers() {
+    let mut rig = Rig::running(Setup::QUICK, 1);
+    for (handler, ids) in [("http", ["b", "c"]), ("nsq", ["d", "e"])] {
+        rig.handler = Some(handler.to_owned());
+        ids.into_iter().for_each(|id| rig.start(id));
+        rig.settle();
+        rig.block(ids[0]);
+        rig.wait_until_holding(ids[0], 200);
+        rig.kill(ids[0]);
+        rig.wait_for_flow();
+    }
+    rig.verify();
+}
+
+#[test]
 fn order_survives_a_second_crash_during_recovery() {
     let mut rig = Rig::running(Setup { shards: 1, ..Setup::QUICK }, 1);
     // Its long message timeout keeps the next owner recovering until that one is killed too.

@@ -5,8 +5,13 @@ mod checker;
 mod commands;
 mod crashes;
 mod etcd_faults;
+mod exec_handler;
+mod http_handler;
+mod library;
 mod moves;
+mod nsq_handler;
 mod nsqd_faults;
+mod python;
 mod routing;
 mod standalone;
 #[path = "../support/mod.rs"]

@@ -1,0 +1,93 @@
+//! The `exec` handler, with shell scripts for children.
+
+use std::fs;
+use std::process::Stdio;
+
+use crate::standalone::Standalone;
+use crate::support::rig::{SHARD_TOPICS, metric};
+use crate::support::{wait_for, wait_until};
+
+/// `answer LINE OUTCOME` answers a delivery.
+const PRELUDE: &str = r#"cd "$(dirname "$0")"
+answer() { echo "$1" | sed -E 's/^\{("shard":[0-9]+),.*,("id":"[0-9a-f]+"),.*/{\1,\2,"outcome":"'"$2"'"}/'; }
+"#;
+
+fn with_child(script: &str, settings: &str) -> Standalone {
+    let solo = Standalone::new(&format!("{{type: exec, run: [sh, SCRIPT], {settings}}}"));
+    let path = solo.scratch.write("child.sh", format!("{PRELUDE}{script}"));
+    solo.scratch.write(
+        "config.yaml",
+        fs::read_to_string(&solo.config).unwrap().replace("SCRIPT", path.to_str().unwrap()),
+    );
+    solo
+}
+
+#[test]
+fn answers_may_come_in_any_order_and_a_stray_line_finishes_nothing() {
+    let script = r#"read -r first; read -r second
+        echo "hello"; echo "from the child" >&2
+        until [ -e go ]; do sleep 0.05; done
+        answer "$second" reject; answer "$first" done; cat >/dev/null"#;
+    let solo = with_child(script, "");
+    let member = solo.run(Stdio::null());
+    solo.output(&["load", "--count", "2"]);
+    member.wait_for_log(r#"is no answer, and finishes nothing"#);
+    member.wait_for_log("from the child");
+    assert_eq!(solo.nsqd.backlog(SHARD_TOPICS), 2);
+    solo.scratch.write("go", "");
+    wait_until("both answers", || solo.nsqd.backlog(SHARD_TOPICS) == 0);
+    assert_eq!(
+        (metric(&solo.admin, "handled_messages_total"), solo.nsqd.backlog("test.dead")),
+        (1.0, 1)
+    );
+}
+
+#[test]
+fn a_child_that_dies_is_restarted_and_costs_no_attempt() {
+    let script = r#"read -r line; [ -e died ] || { touch died; exit 3; }; answer "$line" done; cat >/dev/null"#;
+    let solo = with_child(script, "max_attempts: 1");
+    let member = solo.run(Stdio::null());
+    solo.output(&["load", "--count", "1"]);
+    member.wait_for_log("exit status: 3");
+    wait_until("the message", || metric(&solo.admin, "handled_messages_total") == 1.0);
+}
+
+#[test]
+fn a_standalone_member_skips_a_key_that_its_child_never_answers() {
+    let solo = with_child("cat >/dev/null", "timeout: 100ms");
+    let member = solo.run(Stdio::null());
+    solo.output(&["load", "--count", "1"]);
+    member.wait_for_log("no answer within 100ms");
+    solo.output(&["skip", "key-0"]);
+    assert_eq!(solo.nsqd.backlog("test.dead"), 1);
+}
+
+#[test]
+fn no_child_is_left_behind() {
+    let solo =
+        with_child("trap '' TERM; sleep 20 & echo $$ $! >pids.new; mv pids.new pids; wait", "");
+    let is_gone = |pid: &String| {
+        fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |it| it.contains(") Z"))
+    };
+    for killed in [false, true] {
+        let mut member = solo.run(Stdio::null());
+        let pids = wait_for("the child", || fs::read_to_string(solo.scratch.path("pids")).ok());
+        fs::remove_file(solo.scratch.path("pids")).unwrap();
+        let pids: Vec<_> = pids.split_whitespace().map(str::to_owned).collect();
+        if killed {
+            member.kill();
+            wait_until("the child to end", || is_gone(&pids[0]));
+            assert!(!is_gone(&pids[1]), "the child ended only because its own child did");
+            std::process::Command::new("kill").args(["-9", &pids[1]]).status().unwrap();
+        } else {
+            assert!(member.terminate().success());
+            wait_until("both to end", || is_gone(&pids[0]) && is_gone(&pids[1]));
+        }
+    }
+}
+
+#[test]
+fn a_program_that_does_not_exist_is_named() {
+    let error = Standalone::new("{type: exec, run: [./absent]}").error(&["run", "--standalone"]);
+    assert!(error.contains(r#"handler.run: cannot start "./absent""#), "{error}");
+}

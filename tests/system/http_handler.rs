@@ -1,0 +1,216 @@
+//! The `http` handler, and the commands for what it fails on.
+
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use axum::Json;
+use axum::http::{HeaderMap, StatusCode};
+use serde_json::Value;
+use tokio::runtime::Runtime;
+
+use crate::standalone::Standalone;
+use crate::support::process::{Process, free_address};
+use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
+use crate::support::{get, wait_for, wait_until};
+
+#[derive(Clone)]
+struct Posted {
+    body: Value,
+    attempts: u64,
+    at: Instant,
+    token: bool,
+}
+
+/// Answers each delivery with the status that `answer` picks from its body and how often it came.
+struct Worker {
+    posted: Arc<Mutex<Vec<Posted>>>,
+    _runtime: Runtime,
+}
+
+impl Worker {
+    fn start(
+        address: &str,
+        answer: impl Fn(&Value, usize) -> u16 + Clone + Send + Sync + 'static,
+    ) -> Self {
+        let (posted, runtime) =
+            (Arc::new(Mutex::new(Vec::<Posted>::new())), Runtime::new().unwrap());
+        let log = Arc::clone(&posted);
+        let handle = async move |headers: HeaderMap, Json(delivery): Json<Value>| {
+            let body: Value = serde_json::from_str(delivery["body"].as_str().unwrap()).unwrap();
+            let status = {
+                let mut log = log.lock().unwrap();
+                let status = answer(&body, log.iter().filter(|it| it.body == body).count());
+                let (attempts, token) =
+                    (delivery["attempts"].as_u64().unwrap(), headers.contains_key("x-token"));
+                log.push(Posted { body, attempts, at: Instant::now(), token });
+                status
+            };
+            if status == 0 {
+                std::future::pending::<()>().await;
+            }
+            let wait = if status == 429 { "1" } else { "0" };
+            (
+                StatusCode::from_u16(status).unwrap(),
+                [("retry-after", wait), ("location", "/")],
+                "because",
+            )
+        };
+        let listener = runtime.block_on(tokio::net::TcpListener::bind(address)).unwrap();
+        runtime.spawn(axum::serve(listener, axum::Router::new().fallback(handle)).into_future());
+        Self { posted, _runtime: runtime }
+    }
+
+    fn posted(&self) -> Vec<Posted> {
+        self.posted.lock().unwrap().clone()
+    }
+}
+
+fn letters(list: &str) -> Vec<Value> {
+    list.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn each_status_means_what_the_docs_say() {
+    let address = free_address();
+    let solo = Standalone::new(&format!(
+        "{{type: http, url: 'http://{address}/', backoff: 10ms, headers: {{X-Token: t}}}}"
+    ));
+    let member = solo.run(Stdio::null());
+    member.wait_for_log("handler: not available");
+    assert!(get(&solo.admin, "/readyz").is_none());
+    let first_answers = [500, 307, 503, 429, 422, 204];
+    first_answers
+        .iter()
+        .for_each(|status| solo.nsqd.publish("in", format!(r#"{{"ID":"k","first":{status}}}"#)));
+
+    let worker = Worker::start(&address, |body, seen| {
+        if seen == 0 { body["first"].as_u64().unwrap() as u16 } else { 200 }
+    });
+    let posted =
+        wait_for("every call", || Some(worker.posted()).filter(|posted| posted.len() == 10));
+    let calls: Vec<_> =
+        posted.iter().map(|it| (it.body["first"].as_u64().unwrap(), it.attempts)).collect();
+    assert_eq!(
+        calls,
+        [
+            (500, 1),
+            (500, 2),
+            (307, 1),
+            (307, 2),
+            (503, 1),
+            (503, 1),
+            (429, 1),
+            (429, 1),
+            (422, 1),
+            (204, 1)
+        ]
+    );
+    assert!(
+        posted[7].at - posted[6].at >= Duration::from_secs(1) && posted.iter().all(|it| it.token)
+    );
+    assert_eq!(
+        letters(&solo.output(&["dead-letters", "list", "--json"]))[0]["why"],
+        r#"the handler rejected it: "HTTP 422 because""#
+    );
+}
+
+#[test]
+fn dead_letters_are_listed_in_place_and_redriven_without_touching_the_source() {
+    let address = free_address();
+    let solo = Standalone::new(&format!("{{type: http, url: 'http://{address}/'}}"));
+    let worker =
+        Worker::start(
+            &address,
+            |body, seen| if seen == 0 || body["ID"] == "hopeless" { 422 } else { 200 },
+        );
+    let _member = solo.run(Stdio::null());
+    assert_eq!(solo.output(&["dead-letters", "list"]), "no dead letters\n");
+    solo.output(&["load", "--count", "3000", "--keys", "3", "--size", "0"]);
+    [r#"{"ID":"hopeless"}"#, "no key"].into_iter().for_each(|body| solo.nsqd.publish("in", body));
+    let wait_for_letters = |count| {
+        wait_until("the dead letters", || {
+            solo.nsqd.backlog("test.dead") == count
+                && solo.nsqd.backlog("test.redrive") + solo.nsqd.backlog(SHARD_TOPICS) == 0
+        })
+    };
+    wait_for_letters(3002);
+    let listed = solo.output(&["dead-letters", "list", "--json"]);
+    assert_eq!(letters(&listed).len(), 3002);
+    assert!(
+        listed.contains("not one JSON object")
+            && letters(&listed).iter().all(|it| it["why"].is_string())
+    );
+    assert_eq!(solo.output(&["dead-letters", "list", "--json"]), listed);
+
+    assert!(solo.output(&["dead-letters", "redrive", "--key", "key-1"]).ends_with(": 1000\n"));
+    wait_for_letters(2002);
+    assert!(worker.posted()[3001..].iter().map(|it| it.body["seq"].as_u64().unwrap()).eq(0..1000));
+
+    // Killed while it holds the letters, and before any could be confirmed.
+    let mut killed = solo.command(&["dead-letters", "redrive"]);
+    killed.env("NSQSHARD_NSQ__NSQD", format!("{},{}", free_address(), solo.nsqd.tcp));
+    let killed = Process::start(&mut killed, solo.scratch.path("killed.log"));
+    wait_until("it to hold them", || solo.nsqd.total("test.dead", "in_flight_count") == 2002);
+    drop(killed);
+
+    assert!(solo.output(&["dead-letters", "redrive"]).ends_with(": 2002\n"));
+    wait_for_letters(2);
+    assert_eq!((solo.nsqd.total("in", "message_count"), solo.nsqd.backlog("test.why")), (3002, 1));
+}
+
+fn member_with(rig: &Rig, id: &str, worker: &str) -> Process {
+    let mut command = rig.command(&["run", "--id", id, "--admin", "127.0.0.1:0"]);
+    command
+        .env("NSQSHARD_HANDLER__TYPE", "http")
+        .env("NSQSHARD_HANDLER__URL", format!("http://{worker}/"));
+    Process::start(
+        command.env("NSQSHARD_HANDLER__UNAVAILABLE_AFTER", "2s"),
+        rig.scratch.path(&format!("{id}.log")),
+    )
+}
+
+#[test]
+fn status_names_a_stuck_key_and_skip_frees_it() {
+    let (rig, address) = (Rig::new(Setup { shards: 1, ..Setup::STEADY }), free_address());
+    let worker = Worker::start(&address, |body, _| body["status"].as_u64().unwrap() as u16);
+    let _member = member_with(&rig, "a", &address);
+    for (key, status) in
+        [("failing", 500), ("hanging", 0), ("failing", 200), ("hanging", 200), ("fine", 200)]
+    {
+        rig.source.publish("in", format!(r#"{{"ID":"{key}","status":{status}}}"#));
+    }
+    let handled = || {
+        worker
+            .posted()
+            .into_iter()
+            .filter(|it| it.body["status"] == 200)
+            .map(|it| it.body["ID"].clone())
+            .collect::<Vec<_>>()
+    };
+    let skip = |key| rig.command(&["skip", key]).output().unwrap();
+    rig.wait_for_notice(r#"key \"failing\" is stuck for"#);
+    rig.wait_for_notice("HTTP 500 because");
+    assert_eq!(handled(), ["fine"]);
+    assert!(String::from_utf8(skip("fine").stderr).unwrap().contains("is not stuck"));
+    assert!(skip("failing").status.success());
+    rig.wait_for_notice(r#"key \"hanging\" is stuck for"#);
+    assert!(skip("hanging").status.success());
+    wait_until("both keys to move on", || handled() == ["fine", "failing", "hanging"]);
+    let listed = rig.command(&["dead-letters", "list"]).output().unwrap().stdout;
+    assert_eq!(String::from_utf8(listed).unwrap().matches("the skip command was used").count(), 2);
+}
+
+#[test]
+fn a_member_whose_handler_stays_unavailable_gives_up_its_shards_and_tries_again() {
+    let (mut rig, address) = (Rig::running(Setup::STEADY, 1), free_address());
+    let member = member_with(&rig, "b", &address);
+    rig.wait_for_notice("handler: not available");
+    assert!(!member.log().contains("granted"), "it is granted nothing before its port is open");
+    let _worker = Worker::start(&address, |_, _| 503);
+    member.wait_for_log("shard 0: released");
+    rig.wait_for_flow();
+    wait_until("another try", || member.log().matches("shard 0: granted").count() >= 2);
+    drop(member);
+    rig.verify();
+}
