@@ -77,7 +77,7 @@ impl Handler for Ledger {
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     let Ok([_, config, id, database]) = <[String; 4]>::try_from(Vec::from_iter(std::env::args()))
     else {
         bail!("usage: balances CONFIG MEMBER_ID DATABASE");

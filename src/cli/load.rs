@@ -63,9 +63,14 @@ impl AsRef<[u8]> for Sent {
 }
 
 pub async fn run(config: &Config, options: Options) -> Result<()> {
-    let (client, nsqd) = (Client::for_command(config), &config.nsq.nsqd[0]);
+    let client = Client::for_command(config);
     let topic = options.topic.as_ref().unwrap_or(&config.source.topics[0]);
     ensure!(config.source.topics.contains(topic), "--topic {topic:?} is not one of source.topics");
+    let (sources, _) = find_sources(config, &[], &client.http).await;
+    let holders: Vec<_> =
+        sources.iter().filter(|it| it.topic == *topic).map(|it| &it.nsqd).collect();
+    // A home that lookupd does not list is not read as a source.
+    let nsqd = holders.first().copied().unwrap_or(&config.nsq.nsqd[0]);
     let max_size = client
         .http
         .max_msg_size(nsqd)
@@ -83,7 +88,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
         }
     };
     if !options.yes {
-        require_no_other_channel(config, &client.http, nsqd, topic).await?;
+        require_no_other_channel(config, &client.http, nsqd, &holders, topic).await?;
     }
     let count = match &workload {
         Workload::Replayed(lines) => options.count.unwrap_or(lines.len() as u64),
@@ -107,14 +112,13 @@ async fn require_no_other_channel(
     config: &Config,
     http: &Http,
     nsqd: &Nsqd,
+    holders: &[&Nsqd],
     topic: &str,
 ) -> Result<()> {
     let mut channels = http.topic(nsqd, topic).await?.channels;
     // An nsqd that creates a topic also creates the channels that it has elsewhere.
-    for source in
-        find_sources(config, &[], http).await.0.iter().filter(|source| source.topic == topic)
-    {
-        channels.extend(http.topic(&source.nsqd, topic).await.unwrap_or_default().channels);
+    for holder in holders {
+        channels.extend(http.topic(holder, topic).await.unwrap_or_default().channels);
     }
     let mut others: BTreeSet<_> =
         channels.into_iter().map(|channel| channel.channel_name).collect();

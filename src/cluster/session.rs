@@ -164,14 +164,15 @@ struct Heartbeats {
 
 impl Heartbeats {
     async fn run(mut self) {
-        let mut failing = false;
+        let (mut failing, mut sent) = (false, uptime());
         while self.fence.holds() {
             if failing {
                 sleep(PAUSE_AFTER_FAILURE).await;
             } else {
-                let _ = timeout(self.etcd.heartbeat_interval(), self.report.changed()).await;
+                let due_in = (sent + self.etcd.heartbeat_interval()).saturating_sub(uptime());
+                let _ = timeout(due_in, self.report.changed()).await;
             }
-            let sent = uptime();
+            sent = uptime();
             let beat = self.beat().await;
             match &beat {
                 Ok(true) => {

@@ -9,6 +9,8 @@ use futures_util::future::BoxFuture;
 
 use super::{Delivery, Failure, Handler};
 
+const READY_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub type Answer = BoxFuture<'static, Result<(), Failure>>;
 
 #[derive(Clone)]
@@ -53,7 +55,8 @@ impl<H: Handler> Calls for Guarded<H> {
     }
 
     fn notify(self: Arc<Self>, event: Event) -> Answer {
-        let timeout = self.timeout;
+        let timeout =
+            if matches!(event, Event::Ready) { Some(READY_TIMEOUT) } else { self.timeout };
         let call = async move {
             match event {
                 Event::Ready => self.handler.ready().await?,

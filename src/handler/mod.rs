@@ -28,7 +28,7 @@ pub trait Handler: Send + Sync + 'static {
     /// Handles one message, which is finished once this returns `Ok`. A panic is a failed attempt.
     fn handle(&self, delivery: Delivery) -> impl Future<Output = Result<(), Failure>> + Send;
 
-    /// Asked about once a second. A member is granted shards only after it has returned `Ok`.
+    /// Asked about once a second, with 5 s to answer. A member is granted shards only after `Ok`.
     fn ready(&self) -> impl Future<Output = Result<(), Failure>> + Send {
         async { Ok(()) }
     }

@@ -27,6 +27,10 @@ use crate::{router, worker};
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
 const TICK: Duration = Duration::from_secs(1);
 
+/// When every lease is lost at once, the first member back waits this long for the others before it
+/// plans, so that they can regain their shards. It is a little over the longest reconnect pause.
+const REGROUP: Duration = Duration::from_millis(1200);
+
 pub struct Term<'a> {
     parts: &'a Parts,
     crew: Option<&'a Crew>,
@@ -41,6 +45,7 @@ pub struct Term<'a> {
     drains: BTreeMap<Role, CancellationToken>,
     roles: JoinSet<(Role, Mark)>,
     leads: bool,
+    plans_from: Duration,
 }
 
 impl<'a> Term<'a> {
@@ -71,11 +76,15 @@ impl<'a> Term<'a> {
             skips: SkipDesk::default(),
             roles: JoinSet::new(),
             leads: false,
+            plans_from: Duration::ZERO,
         }
     }
 
     /// Returns, with every role ended, once the member has handed over or lost its lease.
     pub async fn run(mut self, past: &mut Vec<Duties>) -> Duties {
+        if !past.is_empty() {
+            self.plans_from = uptime() + REGROUP;
+        }
         let mut views = self.parts.cluster.view();
         let rollback = views.borrow().rollback;
         let mut writing = None;
@@ -106,7 +115,8 @@ impl<'a> Term<'a> {
                         break;
                     }
                 }
-                view.next_deadline(now).map_or(TICK, |at| (at - now).min(TICK))
+                let deadlines = view.next_deadline(now).into_iter().chain([self.plans_from]);
+                deadlines.filter(|&at| at > now).map(|at| at - now).fold(TICK, Duration::min)
             };
             self.report(leaving);
             tokio::select! {
@@ -165,7 +175,7 @@ impl<'a> Term<'a> {
             epoch_floor: view.rollback.epoch_floor,
             has_stopped: &|who| view.stopped_at(who) <= now,
         };
-        if view.rollback.settled_at <= now {
+        if view.rollback.settled_at.max(self.plans_from) <= now {
             changes.extend(plan::next_changes(&view.state, &facts));
         }
         changes.into_iter().map(|change| view.prepare(change)).collect()

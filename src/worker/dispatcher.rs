@@ -16,6 +16,9 @@ use crate::nsq::{Message, MessageId};
 /// An outage ends for every key at once, so none should sleep long past it.
 const MAX_OUTAGE_PAUSE: Duration = Duration::from_secs(2);
 
+/// A key that is over its trouble sooner is not worth a notice.
+const BLIP: Duration = Duration::from_secs(1);
+
 /// The oldest unfinished message of a key.
 pub struct Job {
     pub key: Arc<str>,
@@ -177,7 +180,11 @@ impl Dispatcher {
 
     /// The key that has waited longest, among those that have failed or waited for `at_least`.
     pub fn most_stuck(&self, at_least: Duration, now: Instant) -> Option<Stuck<'_>> {
-        let stuck = || self.lanes.iter().filter(|(_, lane)| lane.is_stuck(at_least, now));
+        let stuck = || {
+            self.lanes
+                .iter()
+                .filter(|(_, lane)| lane.is_stuck(at_least, now) && now - lane.since >= BLIP)
+        };
         let (key, lane) =
             stuck().min_by_key(|(key, lane)| (lane.trouble.is_none(), lane.since, *key))?;
         let error = lane.trouble.as_ref().map(|trouble| trouble.error.as_str());
@@ -216,8 +223,9 @@ mod tests {
         assert!(shard.failed(a, Failure::retry("boom"), now).is_none());
         shard.succeeded(b.key, now);
         assert_eq!(shard.pop().unwrap().message.id, id(3));
-        let stuck = Stuck { key: "a", waited: Duration::ZERO, error: Some("boom"), keys: 1 };
-        assert_eq!(shard.most_stuck(LATER, now), Some(stuck));
+        let stuck = Stuck { key: "a", waited: BLIP, error: Some("boom"), keys: 1 };
+        assert_eq!(shard.most_stuck(LATER, now), None);
+        assert_eq!(shard.most_stuck(LATER, now + BLIP), Some(stuck));
 
         shard.wake(now + LATER);
         let a = shard.pop().unwrap();

@@ -159,9 +159,12 @@ impl Etcd {
     }
 
     pub fn revoke_every_lease(&self) {
-        for lease in
-            self.call("lease/leases", &json!({}))["leases"].as_array().into_iter().flatten()
-        {
+        let mut leases =
+            self.call("lease/leases", &json!({}))["leases"].as_array().cloned().unwrap_or_default();
+        // The leader's last, or this would be a series of elections rather than one fault.
+        let leaders = self.record("leader")["lease"].to_string();
+        leases.sort_by_key(|lease| lease["ID"] == leaders);
+        for lease in leases {
             // It may have ended by itself meanwhile.
             self.nodes
                 .iter()

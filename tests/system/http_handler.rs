@@ -16,6 +16,7 @@ use crate::support::{get, wait_for, wait_until};
 
 #[derive(Clone)]
 struct Posted {
+    text: String,
     body: Value,
     attempts: u64,
     at: Instant,
@@ -37,13 +38,14 @@ impl Worker {
             (Arc::new(Mutex::new(Vec::<Posted>::new())), Runtime::new().unwrap());
         let log = Arc::clone(&posted);
         let handle = async move |headers: HeaderMap, Json(delivery): Json<Value>| {
-            let body: Value = serde_json::from_str(delivery["body"].as_str().unwrap()).unwrap();
+            let text = delivery["body"].as_str().unwrap().to_owned();
+            let body: Value = serde_json::from_str(&text).unwrap();
             let status = {
                 let mut log = log.lock().unwrap();
-                let status = answer(&body, log.iter().filter(|it| it.body == body).count());
+                let status = answer(&body, log.iter().filter(|it| it.text == text).count());
                 let (attempts, token) =
                     (delivery["attempts"].as_u64().unwrap(), headers.contains_key("x-token"));
-                log.push(Posted { body, attempts, at: Instant::now(), token });
+                log.push(Posted { text, body, attempts, at: Instant::now(), token });
                 status
             };
             if status == 0 {
@@ -126,7 +128,7 @@ fn dead_letters_are_listed_in_place_and_redriven_without_touching_the_source() {
         );
     let _member = solo.run(Stdio::null());
     assert_eq!(solo.output(&["dead-letters", "list"]), "no dead letters\n");
-    solo.output(&["load", "--count", "3000", "--keys", "3", "--size", "0"]);
+    solo.output(&["load", "--count", "3000", "--keys", "30", "--size", "0"]);
     [r#"{"ID":"hopeless"}"#, "no key"].into_iter().for_each(|body| solo.nsqd.publish("in", body));
     let wait_for_letters = |count| {
         wait_until("the dead letters", || {
@@ -143,18 +145,18 @@ fn dead_letters_are_listed_in_place_and_redriven_without_touching_the_source() {
     );
     assert_eq!(solo.output(&["dead-letters", "list", "--json"]), listed);
 
-    assert!(solo.output(&["dead-letters", "redrive", "--key", "key-1"]).ends_with(": 1000\n"));
-    wait_for_letters(2002);
-    assert!(worker.posted()[3001..].iter().map(|it| it.body["seq"].as_u64().unwrap()).eq(0..1000));
+    assert!(solo.output(&["dead-letters", "redrive", "--key", "key-1"]).ends_with(": 100\n"));
+    wait_for_letters(2902);
+    assert!(worker.posted()[3001..].iter().map(|it| it.body["seq"].as_u64().unwrap()).eq(0..100));
 
     // Killed while it holds the letters, and before any could be confirmed.
     let mut killed = solo.command(&["dead-letters", "redrive"]);
     killed.env("NSQSHARD_NSQ__NSQD", format!("{},{}", free_address(), solo.nsqd.tcp));
     let killed = Process::start(&mut killed, solo.scratch.path("killed.log"));
-    wait_until("it to hold them", || solo.nsqd.total("test.dead", "in_flight_count") == 2002);
+    wait_until("it to hold them", || solo.nsqd.total("test.dead", "in_flight_count") == 2902);
     drop(killed);
 
-    assert!(solo.output(&["dead-letters", "redrive"]).ends_with(": 2002\n"));
+    assert!(solo.output(&["dead-letters", "redrive"]).ends_with(": 2902\n"));
     wait_for_letters(2);
     assert_eq!((solo.nsqd.total("in", "message_count"), solo.nsqd.backlog("test.why")), (3002, 1));
 }

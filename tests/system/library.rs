@@ -108,6 +108,10 @@ fn a_handler_is_told_when_a_shard_is_lost() {
 fn the_balances_example_ends_with_exact_totals_after_members_are_killed() {
     const POSTINGS: i64 = 6000;
     let rig = Rig::new(Setup { settings: "admin: {listen: '127.0.0.1:0'}", ..Setup::QUICK });
+    rig.source.create("in", "test.router");
+    wait_until("lookupd to list it", || {
+        crate::support::get(&rig.lookupd.http, "/lookup?topic=in").is_some()
+    });
     let path = rig.scratch.path("balances.db");
     let start = |id: &str| {
         let member = Process::start(
