@@ -23,7 +23,8 @@ const RAISE_FENCE: &str = "
     INSERT INTO fences VALUES (?1, ?2)
     ON CONFLICT (shard) DO UPDATE SET epoch = excluded.epoch WHERE epoch <= excluded.epoch";
 
-/// An account's messages arrive in order, so a `seq` that is not higher is a duplicate.
+/// An account's messages arrive in order, so a `seq` that is not higher is a duplicate. So would be a
+/// redriven dead letter: a ledger that redrives must remember each `seq` instead.
 const POST: &str = "
     INSERT INTO accounts VALUES (?1, ?2, ?3)
     ON CONFLICT (id) DO UPDATE SET seq = excluded.seq, balance = balance + excluded.balance

@@ -236,9 +236,10 @@ impl Tray {
     /// All of them at once, if they fit the recovery window.
     async fn next(&mut self, layout: &Layout) -> Result<Vec<Letter>> {
         let messages = timeout(PATIENCE, self.letters.next()).await.ok().flatten();
-        let messages =
+        let mut messages =
             messages.context("nsqd hands out no more; is another client reading them?")?;
-        self.unseen = self.unseen.saturating_sub(messages.len());
+        messages.truncate(self.unseen);
+        self.unseen -= messages.len();
         let explain = |message: Message| match self
             .notes
             .get_mut(&Fingerprint::of(&message.body))

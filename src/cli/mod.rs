@@ -100,8 +100,8 @@ fn run(Arguments { config, command }: Arguments) -> Result<()> {
             Command::Skip { key } => skip::run(&config, key).await,
         }
     });
-    // A name lookup that hangs must not hold up the exit.
-    runtime.shutdown_background();
+    // Long enough to drop the tasks, which kills their children. A name lookup may hang for longer.
+    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
     outcome
 }
 

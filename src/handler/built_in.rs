@@ -36,7 +36,9 @@ pub async fn built_in(
         HandlerKind::Discard => AnyHandler::new(async |_| Ok(()), None),
         // No timeout: a line that is blocked in a pipe cannot be taken back.
         HandlerKind::Stdout => AnyHandler::new(Stdout::start(services.fatal.clone())?, None),
-        HandlerKind::Exec => AnyHandler::new(Exec::start(&settings.run, services)?, timeout),
+        HandlerKind::Exec => {
+            AnyHandler::new(Exec::start(&settings.run, settings.timeout, services)?, timeout)
+        }
         HandlerKind::Http => {
             let url = settings.url.clone().expect("validation requires it");
             AnyHandler::new(

@@ -87,5 +87,8 @@ async fn guard(
 }
 
 pub fn timed_out(limit: Duration) -> Failure {
-    Failure::retry(format_args!("no answer within {}", humantime::format_duration(limit)))
+    Failure::new(
+        super::FailureKind::TimedOut,
+        format_args!("no answer within {}", humantime::format_duration(limit)),
+    )
 }

@@ -1,6 +1,7 @@
 //! One long-lived child that reads deliveries as JSON lines and answers each, in any order.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -21,7 +22,8 @@ use crate::backoff::Backoff;
 use crate::key::Shard;
 use crate::telemetry::Post;
 
-/// A child counts as ready once it has lived this long, so one that dies at once never is.
+/// A child counts as ready once it has lived this long, and twice as long as an unstable
+/// predecessor. So one that keeps dying is given no shards.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
 const STABLE_LIFE: Duration = Duration::from_secs(10);
 /// How long a child has to exit once its stdin is closed.
@@ -29,9 +31,10 @@ const EXIT_GRACE: Duration = Duration::from_secs(2);
 const MAX_LINE: u64 = 64 << 10;
 const MAX_BATCH: usize = 256;
 
-/// The running child and when it started, or why there is none.
+/// The running child and when it counts as ready, or why there is none.
 type Link = Result<(mpsc::Sender<(Delivery, Reply)>, Instant), String>;
-type Unanswered = Mutex<HashMap<(Shard, String), Reply>>;
+/// What the child has been given, with when, and the call that waits for its answer.
+type Unanswered = Mutex<HashMap<(Shard, String), (Instant, Reply)>>;
 
 pub struct Exec {
     link: Arc<Mutex<Link>>,
@@ -55,12 +58,17 @@ enum Outcome {
 }
 
 impl Exec {
-    pub fn start(command: &[String], services: &Services) -> anyhow::Result<Self> {
+    pub fn start(
+        command: &[String],
+        timeout: Duration,
+        services: &Services,
+    ) -> anyhow::Result<Self> {
         let first = Family::spawn(command)
             .with_context(|| format!("handler.run: cannot start {:?}", command[0]))?;
         let link = Arc::new(Mutex::new(Err("the child is starting".to_owned())));
         let supervisor = Supervisor {
             command: command.to_vec(),
+            patience: 2 * timeout,
             link: Arc::clone(&link),
             stop: services.stop.clone(),
             post: services.board.post("exec handler"),
@@ -82,16 +90,21 @@ impl Handler for Exec {
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        let (calls, started) = self.link.lock().clone().map_err(Failure::unavailable)?;
-        match tokio::time::timeout_at(started + SETTLING_TIME, calls.closed()).await {
-            Ok(()) => Err(Failure::unavailable("the child ended")),
-            Err(_) => Ok(()),
-        }
+        let (calls, ready_at) = self.link.lock().clone().map_err(Failure::unavailable)?;
+        let _ =
+            tokio::time::timeout_at(ready_at.min(Instant::now() + SETTLING_TIME), calls.closed())
+                .await;
+        let is_ready = ready_at <= Instant::now() && !calls.is_closed();
+        is_ready
+            .then_some(())
+            .ok_or_else(|| Failure::unavailable("the child has not yet stayed up"))
     }
 }
 
 struct Supervisor {
     command: Vec<String>,
+    /// A child that leaves a delivery unanswered for this long is restarted.
+    patience: Duration,
     link: Arc<Mutex<Link>>,
     stop: CancellationToken,
     post: Post,
@@ -100,16 +113,18 @@ struct Supervisor {
 impl Supervisor {
     async fn run(self, first: Family) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
-        let mut spawned = Ok(first);
+        let (mut spawned, mut probation) = (Ok(first), SETTLING_TIME);
         loop {
             let started = Instant::now();
             let why = match spawned {
-                Ok(family) => self.attend(family).await,
+                Ok(family) => self.attend(family, probation).await,
                 Err(error) => format!("cannot start {:?}: {error}", self.command[0]),
             };
             *self.link.lock() = Err(why.clone());
+            probation = SETTLING_TIME.max(2 * started.elapsed());
             if started.elapsed() > STABLE_LIFE {
                 backoff.reset();
+                probation = SETTLING_TIME;
             }
             if self.stop.run_until_cancelled(backoff.pause()).await.is_none() {
                 return;
@@ -120,7 +135,7 @@ impl Supervisor {
     }
 
     /// Serves one child until it ends or the member stops. Returns how it ended.
-    async fn attend(&self, mut family: Family) -> String {
+    async fn attend(&self, mut family: Family, probation: Duration) -> String {
         let child = &mut family.child;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.expect("all three are piped");
@@ -128,13 +143,14 @@ impl Supervisor {
             tracing::info!("exec handler: {:?}", String::from_utf8_lossy(line));
         }));
         let (calls, queue) = mpsc::channel(MAX_BATCH);
-        *self.link.lock() = Ok((calls, Instant::now()));
+        *self.link.lock() = Ok((calls, Instant::now() + probation));
         let unanswered = Unanswered::default();
         let mut answers = std::pin::pin!(each_line(stdout, |line| self.on_line(line, &unanswered)));
         let read_to_the_end = tokio::select! {
             () = &mut answers => true,
             _ = feed(stdin, queue, &unanswered) => false,
             _ = child.wait() => false,
+            () = self.overdue(&unanswered) => false,
             () = self.stop.cancelled() => false,
         };
         // Its stdin is closed now. Its last answers still count.
@@ -152,8 +168,15 @@ impl Supervisor {
         }
         match status {
             Ok(Some(status)) => format!("the child ended ({status})"),
-            Ok(None) | Err(_) => "the child closed its stdin or stdout, and was killed".to_owned(),
+            Ok(None) | Err(_) => "the child stopped answering, and was killed".to_owned(),
         }
+    }
+
+    async fn overdue(&self, unanswered: &Unanswered) {
+        while unanswered.lock().values().all(|(given, _)| given.elapsed() < self.patience) {
+            sleep(self.patience / 8).await;
+        }
+        tracing::warn!("exec handler: a delivery has had no answer for twice handler.timeout");
     }
 
     fn on_line(&self, line: &[u8], unanswered: &Unanswered) {
@@ -168,7 +191,7 @@ impl Supervisor {
             Ok(answer) => answer,
             Err(error) => return complain(&error),
         };
-        let Some(reply) = unanswered.lock().remove(&(shard, id)) else {
+        let Some((_, reply)) = unanswered.lock().remove(&(shard, id)) else {
             return complain(&"no delivery with that shard and id is waiting");
         };
         let reason = error.as_deref().unwrap_or("no reason given");
@@ -190,15 +213,15 @@ async fn feed(
     let (mut calls, mut text) = (Vec::new(), Vec::new());
     while queue.recv_many(&mut calls, MAX_BATCH).await > 0 {
         text.clear();
-        {
-            let mut unanswered = unanswered.lock();
-            // Calls that were given up are swept out before the table would grow.
-            if unanswered.len() + calls.len() > unanswered.capacity() {
-                unanswered.retain(|_, reply| !reply.is_closed());
-            }
-            for (delivery, reply) in calls.drain(..).filter(|(it, reply)| it.is_wanted(reply)) {
-                delivery.write_line(&mut text);
-                unanswered.insert((delivery.shard, delivery.id()), reply);
+        for (delivery, reply) in calls.drain(..).filter(|(it, reply)| it.is_wanted(reply)) {
+            match unanswered.lock().entry((delivery.shard, delivery.id())) {
+                // The child is still on an earlier attempt. A second copy could outlast the answer
+                // to the first, and so run beside the key's next message.
+                Entry::Occupied(mut earlier) => earlier.get_mut().1 = reply,
+                Entry::Vacant(entry) => {
+                    delivery.write_line(&mut text);
+                    entry.insert((Instant::now(), reply));
+                }
             }
         }
         stdin.write_all(&text).await?;

@@ -15,7 +15,11 @@ const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL_UNREADY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
-pub struct Health(Arc<Mutex<Calls>>);
+pub struct Health {
+    calls: Arc<Mutex<Calls>>,
+    /// The key of the latest call, if that went unanswered.
+    suspect: Arc<Mutex<Option<Arc<str>>>>,
+}
 
 /// What calls have shown since the last probe.
 #[derive(Default)]
@@ -27,11 +31,19 @@ struct Calls {
 impl Health {
     /// The handler answered for a message, whether it succeeded or not.
     pub fn answered(&self) {
-        self.0.lock().answered = true;
+        self.calls.lock().answered = true;
+        *self.suspect.lock() = None;
+    }
+
+    /// A call found it unavailable, or timed out. That may be the key's fault, until a second agrees.
+    pub fn unanswered(&self, key: &Arc<str>, reason: &str) {
+        if self.suspect.lock().replace(Arc::clone(key)).is_some_and(|other| other != *key) {
+            self.unavailable(reason);
+        }
     }
 
     pub fn unavailable(&self, reason: &str) {
-        self.0.lock().unavailable = Some(reason.to_owned());
+        self.calls.lock().unavailable = Some(reason.to_owned());
     }
 
     pub async fn monitor(
@@ -44,7 +56,7 @@ impl Health {
         let mut judge = Judge::new(patience);
         loop {
             let probe = handler.notify(Event::Ready).await.map_err(|failure| failure.reason);
-            judge.observe(probe, std::mem::take(&mut self.0.lock()), Instant::now());
+            judge.observe(probe, std::mem::take(&mut self.calls.lock()), Instant::now());
             match &judge.outage {
                 Some((_, reason)) => post.warn(format_args!("not available: {reason:?}")),
                 None => post.clear(),

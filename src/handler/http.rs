@@ -85,11 +85,10 @@ async fn read_some(mut response: Response) -> Vec<u8> {
     answer
 }
 
-/// A wait of zero is left to the backoff, or an overloaded server would be called in a loop.
 fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
     let until_date = || httpdate::parse_http_date(text).ok()?.duration_since(now).ok();
-    text.parse().map(Duration::from_secs).ok().or_else(until_date).filter(|wait| !wait.is_zero())
+    text.parse().map(Duration::from_secs).ok().or_else(until_date)
 }
 
 #[cfg(test)]
@@ -98,12 +97,7 @@ mod tests {
 
     #[test]
     fn retry_after_is_seconds_or_a_date() {
-        let cases = [
-            ("7", Some(7)),
-            ("Thu, 01 Jan 1970 00:01:00 GMT", Some(60)),
-            ("0", None),
-            ("soon", None),
-        ];
+        let cases = [("7", Some(7)), ("Thu, 01 Jan 1970 00:01:00 GMT", Some(60)), ("soon", None)];
         for (text, seconds) in cases {
             let headers = HeaderMap::from_iter([(RETRY_AFTER, text.parse().unwrap())]);
             assert_eq!(

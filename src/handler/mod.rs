@@ -46,8 +46,8 @@ pub trait Handler: Send + Sync + 'static {
         async {}
     }
 
-    /// Called instead of [`Self::released`] when the lease is lost. Another member may own the
-    /// shard already, so drop its state and write nothing.
+    /// Called instead of [`Self::released`] when the lease is lost, or `granted` never succeeded.
+    /// Another member may own the shard already, so drop its state and write nothing.
     fn lost(&self, shard: u32, epoch: u64) -> impl Future<Output = ()> + Send {
         let _ = (shard, epoch);
         async {}
@@ -75,6 +75,8 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     Retry,
+    /// A retry, but no sign of life.
+    TimedOut,
     Reject,
     Unavailable,
 }
@@ -99,10 +101,11 @@ impl Failure {
         Self::new(FailureKind::Unavailable, reason)
     }
 
-    /// Waits this long, at most an hour, before the next try, in place of the backoff.
+    /// Waits this long, at most an hour, before the next try, in place of the backoff. Zero
+    /// leaves the backoff, so that a failure is never retried in a tight loop.
     #[must_use]
     pub fn after(self, delay: Duration) -> Self {
-        Self { delay: Some(delay.min(MAX_DELAY)), ..self }
+        Self { delay: (!delay.is_zero()).then(|| delay.min(MAX_DELAY)), ..self }
     }
 
     fn new(kind: FailureKind, reason: impl Display) -> Self {

@@ -141,10 +141,10 @@ impl Dispatcher {
         let was_out = self.outage.take();
         let pause = match kind {
             FailureKind::Reject => return letter(job, Reason::Rejected(reason)),
-            FailureKind::Retry if job.attempts == self.max_attempts => {
+            FailureKind::Retry | FailureKind::TimedOut if job.attempts == self.max_attempts => {
                 return letter(job, Reason::MaxAttempts(reason));
             }
-            FailureKind::Retry => {
+            FailureKind::Retry | FailureKind::TimedOut => {
                 job.attempts = job.attempts.saturating_add(1);
                 trouble.retries.next_pause()
             }
@@ -165,17 +165,18 @@ impl Dispatcher {
         self.lanes.get(key).is_some_and(|lane| lane.is_stuck(at_least, now))
     }
 
-    /// Takes out a key's job, if it is waiting here rather than running.
+    /// Takes out a key's job, if it is waiting here rather than running, and ends any pause.
     pub fn withdraw(&mut self, key: &str) -> Option<Job> {
+        self.paused_until = None;
         let delayed = self.delayed.extract_if(.., |_, job| &*job.key == key).next();
         delayed
             .map(|(_, job)| job)
             .or_else(|| self.ready.remove(self.ready.iter().position(|job| &*job.key == key)?))
     }
 
-    /// Whether the handler has been unavailable to the last two calls or more.
-    pub fn is_paused(&self) -> bool {
-        self.paused_until.is_some()
+    /// Whether the shard waits for an unavailable handler, with no call or dead letter under way.
+    pub fn is_stalled(&self) -> bool {
+        self.paused_until.is_some() && self.lanes.len() == self.ready.len() + self.delayed.len()
     }
 
     /// The key that has waited longest, among those that have failed or waited for `at_least`.

@@ -101,7 +101,7 @@ pub async fn run(
     tokio::select! {
         biased;
         () = fence.lapsed() => farewell(Event::Lost(shard, epoch)).await,
-        () = farewell(Event::Released(shard, epoch)) => {}
+        () = farewell(if accepted { Event::Released(shard, epoch) } else { Event::Lost(shard, epoch) }) => {}
     }
     mark
 }
@@ -162,7 +162,7 @@ impl Worker<'_> {
         let mut skips = self.crew.skips.listen(self.shard);
         let (mut slot, mut draining) = (None, false);
         // With the handler unavailable a drain cannot progress, and another member may do better.
-        while !(draining && self.dispatcher.is_paused()) {
+        while !(draining && self.dispatcher.is_stalled()) {
             tokio::select! {
                 biased;
                 () = &mut lapsed => return,
@@ -259,13 +259,15 @@ impl Worker<'_> {
             return self.dispatcher.succeeded(job.key, now);
         };
         let outcome = match failure.kind {
-            FailureKind::Retry => "retry",
+            FailureKind::Retry | FailureKind::TimedOut => "retry",
             FailureKind::Reject => "reject",
             FailureKind::Unavailable => "unavailable",
         };
         self.context.nsq.telemetry.metrics.handler_failures.with_label_values(&[outcome]).inc();
         match failure.kind {
-            FailureKind::Unavailable => self.crew.health.unavailable(&failure.reason),
+            FailureKind::Unavailable | FailureKind::TimedOut => {
+                self.crew.health.unanswered(&job.key, &failure.reason)
+            }
             FailureKind::Retry | FailureKind::Reject => self.crew.health.answered(),
         }
         self.dead_letters.send(self.dispatcher.failed(job, failure, now).into_iter().collect());

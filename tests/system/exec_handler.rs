@@ -63,6 +63,19 @@ fn a_standalone_member_skips_a_key_that_its_child_never_answers() {
 }
 
 #[test]
+fn a_delivery_that_timed_out_is_written_again_only_to_a_new_child() {
+    let solo = with_child("cat >given-$$", "timeout: 300ms, backoff: 1ms");
+    let member = solo.run(Stdio::null());
+    solo.output(&["load", "--count", "1"]);
+    wait_until("two restarts", || member.log().matches("starting it again").count() >= 2);
+    let files = fs::read_dir(solo.scratch.path("")).unwrap().map(|file| file.unwrap().path());
+    let given = files.filter(|path| path.to_str().unwrap().contains("/given-"));
+    let lines: Vec<_> =
+        given.map(|path| fs::read_to_string(path).unwrap().lines().count()).collect();
+    assert!(lines.iter().all(|&count| count <= 1) && lines.iter().sum::<usize>() >= 2, "{lines:?}");
+}
+
+#[test]
 fn no_child_is_left_behind() {
     let solo =
         with_child("trap '' TERM; sleep 20 & echo $$ $! >pids.new; mv pids.new pids; wait", "");

@@ -27,7 +27,7 @@ fn work_through(solo: &Standalone) {
 #[test]
 #[ignore = "needs Python"]
 fn pynsq_finds_the_member_and_drops_nothing_after_five_attempts() {
-    let (solo, _member, _) = start("");
+    let (solo, _member, _) = start("backoff: 1ms");
     let _pynsq = consumer(&solo, python("tests/python/pynsq_consumer.py").arg(&solo.admin));
     solo.output(&["load", "--count", "200", "--keys", "10"]);
     wait_until("the messages", || metric(&solo.admin, "handled_messages_total") == 200.0);

@@ -59,7 +59,11 @@ impl Hub {
         Ok(())
     }
 
-    pub fn has_consumer(&self) -> bool {
+    pub fn has_taker(&self) -> bool {
+        self.consumers.values().any(|consumer| !consumer.closing && consumer.rdy > 0)
+    }
+
+    fn has_consumer(&self) -> bool {
         self.consumers.values().any(|consumer| !consumer.closing)
     }
 

@@ -67,7 +67,9 @@ impl Handler for Nsq {
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        let has_consumer = self.server.hub.lock().has_consumer();
-        has_consumer.then_some(()).ok_or_else(|| Failure::unavailable("no consumer is subscribed"))
+        let has_taker = self.server.hub.lock().has_taker();
+        has_taker
+            .then_some(())
+            .ok_or_else(|| Failure::unavailable("no consumer is subscribed with RDY above 0"))
     }
 }
