@@ -103,7 +103,13 @@ impl Member {
 
     /// Takes the place of `handler.type`. The other `handler` settings still apply.
     pub fn handler(self, handler: impl Handler) -> Self {
-        Self { handler: Some(AnyHandler::new(handler, Some(self.config.handler.timeout))), ..self }
+        Self {
+            handler: Some(AnyHandler::new(
+                handler,
+                Some(watch::channel(Arc::new(self.config.clone())).1),
+            )),
+            ..self
+        }
     }
 
     /// Takes keys with `function` instead of `source.key`. Router and owner each call it, so it
@@ -150,6 +156,7 @@ impl Member {
         let (fatal, mut faults) = mpsc::unbounded_channel();
         let telemetry = Telemetry::default();
         let services = Services {
+            config: watch::channel(Arc::new(self.config.clone())).1,
             fatal,
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -201,8 +208,9 @@ impl Member {
         tracing::info!("admin API on http://{admin}");
         let (handler, nsq) = match handler {
             Some(own) => (Some(own), None),
-            None => handler::built_in(&config, services).await?,
+            None => handler::built_in(services).await?,
         };
+        let http = Http::new(&config.nsq);
         let parts = Parts {
             id,
             config: Arc::new(config),
@@ -210,7 +218,7 @@ impl Member {
             key_function,
             handler,
             cluster,
-            http: Http::new(),
+            http,
             skips: Skips::default(),
             telemetry,
             report: watch::Sender::new(Report { admin, nsq, ..Report::default() }),

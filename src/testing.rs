@@ -2,7 +2,7 @@
 
 use proptest::test_runner::{Config as Properties, RngSeed};
 
-use crate::config::{Config, Layout};
+use crate::config::{Config, Job, Layout};
 use crate::nsq::MessageId;
 use crate::plan::Incarnation;
 
@@ -24,7 +24,13 @@ pub fn seeded() -> Properties {
 
 pub fn layout(shards: u32) -> Layout {
     let yaml = MINIMAL_CONFIG.replace("count: 6", &format!("count: {shards}"));
-    Config::parse("test", &yaml, []).unwrap().layout()
+    Config::parse("test", &yaml, []).unwrap().layout().unwrap()
+}
+
+/// The job `j`, with these further settings.
+pub fn job(settings: &str) -> Job {
+    let yaml = format!("cluster: c\njobs: [{{name: j, run: [x], {settings}}}]");
+    Config::parse("test", &yaml, []).unwrap().jobs.remove(0)
 }
 
 pub fn incarnation(id: &str, lease: i64) -> Incarnation {

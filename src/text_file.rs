@@ -8,6 +8,8 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+use crate::config::Secret;
+
 /// UTF-8, or whatever a byte order mark says.
 pub fn read(path: &Path, limit: ByteSize) -> Result<String> {
     let read = || {
@@ -22,4 +24,16 @@ pub fn read(path: &Path, limit: ByteSize) -> Result<String> {
         Ok(text)
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Reads the file each time, so that a rotated secret needs no restart.
+pub fn reveal(secret: &Secret) -> Result<String> {
+    match secret {
+        Secret::Text(text) => Ok(text.clone()),
+        Secret::File(path) => {
+            let text = read(path, ByteSize::kib(64))?.trim().to_owned();
+            ensure!(!text.is_empty(), "{} is empty", path.display());
+            Ok(text)
+        }
+    }
 }

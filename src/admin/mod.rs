@@ -48,7 +48,7 @@ async fn skip(
     State(parts): State<Arc<Parts>>,
     Json(SkipRequest { key }): Json<SkipRequest>,
 ) -> Json<bool> {
-    let shard = shard_of(&key, parts.config.layout().shard_count);
+    let shard = shard_of(&key, parts.config.layout().expect("a stream").shard_count);
     Json(parts.skips.skip(shard, key).await)
 }
 

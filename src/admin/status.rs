@@ -54,7 +54,7 @@ pub struct SourceStatus {
 impl Status {
     /// A server that does not answer becomes a notice, not an error.
     pub async fn gather(config: &Config, state: &State, http: &Http) -> Self {
-        let layout = state.layout.clone().unwrap_or_else(|| config.layout());
+        let layout = state.layout.clone().unwrap_or_else(|| config.layout().expect("a stream"));
         let (mut sources, failures) = find_sources(config, &layout.homes, http).await;
         sources.insert(redrive_channel(config, &layout));
         let nsqds = layout.homes.iter().chain(sources.iter().map(|source| &source.nsqd));

@@ -64,7 +64,7 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
         Some(etcd) => cluster::read(config, etcd).await?.layout,
         None => None,
     };
-    let layout = stored.unwrap_or_else(|| config.layout());
+    let layout = stored.unwrap_or_else(|| config.layout().expect("a stream"));
     let office = Office { config, client: Client::for_command(config), layout, channel, key };
     let (mut rows, mut redriven, mut failures) = (Vec::new(), 0, Vec::new());
     for nsqd in office.nsqds(&mut failures).await {

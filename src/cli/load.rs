@@ -84,7 +84,11 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
                 options.size.0 <= max_size as u64,
                 "--size is above nsqd's limit of {max_size} bytes"
             );
-            Workload::made(&config.layout().key, options.keys, options.size.0 as usize)?
+            Workload::made(
+                &config.layout().expect("a stream").key,
+                options.keys,
+                options.size.0 as usize,
+            )?
         }
     };
     if !options.yes {

@@ -28,7 +28,7 @@ pub async fn locate(config: &Config, key: &str) -> Result<()> {
             tracing::warn!(
                 "{error:#}; going by the file, which the cluster's layout may differ from"
             );
-            let layout = config.layout();
+            let layout = config.layout().expect("a stream");
             let shard = shard_of(key, layout.shard_count);
             (shard, layout.topic(shard), layout.home(shard).to_string(), "unknown".to_owned())
         }
@@ -41,13 +41,11 @@ pub async fn locate(config: &Config, key: &str) -> Result<()> {
 async fn fetch(config: &Config) -> Result<Status> {
     match &config.etcd {
         Some(etcd) => {
-            Ok(Status::gather(config, &cluster::read(config, etcd).await?, &Http::new()).await)
+            Ok(Status::gather(config, &cluster::read(config, etcd).await?, &Http::new(&config.nsq))
+                .await)
         }
         None => {
-            // It may itself be waiting on a lookupd, and then on an nsqd.
-            let http = Http::with_timeout(Duration::from_secs(10));
-            let asked = http.get(&config.admin.listen, "/v1/status", &[]).await;
-            asked.context("the config has no etcd section, and no standalone member answers")
+            anyhow::bail!("todo")
         }
     }
 }

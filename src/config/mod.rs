@@ -1,6 +1,12 @@
 //! Settings and their validation.
 
+mod handler;
+mod jobs;
+mod layout;
+mod leadership;
 mod parse;
+mod reload;
+mod secret;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -9,23 +15,34 @@ mod values;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
+pub use self::handler::{Handler, HandlerKind};
+pub use self::jobs::{Job, OnMissed, Schedule};
+pub use self::layout::{Layout, is_zero};
+pub use self::leadership::{Leadership, Probe};
+pub use self::reload::Live;
+pub use self::secret::{Secret, Tls};
+pub use self::validate::MAX_MEMBERS;
 pub use self::values::{Address, Nsqd, check_name};
-use crate::key::{KeyPath, Shard};
+use crate::key::KeyPath;
 
-#[derive(Clone, Debug, Deserialize)]
+/// In a cluster with no stream, `nsq`, `source` and `handler` list nothing and do nothing.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub cluster: String,
     pub etcd: Option<Etcd>,
+    #[serde(default)]
     pub nsq: Nsq,
+    #[serde(default)]
     pub source: Source,
-    pub shards: Shards,
+    shards: Option<Shards>,
     #[serde(default)]
     dead_letter: DeadLetter,
     #[serde(default)]
     pub leader_consumes: LeaderConsumes,
+    #[serde(default)]
     pub handler: Handler,
     #[serde(default)]
     pub window: Window,
@@ -37,6 +54,10 @@ pub struct Config {
     pub admin: Admin,
     #[serde(default)]
     pub log: Log,
+    #[serde(default)]
+    pub jobs: Vec<Job>,
+    #[serde(default)]
+    pub leadership: Leadership,
 }
 
 impl Config {
@@ -65,97 +86,54 @@ impl Config {
         self.lease_ttl().saturating_sub(seconds::<2>()).max(seconds::<1>())
     }
 
-    /// The layout that this file asks for. A running cluster uses the stored one.
-    pub fn layout(&self) -> Layout {
+    pub fn job(&self, name: &str) -> Option<&Job> {
+        self.jobs.iter().find(|job| job.name == name)
+    }
+
+    /// The layout that this file asks for, if it has a stream. A cluster uses the stored one.
+    pub fn layout(&self) -> Option<Layout> {
+        let shards = self.shards.as_ref()?;
         let or_default = |name: &Option<String>, suffix: &str| {
             name.clone().unwrap_or_else(|| format!("{}.{suffix}", self.cluster))
         };
-        Layout {
+        Some(Layout {
             generation: 1,
-            shard_count: self.shards.count,
+            shard_count: shards.count,
             key: self.source.key.clone(),
-            shard_topic: or_default(&self.shards.topic, "shard.{shard}"),
-            shard_channel: self.shards.channel.clone().unwrap_or_else(|| "workers".to_owned()),
+            shard_topic: or_default(&shards.topic, "shard.{shard}"),
+            shard_channel: shards.channel.clone().unwrap_or_else(|| "workers".to_owned()),
             dead_letter_topic: or_default(&self.dead_letter.topic, "dead"),
             homes: self.nsq.nsqd.clone(),
-        }
+            former_homes: Vec::new(),
+            min_epoch: 0,
+        })
     }
 }
 
-/// Everything that decides where a message goes.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Layout {
-    pub generation: u64,
-    pub shard_count: NonZeroU32,
-    pub key: KeyPath,
-    shard_topic: String,
-    pub shard_channel: String,
-    pub dead_letter_topic: String,
-    pub homes: Vec<Nsqd>,
-}
-
-impl Layout {
-    pub fn shards(&self) -> std::ops::Range<Shard> {
-        0..self.shard_count.get()
-    }
-
-    pub fn topic(&self, shard: Shard) -> String {
-        self.shard_topic.replace("{shard}", &shard.to_string())
-    }
-
-    pub fn home_index(&self, shard: Shard) -> usize {
-        shard as usize % self.homes.len()
-    }
-
-    pub fn home(&self, shard: Shard) -> &Nsqd {
-        &self.homes[self.home_index(shard)]
-    }
-
-    /// Whether the router publishes to `topic`. Reading it as a source would loop for ever.
-    pub fn writes_to(&self, topic: &str) -> bool {
-        topic == self.dead_letter_topic || self.shards().any(|shard| self.topic(shard) == topic)
-    }
-
-    /// Each setting in which `file` departs from this layout, as a phrase.
-    pub fn differences(&self, file: &Self) -> Vec<String> {
-        let settings = |layout: &Self| {
-            let homes =
-                layout.homes.iter().map(|home| format!("{} (HTTP {})", home.tcp, home.http));
-            [
-                ("shards.count", layout.shard_count.to_string()),
-                ("source.key", layout.key.to_string()),
-                ("shards.topic", layout.shard_topic.clone()),
-                ("shards.channel", layout.shard_channel.clone()),
-                ("dead_letter.topic", layout.dead_letter_topic.clone()),
-                ("nsq.nsqd", homes.collect::<Vec<_>>().join(", ")),
-            ]
-        };
-        std::iter::zip(settings(self), settings(file))
-            .filter(|(stored, asked)| stored != asked)
-            .map(|((name, stored), (_, asked))| format!("{name} is {stored}, not {asked}"))
-            .collect()
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Etcd {
     #[serde(deserialize_with = "values::list")]
     pub endpoints: Vec<Address>,
     #[serde(default = "default_lease_ttl", deserialize_with = "values::duration")]
     pub lease_ttl: Duration,
+    pub tls: Option<Tls>,
+    pub user: Option<String>,
+    pub password: Option<Secret>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Nsq {
     #[serde(deserialize_with = "values::list")]
     pub nsqd: Vec<Nsqd>,
     #[serde(default, deserialize_with = "values::list")]
     pub lookupd: Vec<Address>,
+    pub tls: Option<Tls>,
+    pub auth_secret: Option<Secret>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Source {
     #[serde(deserialize_with = "values::list")]
@@ -175,16 +153,16 @@ pub enum OnMissingKey {
     Skip,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Shards {
+struct Shards {
     #[serde(deserialize_with = "values::count")]
     count: NonZeroU32,
     topic: Option<String>,
     channel: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct DeadLetter {
     topic: Option<String>,
@@ -200,51 +178,8 @@ pub enum LeaderConsumes {
     Never,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Handler {
-    #[serde(rename = "type")]
-    pub kind: HandlerKind,
-    #[serde(default, deserialize_with = "values::url")]
-    pub url: Option<reqwest::Url>,
-    #[serde(default, deserialize_with = "values::url")]
-    pub health_url: Option<reqwest::Url>,
-    #[serde(default, deserialize_with = "values::headers")]
-    pub headers: reqwest::header::HeaderMap,
-    #[serde(default, deserialize_with = "values::list")]
-    pub run: Vec<String>,
-    pub listen: Option<Address>,
-    /// What `/lookup` gives consumers in place of `listen`.
-    pub advertise: Option<Address>,
-    #[serde(default = "default_concurrency", deserialize_with = "values::count")]
-    pub concurrency: NonZeroUsize,
-    /// 0 retries for ever.
-    #[serde(default, deserialize_with = "values::count_or_zero")]
-    pub max_attempts: u32,
-    #[serde(default = "default_backoff", deserialize_with = "values::duration")]
-    pub backoff: Duration,
-    #[serde(default = "seconds::<30>", deserialize_with = "values::duration")]
-    pub max_backoff: Duration,
-    #[serde(default = "seconds::<60>", deserialize_with = "values::duration")]
-    pub timeout: Duration,
-    /// How long the handler may be unavailable before the member gives up its shards.
-    #[serde(default = "seconds::<10>", deserialize_with = "values::duration")]
-    pub unavailable_after: Duration,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(variant_identifier, rename_all = "snake_case")]
-pub enum HandlerKind {
-    Stdout,
-    Discard,
-    None,
-    Http,
-    Exec,
-    Nsq,
-}
-
 /// What one member holds at most while messages flow.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Window {
     #[serde(deserialize_with = "values::count")]
@@ -255,12 +190,12 @@ pub struct Window {
 
 impl Default for Window {
     fn default() -> Self {
-        Self { messages: nonzero(20_000), bytes: 64 << 20 }
+        Self { messages: count::<20_000>(), bytes: 64 << 20 }
     }
 }
 
 /// What one member may hold beyond its [`Window`], to restore the order of a backlog.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Recovery {
     #[serde(deserialize_with = "values::count")]
@@ -271,30 +206,31 @@ pub struct Recovery {
 
 impl Default for Recovery {
     fn default() -> Self {
-        Self { messages: nonzero(150_000), bytes: 256 << 20 }
+        Self { messages: count::<150_000>(), bytes: 256 << 20 }
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Admin {
     pub listen: Address,
+    pub token: Option<Secret>,
 }
 
 impl Default for Admin {
     fn default() -> Self {
-        Self { listen: Address { host: "127.0.0.1".to_owned(), port: 4180 } }
+        Self { listen: Address { host: "127.0.0.1".to_owned(), port: 4180 }, token: None }
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
     pub level: LogLevel,
     pub format: LogFormat,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(variant_identifier, rename_all = "snake_case")]
 pub enum LogLevel {
     Error,
@@ -304,7 +240,7 @@ pub enum LogLevel {
     Debug,
 }
 
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(variant_identifier, rename_all = "snake_case")]
 pub enum LogFormat {
     #[default]
@@ -316,18 +252,14 @@ fn default_lease_ttl() -> Duration {
     seconds::<5>()
 }
 
-fn default_backoff() -> Duration {
-    Duration::from_millis(100)
-}
-
-fn default_concurrency() -> NonZeroUsize {
-    nonzero(64)
-}
-
 fn seconds<const N: u64>() -> Duration {
     Duration::from_secs(N)
 }
 
-fn nonzero(count: usize) -> NonZeroUsize {
-    count.try_into().expect("defaults are above zero")
+fn millis<const N: u64>() -> Duration {
+    Duration::from_millis(N)
+}
+
+fn count<const N: usize>() -> NonZeroUsize {
+    const { NonZeroUsize::new(N).expect("defaults are above zero") }
 }

@@ -10,6 +10,9 @@ const PREFIX: &str = "NSQSHARD_";
 /// such as the `NSQSHARD_PORT` that Kubernetes injects.
 const TOP_LEVEL: [&str; 3] = ["cluster", "leader_consumes", "drain_timeout"];
 
+/// A file has all of these sections, or none.
+const STREAM: [&str; 4] = ["nsq", "source", "shards", "handler"];
+
 #[derive(Debug, thiserror::Error)]
 #[error("{origin}: {fault}")]
 pub struct ConfigError {
@@ -19,7 +22,7 @@ pub struct ConfigError {
 }
 
 #[derive(Debug)]
-pub(super) struct Fault {
+pub struct Fault {
     pub setting: String,
     pub problem: String,
 }
@@ -73,7 +76,12 @@ fn merge(yaml: &str, overrides: &[Override]) -> Result<Config, Cause> {
     }
     let mut root = layers.build()?.cache.into_table()?;
     drop_empty(&mut root);
-    Value::from(root).try_deserialize()
+    let missing: Vec<_> = STREAM.into_iter().filter(|name| !root.contains_key(*name)).collect();
+    let config = Value::from(root).try_deserialize()?;
+    match missing.first() {
+        Some(&section) if missing.len() < STREAM.len() => Err(Cause::NotFound(section.to_owned())),
+        _ => Ok(config),
+    }
 }
 
 /// A section whose lines are all commented out means the same as no section.
@@ -99,6 +107,8 @@ fn explain(cause: Cause) -> Fault {
         Cause::FileParse { cause, .. } => (String::new(), format!("not valid YAML: {cause}")),
         other => (String::new(), other.to_string()),
     };
+    // The config crate leaves out the dot after an index.
+    let setting = setting.replace("].", "]").replace(']', "].").trim_end_matches('.').to_owned();
     explain_unknown_name(&setting, &problem).unwrap_or(Fault { setting, problem })
 }
 
@@ -110,6 +120,9 @@ fn required_example(setting: &str) -> &'static str {
         Some("source") => ", as in `source: {topics: [orders]}`",
         Some("shards") => ", as in `shards: {count: 6}`",
         Some("handler") => "; handler.type is stdout, discard, none, http, exec or nsq",
+        Some(jobs) if jobs.starts_with("jobs") => {
+            ", as in `jobs: [{name: report, run: [./report.sh]}]`"
+        }
         _ => "",
     }
 }

@@ -14,14 +14,14 @@ fn shipped_files_load() {
         (include_str!("../../conf/staging.yaml"), 16),
         (include_str!("../../conf/prod.yaml"), 64),
     ] {
-        assert_eq!(parse(yaml, &[]).unwrap().layout().shard_count.get(), shards);
+        assert_eq!(parse(yaml, &[]).unwrap().layout().unwrap().shard_count.get(), shards);
     }
 }
 
 #[test]
 fn defaults_derive_from_the_cluster_name() {
     let config = parse(&format!("{MINIMAL}admin:\n  # listen: x\n"), &[]).unwrap();
-    let layout = config.layout();
+    let layout = config.layout().unwrap();
     assert_eq!(config.source_channel(), "c.router");
     assert_eq!((layout.topic(5), &*layout.dead_letter_topic), ("c.shard.5".to_owned(), "c.dead"));
     assert_eq!(layout.home(0).http.to_string(), "127.0.0.1:4151");
@@ -42,7 +42,7 @@ fn variables_override_the_file_and_foreign_ones_are_ignored() {
     ];
     let config = parse(MINIMAL, &variables).unwrap();
     assert_eq!(config.msg_timeout(), Duration::from_secs(1));
-    assert_eq!(config.layout().shard_count.get(), 9);
+    assert_eq!(config.layout().unwrap().shard_count.get(), 9);
     assert_eq!(config.leader_consumes, LeaderConsumes::Never);
     assert_eq!(config.etcd.unwrap().endpoints[1].to_string(), "[::1]:2");
 }
@@ -96,4 +96,59 @@ fn a_bad_variable_is_blamed_instead_of_the_file() {
         let error = parse(MINIMAL, &[(name, "many")]).unwrap_err();
         assert!(error.starts_with(name), "{error}");
     }
+}
+
+const JOBS_ONLY: &str = "cluster: c\netcd: {endpoints: ['e:1']}\njobs: [{name: j, run: [x]}]\n";
+
+#[test]
+fn a_file_has_a_whole_stream_or_none() {
+    assert_eq!(parse(JOBS_ONLY, &[]).unwrap().layout(), None);
+    let error = parse(&MINIMAL.replace("shards: {count: 6}", ""), &[]).unwrap_err();
+    assert!(error.starts_with("my.yaml: shards: is required"), "{error}");
+    assert!(parse("cluster: c", &[]).unwrap_err().starts_with("my.yaml: etcd: is required"));
+}
+
+#[test]
+fn errors_in_jobs_and_hooks_name_the_setting() {
+    for (to, expected) in [
+        (
+            "[x], schedule: '61 * * * *'}]",
+            "jobs[0].schedule: \"61 * * * *\" must be a cron schedule",
+        ),
+        (
+            "[x], schedule: '0 0 30 2 *'}]",
+            "jobs[0].schedule: \"0 0 30 2 *\" must be a cron schedule",
+        ),
+        ("[x], timezone: Berlin}]", "jobs[0].timezone: \"Berlin\" must be an IANA time zone"),
+        ("[x], items: 0}]", "jobs[0].items: \"0\" must be a whole number above 0"),
+        ("[]}]", "jobs[0].run: must list a program"),
+        ("[x]}, {name: j, run: [y]}]", "jobs: lists \"j\" twice"),
+        (
+            "[x]}]\nleadership: {on_promot: [x]}",
+            "leadership.on_promot: unknown setting; did you mean on_promote?",
+        ),
+    ] {
+        let error = parse(&JOBS_ONLY.replace("[x]}]", to), &[]).unwrap_err();
+        assert!(error.starts_with(&format!("my.yaml: {expected}")), "{error}");
+    }
+}
+
+#[test]
+fn no_error_quotes_a_secret() {
+    for token in ["31337", "[31337]", "{fiel: 31337}", "{31337: x}"] {
+        let error = parse(&format!("{MINIMAL}admin: {{token: {token}}}"), &[]).unwrap_err();
+        assert!(
+            error.starts_with("my.yaml: admin.token: must be") && !error.contains("31337"),
+            "{error}"
+        );
+    }
+}
+
+#[test]
+fn a_reload_takes_what_is_safe_and_names_the_rest() {
+    let changed =
+        MINIMAL.replace("type: discard", "type: stdout, concurrency: 3").replace("[in]", "[other]");
+    let (next, refused) = parse(MINIMAL, &[]).unwrap().reloaded(&parse(&changed, &[]).unwrap());
+    assert_eq!((next.handler.concurrency.get(), next.handler.kind), (3, HandlerKind::Discard));
+    assert_eq!((next.source.topics, refused), (vec!["in".to_owned()], vec!["source", "handler"]));
 }

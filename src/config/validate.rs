@@ -6,9 +6,19 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::parse::Fault;
-use super::{Config, HandlerKind, check_name};
+use super::{Config, HandlerKind, Job, Layout, Tls, check_name};
 
 const MAX_SHARDS: u32 = 1024;
+/// Every member sees every heartbeat, so etcd's work grows with the square of this.
+pub const MAX_MEMBERS: usize = 256;
+const MAX_HOMES: usize = 128;
+/// Each is a subscription of the leader's, on every nsqd that has it.
+const MAX_SOURCE_TOPICS: usize = 64;
+const MAX_JOBS: usize = 100;
+const MAX_ITEMS: u32 = 10_000_000;
+/// The items in progress are all listed in one record.
+const MAX_JOB_CONCURRENCY: usize = 32;
+const MAX_ADDRESS: usize = 300;
 const MAX_CONCURRENCY: usize = 100_000;
 const MAX_WINDOW: usize = 10_000_000;
 const DURATIONS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_hours(24);
@@ -17,9 +27,7 @@ const MAX_LEASE_TTL: u64 = 600;
 
 impl Config {
     pub(super) fn validate(&self) -> Result<(), Fault> {
-        let layout = self.layout();
-        let shard_count = layout.shard_count.get();
-        at_most("shards.count", shard_count, MAX_SHARDS)?;
+        name("cluster", &self.cluster)?;
         at_most("handler.concurrency", self.handler.concurrency.get(), MAX_CONCURRENCY)?;
         at_most("window.messages", self.window.messages.get(), MAX_WINDOW)?;
         at_most("recovery.messages", self.recovery.messages.get(), MAX_WINDOW)?;
@@ -32,7 +40,7 @@ impl Config {
             ("handler.timeout", self.handler.timeout),
             ("handler.unavailable_after", self.handler.unavailable_after),
         ] {
-            require(setting, DURATIONS.contains(&duration), "must be from 1ms to 24h")?;
+            lasts(setting, duration)?;
         }
         let cap = humantime::format_duration(self.handler.max_backoff);
         let under_cap = self.handler.backoff <= self.handler.max_backoff;
@@ -42,16 +50,38 @@ impl Config {
             format!("must be at most handler.max_backoff, {cap}"),
         )?;
 
-        distinct("nsq.nsqd", &layout.homes)?;
-        distinct("source.topics", &self.source.topics)?;
         if let Some(etcd) = &self.etcd {
             distinct("etcd.endpoints", &etcd.endpoints)?;
             let ttl = etcd.lease_ttl;
             let fits = ttl.subsec_nanos() == 0 && (2..=MAX_LEASE_TTL).contains(&ttl.as_secs());
             require("etcd.lease_ttl", fits, "must be whole seconds, from 2s to 10m")?;
+            let paired = etcd.user.is_some() == etcd.password.is_some();
+            require("etcd.user", paired, "and etcd.password go together")?;
+            key_pair("etcd.tls", &etcd.tls)?;
         }
+        key_pair("nsq.tls", &self.nsq.tls)?;
+        key_pair("handler.tls", &self.handler.tls)?;
+        match self.layout() {
+            Some(layout) => self.validate_layout(&layout)?,
+            None => require(
+                "etcd",
+                self.etcd.is_some() || !self.jobs.is_empty(),
+                "is required, unless the file has a stream (nsq, source, shards and handler) or jobs",
+            )?,
+        }
+        self.validate_handler()?;
+        self.validate_jobs()?;
+        self.validate_leadership()
+    }
 
-        name("cluster", &self.cluster)?;
+    /// Whether `layout`, the file's or the target of a reshard, fits the other settings.
+    pub fn validate_layout(&self, layout: &Layout) -> Result<(), Fault> {
+        let shard_count = layout.shard_count.get();
+        at_most("shards.count", shard_count, MAX_SHARDS)?;
+        lists_at_most("nsq.nsqd", &layout.homes, MAX_HOMES)?;
+        lists_at_most("source.topics", &self.source.topics, MAX_SOURCE_TOPICS)?;
+        distinct("nsq.nsqd", &layout.homes)?;
+        distinct("source.topics", &self.source.topics)?;
         for own in [self.redrive_topic(), self.why_topic()] {
             name("cluster", &own)?;
             let is_apart = !layout.writes_to(&own) && !self.source.topics.contains(&own);
@@ -73,7 +103,43 @@ impl Config {
             let problem = format!("{topic:?} must not also be a shard or dead-letter topic");
             require("source.topics", !layout.writes_to(topic), problem)?;
         }
-        self.validate_handler()
+        Ok(())
+    }
+
+    fn validate_jobs(&self) -> Result<(), Fault> {
+        lists_at_most("jobs", &self.jobs, MAX_JOBS)?;
+        if !self.jobs.is_empty() {
+            distinct("jobs", &Vec::from_iter(self.jobs.iter().map(|job| &job.name)))?;
+        }
+        self.jobs.iter().enumerate().try_for_each(|(index, job): (_, &Job)| {
+            let setting = |name| format!("jobs[{index}].{name}");
+            name(&setting("name"), &job.name)?;
+            command(&setting("run"), &job.run)?;
+            at_most(&setting("items"), job.items.map_or(1, u32::from), MAX_ITEMS)?;
+            at_most(&setting("concurrency"), job.concurrency.get(), MAX_JOB_CONCURRENCY)?;
+            lasts(&setting("timeout"), job.timeout)?;
+            lasts(&setting("backoff"), job.backoff)
+        })
+    }
+
+    fn validate_leadership(&self) -> Result<(), Fault> {
+        let settings = &self.leadership;
+        lasts("leadership.timeout", settings.timeout)?;
+        lasts("leadership.demote_timeout", settings.demote_timeout)?;
+        lasts("leadership.rank_timeout", settings.rank_timeout)?;
+        lasts("leadership.grace", settings.grace.max(*DURATIONS.start()))?;
+        if let Some(probe) = &settings.probe {
+            command("leadership.probe.run", &probe.run)?;
+            lasts("leadership.probe.interval", probe.interval)?;
+            lasts("leadership.probe.timeout", probe.timeout)?;
+        }
+        let is_short = settings.advertise.as_ref().is_none_or(|it| it.len() <= MAX_ADDRESS);
+        require("leadership.advertise", is_short, format!("must be at most {MAX_ADDRESS} bytes"))?;
+        require(
+            "leadership.state_file",
+            settings.state_file.is_none() || self.shards.is_none(),
+            "is only for a cluster without shards: a restarted router must recover its order",
+        )
     }
 
     fn validate_handler(&self) -> Result<(), Fault> {
@@ -100,6 +166,23 @@ fn require(setting: &str, holds: bool, problem: impl Display) -> Result<(), Faul
 
 fn at_most<T: PartialOrd + Display>(setting: &str, value: T, most: T) -> Result<(), Fault> {
     require(setting, value <= most, format!("{value} must be from 1 to {most}"))
+}
+
+fn lists_at_most<T>(setting: &str, items: &[T], most: usize) -> Result<(), Fault> {
+    require(setting, items.len() <= most, format!("lists {}, and the limit is {most}", items.len()))
+}
+
+fn lasts(setting: &str, duration: Duration) -> Result<(), Fault> {
+    require(setting, DURATIONS.contains(&duration), "must be from 1ms to 24h")
+}
+
+fn command(setting: &str, words: &[String]) -> Result<(), Fault> {
+    require(setting, !words.is_empty(), "must list a program and its arguments, as in [./x.sh, -v]")
+}
+
+fn key_pair(setting: &str, tls: &Option<Tls>) -> Result<(), Fault> {
+    let paired = tls.as_ref().is_none_or(|tls| tls.cert_file.is_some() == tls.key_file.is_some());
+    require(setting, paired, "must have both cert_file and key_file, or neither")
 }
 
 fn name(setting: &str, name: &str) -> Result<(), Fault> {

@@ -142,6 +142,10 @@ pub fn count<'de, D: Deserializer<'de>, T: FromStr>(input: D) -> Result<T, D::Er
     parsed(input, |text| text.parse().ok(), "a whole number above 0")
 }
 
+pub fn some_count<'de, D: Deserializer<'de>, T: FromStr>(input: D) -> Result<Option<T>, D::Error> {
+    count(input).map(Some)
+}
+
 pub fn count_or_zero<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
     parsed(input, |text| text.parse().ok(), "a whole number")
 }
@@ -173,7 +177,7 @@ pub fn headers<'de, D: Deserializer<'de>>(input: D) -> Result<HeaderMap, D::Erro
     BTreeMap::deserialize(input)?.into_iter().map(header).collect()
 }
 
-fn parsed<'de, D: Deserializer<'de>, T>(
+pub fn parsed<'de, D: Deserializer<'de>, T>(
     input: D,
     parse: impl Fn(&str) -> Option<T>,
     allowed: &str,

@@ -1,5 +1,7 @@
 //! Builds the handler that `handler.type` names.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc::UnboundedSender;
@@ -11,11 +13,12 @@ use super::exec::Exec;
 use super::http::Http;
 use super::nsq::Nsq;
 use super::stdout::Stdout;
-use crate::config::{Address, Config, HandlerKind};
+use crate::config::{Address, HandlerKind, Live};
 use crate::telemetry::Board;
 
 /// What a built-in handler may use of its member.
 pub struct Services {
+    pub config: Live,
     /// For a fault that no retry can mend. The member then stops.
     pub fatal: UnboundedSender<anyhow::Error>,
     /// Cancelled after the last call. The member then waits for `tasks`.
@@ -25,27 +28,17 @@ pub struct Services {
 }
 
 /// The handler, unless the member only routes, and where NSQ consumers can dial it, if they can.
-pub async fn built_in(
-    config: &Config,
-    services: &Services,
-) -> Result<(Option<AnyHandler>, Option<Address>)> {
-    let (settings, timeout) = (&config.handler, Some(config.handler.timeout));
+pub async fn built_in(services: &Services) -> Result<(Option<AnyHandler>, Option<Address>)> {
+    let config = Arc::clone(&services.config.borrow());
+    let (settings, timed) = (&config.handler, Some(services.config.clone()));
     let mut address = None;
     let handler = match settings.kind {
         HandlerKind::None => return Ok((None, None)),
         HandlerKind::Discard => AnyHandler::new(async |_| Ok(()), None),
         // No timeout: a line that is blocked in a pipe cannot be taken back.
         HandlerKind::Stdout => AnyHandler::new(Stdout::start(services.fatal.clone())?, None),
-        HandlerKind::Exec => {
-            AnyHandler::new(Exec::start(&settings.run, settings.timeout, services)?, timeout)
-        }
-        HandlerKind::Http => {
-            let url = settings.url.clone().expect("validation requires it");
-            AnyHandler::new(
-                Http::new(url, settings.health_url.clone(), settings.headers.clone())?,
-                timeout,
-            )
-        }
+        HandlerKind::Exec => AnyHandler::new(Exec::start(&settings.run, services)?, timed),
+        HandlerKind::Http => AnyHandler::new(Http::new(services.config.clone())?, timed),
         HandlerKind::Nsq => {
             let listen = settings.listen.clone().expect("validation requires it");
             let listener = TcpListener::bind(listen.to_string()).await;
@@ -55,10 +48,7 @@ pub async fn built_in(
             tracing::info!("NSQ consumers can connect to {bound}");
             address = settings.advertise.clone().or(Some(bound));
             // It times its calls itself, from when a consumer takes them, and `TOUCH` extends that.
-            AnyHandler::new(
-                Nsq::start(listener, &config.source.topics[0], settings.timeout, services),
-                None,
-            )
+            AnyHandler::new(Nsq::start(listener, &config.source.topics[0], services), None)
         }
     };
     Ok((Some(handler), address))

@@ -8,6 +8,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::{Delivery, Failure, Handler};
+use crate::config::Live;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -17,8 +18,9 @@ pub type Answer = BoxFuture<'static, Result<(), Failure>>;
 pub struct AnyHandler(Arc<dyn Calls>);
 
 impl AnyHandler {
-    pub fn new<H: Handler>(handler: H, timeout: Option<Duration>) -> Self {
-        Self(Arc::new(Guarded { handler, timeout }))
+    /// With `config`, calls are cut off at its `handler.timeout`.
+    pub fn new<H: Handler>(handler: H, config: Option<Live>) -> Self {
+        Self(Arc::new(Guarded { handler, config }))
     }
 
     pub fn handle(&self, delivery: Delivery) -> Answer {
@@ -46,17 +48,23 @@ trait Calls: Send + Sync {
 
 struct Guarded<H> {
     handler: H,
-    timeout: Option<Duration>,
+    config: Option<Live>,
+}
+
+impl<H> Guarded<H> {
+    fn timeout(&self) -> Option<Duration> {
+        self.config.as_ref().map(|config| config.borrow().handler.timeout)
+    }
 }
 
 impl<H: Handler> Calls for Guarded<H> {
     fn handle(self: Arc<Self>, delivery: Delivery) -> Answer {
-        guard(self.timeout, async move { self.handler.handle(delivery).await }).boxed()
+        guard(self.timeout(), async move { self.handler.handle(delivery).await }).boxed()
     }
 
     fn notify(self: Arc<Self>, event: Event) -> Answer {
         let timeout =
-            if matches!(event, Event::Ready) { Some(READY_TIMEOUT) } else { self.timeout };
+            if matches!(event, Event::Ready) { Some(READY_TIMEOUT) } else { self.timeout() };
         let call = async move {
             match event {
                 Event::Ready => self.handler.ready().await?,

@@ -19,6 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Delivery, Failure, Handler, Reply, Services};
 use crate::backoff::Backoff;
+use crate::config::Live;
 use crate::key::Shard;
 use crate::telemetry::Post;
 
@@ -58,17 +59,13 @@ enum Outcome {
 }
 
 impl Exec {
-    pub fn start(
-        command: &[String],
-        timeout: Duration,
-        services: &Services,
-    ) -> anyhow::Result<Self> {
+    pub fn start(command: &[String], services: &Services) -> anyhow::Result<Self> {
         let first = Family::spawn(command)
             .with_context(|| format!("handler.run: cannot start {:?}", command[0]))?;
         let link = Arc::new(Mutex::new(Err("the child is starting".to_owned())));
         let supervisor = Supervisor {
             command: command.to_vec(),
-            patience: 2 * timeout,
+            config: services.config.clone(),
             link: Arc::clone(&link),
             stop: services.stop.clone(),
             post: services.board.post("exec handler"),
@@ -103,8 +100,7 @@ impl Handler for Exec {
 
 struct Supervisor {
     command: Vec<String>,
-    /// A child that leaves a delivery unanswered for this long is restarted.
-    patience: Duration,
+    config: Live,
     link: Arc<Mutex<Link>>,
     stop: CancellationToken,
     post: Post,
@@ -172,9 +168,11 @@ impl Supervisor {
         }
     }
 
+    /// Ready when the child has left a delivery unanswered for so long that it is restarted.
     async fn overdue(&self, unanswered: &Unanswered) {
-        while unanswered.lock().values().all(|(given, _)| given.elapsed() < self.patience) {
-            sleep(self.patience / 8).await;
+        let patience = || 2 * self.config.borrow().handler.timeout;
+        while unanswered.lock().values().all(|(given, _)| given.elapsed() < patience()) {
+            sleep(patience() / 8).await;
         }
         tracing::warn!("exec handler: a delivery has had no answer for twice handler.timeout");
     }

@@ -3,11 +3,12 @@
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{HeaderMap, RETRY_AFTER};
-use reqwest::{Client, Response, Url, redirect};
+use reqwest::{Client, Method, RequestBuilder, Response, Url, redirect};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{Delivery, Failure, Handler};
+use crate::config::{self, Live};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// An answer is read so that its connection can be used again, but only this far.
@@ -15,26 +16,35 @@ const MAX_ANSWER: usize = 64 << 10;
 
 pub struct Http {
     client: Client,
-    url: Url,
-    health_url: Option<Url>,
+    config: Live,
 }
 
 impl Http {
-    pub fn new(url: Url, health_url: Option<Url>, headers: HeaderMap) -> reqwest::Result<Self> {
+    pub fn new(config: Live) -> anyhow::Result<Self> {
         let client = Client::builder()
             .no_proxy()
             .redirect(redirect::Policy::none())
             .connect_timeout(CONNECT_TIMEOUT)
-            .user_agent(concat!("nsqshard/", env!("CARGO_PKG_VERSION")))
-            .default_headers(headers);
-        Ok(Self { client: client.build()?, url, health_url })
+            .user_agent(concat!("nsqshard/", env!("CARGO_PKG_VERSION")));
+        Ok(Self { client: client.build()?, config })
+    }
+
+    /// A request to the URL that `pick` takes from the settings in force, if there is one.
+    fn request(
+        &self,
+        method: Method,
+        pick: fn(&config::Handler) -> &Option<Url>,
+    ) -> Option<RequestBuilder> {
+        let config = self.config.borrow();
+        let url = pick(&config.handler).clone()?;
+        Some(self.client.request(method, url).headers(config.handler.headers.clone()))
     }
 }
 
 impl Handler for Http {
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
-        let response =
-            self.client.post(self.url.clone()).json(&delivery).send().await.map_err(failure)?;
+        let request = self.request(Method::POST, |it| &it.url).expect("validation requires it");
+        let response = request.json(&delivery).send().await.map_err(failure)?;
         let (status, delay) =
             (response.status(), retry_after(response.headers(), SystemTime::now()));
         let answer = read_some(response).await;
@@ -51,16 +61,17 @@ impl Handler for Http {
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        let Some(health_url) = &self.health_url else {
-            let port = self.url.port_or_known_default().unwrap_or_default();
-            let address = format!("{}:{port}", self.url.host_str().unwrap_or_default());
+        let Some(request) = self.request(Method::GET, |it| &it.health_url) else {
+            let url = self.config.borrow().handler.url.clone().expect("validation requires it");
+            let port = url.port_or_known_default().unwrap_or_default();
+            let address = format!("{}:{port}", url.host_str().unwrap_or_default());
             return match timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await {
                 Ok(Ok(_)) => Ok(()),
                 Ok(Err(error)) => Err(Failure::unavailable(format_args!("{address}: {error}"))),
                 Err(_) => Err(Failure::unavailable(format_args!("{address} does not answer"))),
             };
         };
-        let asked = self.client.get(health_url.clone()).timeout(CONNECT_TIMEOUT).send();
+        let asked = request.timeout(CONNECT_TIMEOUT).send();
         match asked.await.map_err(failure)?.status() {
             status if status.is_success() => Ok(()),
             status => Err(Failure::unavailable(format_args!("the health URL answers {status}"))),

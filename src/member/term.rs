@@ -65,7 +65,7 @@ impl<'a> Term<'a> {
             handler_ready,
             shutdown,
             nsq,
-            file_layout: config.layout(),
+            file_layout: config.layout().expect("a stream"),
             layout_post: parts
                 .telemetry
                 .board
@@ -149,9 +149,9 @@ impl<'a> Term<'a> {
         self.set_leads(view.state.leads(&self.session.me));
         self.skips.take_requests(&view.state, &self.session.me, &self.parts.skips);
         let Some(layout) = &view.state.layout else { return };
-        match layout.differences(&self.file_layout).join("; ") {
-            differences if differences.is_empty() => self.layout_post.clear(),
-            differences => self.layout_post.warn(differences),
+        match layout.disagreement(&self.file_layout) {
+            None => self.layout_post.clear(),
+            Some(disagreement) => self.layout_post.warn(disagreement),
         }
         for order in self.duties.reconcile(&view.state, leaving) {
             match order {

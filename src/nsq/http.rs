@@ -8,7 +8,7 @@ use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::config::{Address, Nsqd};
+use crate::config::{self, Address, Nsqd};
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -74,6 +74,19 @@ impl TopicStats {
             |of: &ChannelStats| of.depth + of.in_flight_count as u64 + of.deferred_count;
         self.depth + self.channel(channel).map_or(0, unfinished)
     }
+
+    /// The channel that is furthest behind.
+    pub fn slowest_channel(&self) -> Option<&str> {
+        self.channels
+            .iter()
+            .map(|it| it.channel_name.as_str())
+            .max_by_key(|name| self.backlog(name))
+    }
+
+    /// What deleting the topic would take from the channel that is furthest behind.
+    pub fn worst_backlog(&self) -> u64 {
+        self.backlog(self.slowest_channel().unwrap_or_default())
+    }
 }
 
 /// Go writes an empty list as `null`.
@@ -87,13 +100,9 @@ fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
 pub struct Http(reqwest::Client);
 
 impl Http {
-    pub fn new() -> Self {
-        Self::with_timeout(TIMEOUT)
-    }
-
-    pub fn with_timeout(timeout: Duration) -> Self {
+    pub fn new(_settings: &config::Nsq) -> Self {
         // No proxy: the TCP connections to the same servers use none.
-        let client = reqwest::Client::builder().no_proxy().timeout(timeout).build();
+        let client = reqwest::Client::builder().no_proxy().timeout(TIMEOUT).build();
         Self(client.expect("a client with no TLS always builds"))
     }
 
@@ -149,6 +158,21 @@ impl Http {
         Ok(())
     }
 
+    /// Whatever is in it is lost.
+    pub async fn delete_topic(&self, nsqd: &Nsqd, topic: &str) -> Result<(), HttpError> {
+        self.request(Method::POST, &nsqd.http, "/topic/delete", &[("topic", topic)]).await.map(drop)
+    }
+
+    pub async fn delete_channel(
+        &self,
+        nsqd: &Nsqd,
+        topic: &str,
+        channel: &str,
+    ) -> Result<(), HttpError> {
+        let query = [("topic", topic), ("channel", channel)];
+        self.request(Method::POST, &nsqd.http, "/channel/delete", &query).await.map(drop)
+    }
+
     /// Every nsqd that `lookupd` knows to hold `topic`.
     pub async fn lookup(&self, lookupd: &Address, topic: &str) -> Result<Vec<Nsqd>, HttpError> {
         #[derive(Deserialize)]
@@ -176,7 +200,7 @@ impl Http {
         }
     }
 
-    pub async fn get<T: DeserializeOwned>(
+    async fn get<T: DeserializeOwned>(
         &self,
         server: &Address,
         path: &'static str,

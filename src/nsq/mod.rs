@@ -57,7 +57,13 @@ impl Client {
 
     /// For a command, which holds no lease and serves no metrics.
     pub fn for_command(config: &Config) -> Self {
-        Self::new(config, "nsqshard-command", Http::new(), Fence::unlimited(), Telemetry::default())
+        Self::new(
+            config,
+            "nsqshard-command",
+            Http::new(&config.nsq),
+            Fence::unlimited(),
+            Telemetry::default(),
+        )
     }
 
     fn count_reconnect(&self) {

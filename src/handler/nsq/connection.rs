@@ -35,8 +35,9 @@ struct Connection {
 
 pub(super) async fn serve(mut stream: TcpStream, who: SocketAddr, server: Arc<Server>) {
     let _ = stream.set_nodelay(true);
+    let msg_timeout = server.config.borrow().handler.timeout;
     let mut connection = Connection {
-        msg_timeout: server.msg_timeout,
+        msg_timeout,
         server,
         who,
         wake: Arc::default(),
@@ -156,7 +157,7 @@ impl Connection {
             }
         };
         self.msg_timeout = match identity.msg_timeout.unwrap_or(0) {
-            0 => self.server.msg_timeout,
+            0 => self.server.config.borrow().handler.timeout,
             asked if (1000..=millis(MAX_HOLD)).contains(&asked) => Duration::from_millis(asked),
             _ => return refuse("E_BAD_BODY IDENTIFY msg_timeout must be from 1000 to 900000"),
         };

@@ -14,6 +14,7 @@ use tokio::task::JoinSet;
 
 use self::hub::Hub;
 use super::{Delivery, Failure, Handler, Services};
+use crate::config::Live;
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 
@@ -23,20 +24,18 @@ pub struct Nsq {
 
 struct Server {
     topic: String,
-    /// For a consumer that asks for none.
-    msg_timeout: Duration,
+    /// Its `handler.timeout` is for a consumer that asks for none.
+    config: Live,
     hub: Mutex<Hub>,
 }
 
 impl Nsq {
-    pub fn start(
-        listener: TcpListener,
-        topic: &str,
-        msg_timeout: Duration,
-        services: &Services,
-    ) -> Self {
-        let server =
-            Arc::new(Server { topic: topic.to_owned(), msg_timeout, hub: Mutex::default() });
+    pub fn start(listener: TcpListener, topic: &str, services: &Services) -> Self {
+        let server = Arc::new(Server {
+            topic: topic.to_owned(),
+            config: services.config.clone(),
+            hub: Mutex::default(),
+        });
         let accepting = accept(listener, Arc::clone(&server));
         services.tasks.spawn(services.stop.clone().run_until_cancelled_owned(accepting));
         Self { server }

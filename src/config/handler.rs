@@ -1,0 +1,59 @@
+//! The `handler` section.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{Address, Tls, count, millis, seconds, values};
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Handler {
+    #[serde(rename = "type")]
+    pub kind: HandlerKind,
+    #[serde(default, deserialize_with = "values::url")]
+    pub url: Option<reqwest::Url>,
+    #[serde(default, deserialize_with = "values::url")]
+    pub health_url: Option<reqwest::Url>,
+    #[serde(default, deserialize_with = "values::headers")]
+    pub headers: reqwest::header::HeaderMap,
+    pub tls: Option<Tls>,
+    #[serde(default, deserialize_with = "values::list")]
+    pub run: Vec<String>,
+    pub listen: Option<Address>,
+    /// What `/lookup` gives consumers in place of `listen`.
+    pub advertise: Option<Address>,
+    #[serde(default = "count::<64>", deserialize_with = "values::count")]
+    pub concurrency: NonZeroUsize,
+    /// 0 retries for ever.
+    #[serde(default, deserialize_with = "values::count_or_zero")]
+    pub max_attempts: u32,
+    #[serde(default = "millis::<100>", deserialize_with = "values::duration")]
+    pub backoff: Duration,
+    #[serde(default = "seconds::<30>", deserialize_with = "values::duration")]
+    pub max_backoff: Duration,
+    #[serde(default = "seconds::<60>", deserialize_with = "values::duration")]
+    pub timeout: Duration,
+    /// How long the handler may be unavailable before the member gives up its shards.
+    #[serde(default = "seconds::<10>", deserialize_with = "values::duration")]
+    pub unavailable_after: Duration,
+}
+
+impl Default for Handler {
+    /// That of a cluster with no stream.
+    fn default() -> Self {
+        Self::deserialize(serde_json::json!({"type": "none"})).expect("the rest has defaults")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(variant_identifier, rename_all = "snake_case")]
+pub enum HandlerKind {
+    Stdout,
+    Discard,
+    None,
+    Http,
+    Exec,
+    Nsq,
+}

@@ -1,0 +1,65 @@
+//! Passwords, tokens and certificates.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+
+/// Written as text, which is how a variable gives it, or as `{file: PATH}`.
+#[derive(Clone, PartialEq)]
+pub enum Secret {
+    Text(String),
+    File(PathBuf),
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("<secret>")
+    }
+}
+
+impl<'de> Deserialize<'de> for Secret {
+    fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
+        // The cause is dropped, since it would quote the value.
+        let refuse =
+            |_| de::Error::custom("must be {file: PATH}, or text in quotes, and not empty");
+        input.deserialize_any(SecretVisitor).map_err(refuse)
+    }
+}
+
+struct SecretVisitor;
+
+impl<'de> Visitor<'de> for SecretVisitor {
+    type Value = Secret;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a secret")
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Secret, E> {
+        match text.trim() {
+            "" => Err(E::custom("empty")),
+            text => Ok(Secret::Text(text.to_owned())),
+        }
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Secret, A::Error> {
+        #[derive(Deserialize)]
+        #[serde(deny_unknown_fields)]
+        struct InFile {
+            file: PathBuf,
+        }
+        InFile::deserialize(MapAccessDeserializer::new(map)).map(|it| Secret::File(it.file))
+    }
+}
+
+/// PEM files. With no `ca_file`, the system's roots are trusted.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub ca_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+}
