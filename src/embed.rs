@@ -187,6 +187,7 @@ impl Member {
         telemetry: Telemetry,
     ) -> anyhow::Result<(Arc<Parts>, TcpListener)> {
         let Self { mut config, id, standalone, handler, key_function } = self;
+        crate::tls::check_files(&config)?;
         let id =
             id.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         config::check_name(&id).map_err(|problem| anyhow!("the member id {problem}"))?;

@@ -48,6 +48,7 @@ mod telemetry;
 #[cfg(test)]
 mod testing;
 mod text_file;
+mod tls;
 mod worker;
 
 pub use crate::embed::{Config, Error, Member};

@@ -78,6 +78,7 @@ pub fn main() -> ExitCode {
 
 fn run(Arguments { config, command }: Arguments) -> Result<()> {
     let Config(mut config) = Config::load(config)?;
+    crate::tls::check_files(&config)?;
     // A command's own progress is not news.
     let level =
         if matches!(command, Command::Run { .. }) { config.log.level } else { LogLevel::Warn };

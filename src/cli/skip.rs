@@ -16,7 +16,7 @@ pub async fn run(config: &Config, key: String) -> Result<()> {
         Some(etcd) => cluster::ask_to_skip(config, etcd, &key, PATIENCE).await?,
         None => {
             let url = format!("http://{}/v1/skip", config.admin.listen);
-            let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build()?;
+            let client = crate::tls::http_client(&Default::default()).timeout(PATIENCE).build()?;
             let asked = client.post(url).json(&SkipRequest { key: key.clone() }).send().await;
             let answer = asked.and_then(reqwest::Response::error_for_status);
             answer

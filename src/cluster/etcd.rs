@@ -1,18 +1,29 @@
 //! Calls to etcd, each with a deadline. A failed call moves every caller to the next endpoint,
 //! because etcd-client's own balancer keeps sending to a dead one.
 
+use std::collections::BTreeMap;
+use std::error::Error as _;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
+use anyhow::Context;
 use etcd_client::{
-    Client, Compare, CompareOp, ConnectOptions, GetOptions, KeyValue, PutOptions, ResponseHeader,
-    Txn, TxnOp,
+    Client, Compare, CompareOp, ConnectOptions, GetOptions, Identity, KeyValue, PutOptions,
+    ResponseHeader, TlsOptions, Txn, TxnOp,
 };
+use futures_util::future::{BoxFuture, FutureExt, Shared};
+use parking_lot::Mutex;
+use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::keys;
 use super::view::{Prepared, Record};
 use crate::config::{self, Address};
 use crate::plan::{Edit, Guard, State};
+use crate::{text_file, tls};
+
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(5);
+const SILENCE: &str = "no answer in time";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -22,29 +33,28 @@ pub enum Error {
     Unreadable { key: String, cause: String },
 }
 
+/// Outlives the call that began it, since etcd may take longer to hash a password than a call has.
+type Login = Shared<BoxFuture<'static, Result<Client, String>>>;
+
 pub struct Etcd {
-    endpoints: Vec<(Address, Client)>,
+    settings: config::Etcd,
+    /// Each is dropped when it fails, so that the next has fresh certificates, password and token.
+    logins: Mutex<BTreeMap<Address, Login>>,
     current: AtomicUsize,
     pub prefix: String,
     pub lease_ttl: Duration,
 }
 
 impl Etcd {
+    /// Connects to an endpoint only when a call needs it.
     pub async fn new(cluster: &str, settings: &config::Etcd) -> Result<Self, Error> {
-        // An endpoint cut off from its peers must fail rather than go quiet. The pings only clear
-        // out dead connections, and etcd drops a client that sends them faster than every 5 s.
-        let options = ConnectOptions::default()
-            .with_require_leader(true)
-            .with_connect_timeout(Duration::from_secs(2))
-            .with_keep_alive(Duration::from_secs(6), Duration::from_secs(2));
-        let mut endpoints = Vec::new();
-        for endpoint in &settings.endpoints {
-            let client = Client::connect([endpoint.to_string()], Some(options.clone())).await;
-            endpoints
-                .push((endpoint.clone(), client.map_err(|error| unavailable(endpoint, &error))?));
-        }
-        let prefix = format!("/nsqshard/{cluster}/");
-        Ok(Self { endpoints, current: 0.into(), prefix, lease_ttl: settings.lease_ttl })
+        Ok(Self {
+            settings: settings.clone(),
+            logins: Mutex::default(),
+            current: 0.into(),
+            prefix: format!("/nsqshard/{cluster}/"),
+            lease_ttl: settings.lease_ttl,
+        })
     }
 
     pub fn heartbeat_interval(&self) -> Duration {
@@ -61,29 +71,43 @@ impl Etcd {
         deadline: Duration,
         call: impl AsyncFnOnce(Client) -> Result<T, etcd_client::Error>,
     ) -> Result<T, Error> {
-        let index = self.current.load(Relaxed);
-        let (endpoint, client) = &self.endpoints[index];
-        let error = match tokio::time::timeout(deadline, call(client.clone())).await {
-            Ok(Ok(answer)) => return Ok(answer),
-            Ok(Err(error)) => unavailable(endpoint, &error),
-            Err(_) => {
-                Error::Unavailable { endpoint: endpoint.clone(), cause: "no answer in time".into() }
+        let (endpoints, index) = (&self.settings.endpoints, self.current.load(Relaxed));
+        self.call_on(&endpoints[index], deadline, call).await.inspect_err(|_| {
+            // Unless another failed call has moved on already.
+            let next = (index + 1) % endpoints.len();
+            let _ = self.current.compare_exchange(index, next, Relaxed, Relaxed);
+        })
+    }
+
+    /// Calls this endpoint, whichever the other calls use.
+    pub async fn call_on<T>(
+        &self,
+        endpoint: &Address,
+        deadline: Duration,
+        call: impl AsyncFnOnce(Client) -> Result<T, etcd_client::Error>,
+    ) -> Result<T, Error> {
+        let begin = || log_in(endpoint.clone(), self.settings.clone()).boxed().shared();
+        let login = self.logins.lock().entry(endpoint.clone()).or_insert_with(begin).clone();
+        let attempt = async {
+            let client = login.clone().await?;
+            match call(client).await {
+                Ok(answer) => Ok(answer),
+                Err(error) => Err(explain(endpoint, &self.settings, error).boxed().await),
             }
         };
-        // Unless another failed call has moved on already.
-        let _ = self.current.compare_exchange(
-            index,
-            (index + 1) % self.endpoints.len(),
-            Relaxed,
-            Relaxed,
-        );
-        Err(error)
+        let outcome = timeout(deadline, attempt).await.unwrap_or_else(|_| Err(SILENCE.into()));
+        outcome.map_err(|cause| {
+            if login.peek().is_some() {
+                self.logins.lock().retain(|_, other| !other.ptr_eq(&login));
+            }
+            Error::Unavailable { endpoint: endpoint.clone(), cause }
+        })
     }
 
     /// Reads the records once, from the first endpoint that answers.
     pub async fn read(&self) -> Result<State, Error> {
         let mut listing = self.list().await;
-        for _ in 1..self.endpoints.len() {
+        for _ in 1..self.settings.endpoints.len() {
             if listing.is_err() {
                 listing = self.list().await;
             }
@@ -160,10 +184,73 @@ fn revision(header: Option<&ResponseHeader>) -> i64 {
     header.map_or(0, ResponseHeader::revision)
 }
 
-fn unavailable(endpoint: &Address, error: &etcd_client::Error) -> Error {
-    let cause = match error {
-        etcd_client::Error::GRpcStatus(status) => status.message().to_owned(),
-        other => other.to_string(),
+async fn log_in(endpoint: Address, settings: config::Etcd) -> Result<Client, String> {
+    let (options, user) =
+        credentials(&endpoint, &settings).map_err(|error| format!("{error:#}"))?;
+    // An endpoint cut off from its peers must fail rather than go quiet. The pings only clear
+    // out dead connections, and etcd drops a client that sends them faster than every 5 s.
+    let options = options
+        .with_require_leader(true)
+        .with_connect_timeout(Duration::from_secs(2))
+        .with_keep_alive(Duration::from_secs(6), Duration::from_secs(2))
+        .with_auto_token_refresh(true);
+    let connect = async {
+        let connected = Client::connect([endpoint.to_string()], Some(options)).await;
+        let mut client = connected.map_err(|error| error.to_string())?;
+        match client.update_user(user).await {
+            // So that members can be given their password before `auth enable`.
+            Err(etcd_client::Error::GRpcStatus(status))
+                if status.message().ends_with("authentication is not enabled") =>
+            {
+                Ok(client)
+            }
+            Err(error) => Err(explain(&endpoint, &settings, error).await),
+            Ok(()) => Ok(client),
+        }
     };
-    Error::Unavailable { endpoint: endpoint.clone(), cause }
+    timeout(LOGIN_TIMEOUT, connect).await.unwrap_or_else(|_| Err(SILENCE.into()))
+}
+
+/// The certificates, and the user with the password, as their files are now.
+fn credentials(
+    endpoint: &Address,
+    settings: &config::Etcd,
+) -> anyhow::Result<(ConnectOptions, Option<(String, String)>)> {
+    let mut options = ConnectOptions::default();
+    if let Some(files) = tls_files(endpoint, settings) {
+        let roots = files.roots()?.roots.clone();
+        let mut tls = TlsOptions::new().domain_name(&endpoint.host).trust_anchors(roots);
+        if let Some((cert, key)) = files.identity_pem()? {
+            tls = tls.identity(Identity::from_pem(cert, key));
+        }
+        options = options.with_tls(tls);
+    }
+    let password = settings.password.as_ref().map(text_file::reveal).transpose();
+    Ok((options, settings.user.clone().zip(password.context("etcd.password")?)))
+}
+
+fn tls_files(endpoint: &Address, settings: &config::Etcd) -> Option<tls::Files> {
+    let paths = settings.tls.as_ref();
+    (endpoint.https || paths.is_some()).then(|| tls::Files::new("etcd", paths))
+}
+
+async fn explain(endpoint: &Address, settings: &config::Etcd, error: etcd_client::Error) -> String {
+    let etcd_client::Error::GRpcStatus(status) = error else { return error.to_string() };
+    let Some(broken) = status.source() else {
+        return match status.message() {
+            "etcdserver: user name is empty" => "it requires etcd.user and etcd.password".into(),
+            verdict => verdict.into(),
+        };
+    };
+    let cause = tls::root_cause(broken);
+    let Some(files) = tls_files(endpoint, settings) else {
+        let hung_up = status.message() != "tcp connect error" && status.message() != "dns error";
+        return if hung_up { format!("{cause}; if it serves TLS, set etcd.tls") } else { cause };
+    };
+    // HTTP/2 reports a refused client certificate as a broken connection.
+    let probe = async {
+        let stream = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
+        files.probe(&endpoint.host, stream).await
+    };
+    probe.await.map_or_else(|error| tls::root_cause(&error), |()| cause)
 }

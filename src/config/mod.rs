@@ -219,7 +219,7 @@ pub struct Admin {
 
 impl Default for Admin {
     fn default() -> Self {
-        Self { listen: Address { host: "127.0.0.1".to_owned(), port: 4180 }, token: None }
+        Self { listen: Address::new("127.0.0.1", 4180), token: None }
     }
 }
 

@@ -59,6 +59,14 @@ impl Config {
             require("etcd.user", paired, "and etcd.password go together")?;
             key_pair("etcd.tls", &etcd.tls)?;
         }
+        for (setting, address) in [
+            ("admin.listen", Some(&self.admin.listen)),
+            ("handler.listen", self.handler.listen.as_ref()),
+            ("handler.advertise", self.handler.advertise.as_ref()),
+        ] {
+            let is_plain = address.is_none_or(|it| !it.https);
+            require(setting, is_plain, "must be host:port, since a member serves no TLS")?;
+        }
         key_pair("nsq.tls", &self.nsq.tls)?;
         key_pair("handler.tls", &self.handler.tls)?;
         match self.layout() {

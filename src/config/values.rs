@@ -12,30 +12,44 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, IntoDeserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// A server's `host:port`. The host is resolved at each connect.
+/// A server's `host:port`, or `https://host:port`. The host is resolved at each connect.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Address {
     pub host: String,
     pub port: u16,
+    pub https: bool,
+}
+
+impl Address {
+    pub fn new(host: &str, port: u16) -> Self {
+        Self { host: host.to_owned(), port, https: false }
+    }
+
+    pub fn url(&self) -> String {
+        if self.https { self.to_string() } else { format!("http://{self}") }
+    }
 }
 
 impl FromStr for Address {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if text.starts_with("https://") {
-            return Err(format!("{text:?} needs TLS, which is not supported; write host:port"));
+        if text.contains('@') {
+            // The text is not quoted, since it may hold a password.
+            return Err("must be host:port, with no user or password".to_owned());
         }
         let parse = || {
-            let bare = text.strip_prefix("http://").unwrap_or(text).trim_end_matches('/');
+            let secure = text.strip_prefix("https://");
+            let bare =
+                secure.or(text.strip_prefix("http://")).unwrap_or(text).trim_end_matches('/');
             let (host, port) = bare.rsplit_once(':')?;
             let is_name = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
             let host = match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
                 Some(ipv6) => ipv6.parse::<std::net::Ipv6Addr>().is_ok().then_some(ipv6)?,
                 None => (!host.is_empty() && host.chars().all(is_name)).then_some(host)?,
             };
-            Some(Self { host: host.to_owned(), port: port.parse().ok()? })
+            Some(Self { https: secure.is_some(), ..Self::new(host, port.parse().ok()?) })
         };
         parse().ok_or_else(|| format!("{text:?} must be host:port, such as 127.0.0.1:4150"))
     }
@@ -57,6 +71,9 @@ impl From<Address> for String {
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.https {
+            f.write_str("https://")?;
+        }
         if self.host.contains(':') {
             write!(f, "[{}]:{}", self.host, self.port)
         } else {
@@ -80,7 +97,12 @@ impl fmt::Display for Nsqd {
 
 impl<'de> Deserialize<'de> for Nsqd {
     fn deserialize<D: Deserializer<'de>>(input: D) -> Result<Self, D::Error> {
-        input.deserialize_any(NsqdVisitor)
+        let nsqd = input.deserialize_any(NsqdVisitor)?;
+        if nsqd.tcp.https {
+            let problem = "the TCP port takes no https://; set nsq.tls, or write {tcp: host:port, http: https://host:port}";
+            return Err(de::Error::custom(problem));
+        }
+        Ok(nsqd)
     }
 }
 
@@ -161,15 +183,19 @@ pub fn size<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
 }
 
 pub fn url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Url>, D::Error> {
-    let url = String::deserialize(input)?.parse::<Url>().ok().filter(|url| url.scheme() == "http");
+    let is_http = |url: &Url| matches!(url.scheme(), "http" | "https");
+    let url = String::deserialize(input)?.parse::<Url>().ok().filter(is_http);
     // The text is not quoted, since it may hold a password.
-    url.map(Some)
-        .ok_or_else(|| de::Error::custom("must be an http:// URL, such as http://127.0.0.1:8080/"))
+    let problem = "must be an http:// or https:// URL, such as http://127.0.0.1:8080/";
+    url.map(Some).ok_or_else(|| de::Error::custom(problem))
 }
 
 pub fn headers<'de, D: Deserializer<'de>>(input: D) -> Result<HeaderMap, D::Error> {
     let header = |(name, value): (String, String)| {
-        let parsed = name.parse::<HeaderName>().ok().zip(value.parse::<HeaderValue>().ok());
+        let mut value = value.parse::<HeaderValue>().ok();
+        // Keeps a token out of `Debug`.
+        value.iter_mut().for_each(|value| value.set_sensitive(true));
+        let parsed = name.parse::<HeaderName>().ok().zip(value);
         parsed.ok_or_else(|| {
             de::Error::custom(format!("{name:?} is not a valid header, or its value is not"))
         })

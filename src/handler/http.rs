@@ -1,14 +1,16 @@
 //! POSTs each delivery as JSON, over pooled connections.
 
+use std::io;
 use std::time::{Duration, SystemTime};
 
 use reqwest::header::{HeaderMap, RETRY_AFTER};
-use reqwest::{Client, Method, RequestBuilder, Response, Url, redirect};
+use reqwest::{Client, Method, RequestBuilder, Response, Url};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::{Delivery, Failure, Handler};
 use crate::config::{self, Live};
+use crate::tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// An answer is read so that its connection can be used again, but only this far.
@@ -16,17 +18,55 @@ const MAX_ANSWER: usize = 64 << 10;
 
 pub struct Http {
     client: Client,
+    tls: tls::Files,
     config: Live,
 }
 
 impl Http {
     pub fn new(config: Live) -> anyhow::Result<Self> {
-        let client = Client::builder()
-            .no_proxy()
-            .redirect(redirect::Policy::none())
+        let tls = tls::Files::new("handler", config.borrow().handler.tls.as_ref());
+        let client = tls::http_client(&tls)
             .connect_timeout(CONNECT_TIMEOUT)
             .user_agent(concat!("nsqshard/", env!("CARGO_PKG_VERSION")));
-        Ok(Self { client: client.build()?, config })
+        Ok(Self { client: client.build()?, tls, config })
+    }
+
+    /// Whether `url` takes a connection, and our certificates if it is HTTPS.
+    async fn knock(&self, url: &Url) -> io::Result<()> {
+        let connect = async {
+            let stream = TcpStream::connect(address(url)).await?;
+            let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+            if url.scheme() == "https" { self.tls.probe(host, stream).await } else { Ok(()) }
+        };
+        timeout(CONNECT_TIMEOUT, connect)
+            .await
+            .map_err(|_| io::Error::other("no answer in time"))?
+    }
+
+    /// A refused certificate is not the message's fault, and must not use up its attempts.
+    async fn failure(&self, error: reqwest::Error) -> Failure {
+        if tls::fault(&error).is_some() {
+            return Failure::unavailable(tls::root_cause(&error));
+        }
+        let never_sent = error.is_connect();
+        // The refusal may show only as a broken connection.
+        if let Some(url) = error.url().filter(|url| !never_sent && url.scheme() == "https")
+            && let Err(refusal) = self.knock(url).await
+            && tls::fault(&refusal).is_some()
+        {
+            return Failure::unavailable(tls::root_cause(&refusal));
+        }
+        // The URL is left out, since it may hold a password.
+        let failure = Failure::from(error.without_url());
+        if never_sent { Failure::unavailable(failure.reason) } else { failure }
+    }
+
+    async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
+        match request.send().await {
+            Ok(response) => Ok(response),
+            // Boxed, to keep the future of every call small.
+            Err(error) => Err(Box::pin(self.failure(error)).await),
+        }
     }
 
     /// A request to the URL that `pick` takes from the settings in force, if there is one.
@@ -44,7 +84,7 @@ impl Http {
 impl Handler for Http {
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
         let request = self.request(Method::POST, |it| &it.url).expect("validation requires it");
-        let response = request.json(&delivery).send().await.map_err(failure)?;
+        let response = self.send(request.json(&delivery)).await?;
         let (status, delay) =
             (response.status(), retry_after(response.headers(), SystemTime::now()));
         let answer = read_some(response).await;
@@ -63,27 +103,20 @@ impl Handler for Http {
     async fn ready(&self) -> Result<(), Failure> {
         let Some(request) = self.request(Method::GET, |it| &it.health_url) else {
             let url = self.config.borrow().handler.url.clone().expect("validation requires it");
-            let port = url.port_or_known_default().unwrap_or_default();
-            let address = format!("{}:{port}", url.host_str().unwrap_or_default());
-            return match timeout(CONNECT_TIMEOUT, TcpStream::connect(&address)).await {
-                Ok(Ok(_)) => Ok(()),
-                Ok(Err(error)) => Err(Failure::unavailable(format_args!("{address}: {error}"))),
-                Err(_) => Err(Failure::unavailable(format_args!("{address} does not answer"))),
-            };
+            return self.knock(&url).await.map_err(|error| {
+                Failure::unavailable(format_args!("{}: {}", address(&url), tls::root_cause(&error)))
+            });
         };
-        let asked = request.timeout(CONNECT_TIMEOUT).send();
-        match asked.await.map_err(failure)?.status() {
+        match self.send(request.timeout(CONNECT_TIMEOUT)).await?.status() {
             status if status.is_success() => Ok(()),
             status => Err(Failure::unavailable(format_args!("the health URL answers {status}"))),
         }
     }
 }
 
-/// The URL is left out, since it may hold a password.
-fn failure(error: reqwest::Error) -> Failure {
-    let never_sent = error.is_connect();
-    let failure = Failure::from(error.without_url());
-    if never_sent { Failure::unavailable(failure.reason) } else { failure }
+fn address(url: &Url) -> String {
+    let port = url.port_or_known_default().unwrap_or_default();
+    format!("{}:{port}", url.host_str().unwrap_or_default())
 }
 
 async fn read_some(mut response: Response) -> Vec<u8> {

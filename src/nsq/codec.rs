@@ -103,6 +103,7 @@ fn not_in_flight(error: &[u8]) -> Option<MessageId> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Command<'a> {
     Identify(&'a str),
+    Auth(&'a str),
     Sub { topic: &'a str, channel: &'a str },
     Rdy(usize),
     Fin(MessageId),
@@ -118,6 +119,10 @@ impl Command<'_> {
             Self::Identify(json) => {
                 line(out, &[b"IDENTIFY"]);
                 sized(out, json.as_bytes());
+            }
+            Self::Auth(secret) => {
+                line(out, &[b"AUTH"]);
+                sized(out, secret.as_bytes());
             }
             Self::Sub { topic, channel } => {
                 line(out, &[b"SUB ", topic.as_bytes(), b" ", channel.as_bytes()]);

@@ -1,21 +1,25 @@
 //! One socket to nsqd, with its buffers, handshake, heartbeats and read deadline.
 
 use std::future::poll_fn;
+use std::io::ErrorKind;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
 use serde::Deserialize;
-use tokio::io::AsyncWriteExt;
+use tokio::io::AsyncWrite;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, timeout};
+use tokio_util::either::Either;
 use tokio_util::io::{poll_read_buf, poll_write_buf};
 
-use super::Error;
 use super::codec::{self, Command, Frame};
+use super::{Client, Error};
 use crate::clock::millis;
 use crate::config::Address;
+use crate::text_file;
+use crate::tls::TlsStream;
 
 /// nsqd's minimum. It drops a client after two silent intervals, which ends delivery to a frozen one.
 const HEARTBEAT: Duration = Duration::from_secs(1);
@@ -31,10 +35,14 @@ pub struct Terms {
     pub max_msg_timeout: u64,
     #[serde(default)]
     auth_required: bool,
+    #[serde(default)]
+    tls_v1: bool,
 }
 
+type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+
 pub struct Connection {
-    stream: TcpStream,
+    stream: Stream,
     input: BytesMut,
     pub output: BytesMut,
     /// Follows the traffic, so that a thousand idle connections stay small.
@@ -43,8 +51,14 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects and identifies. With `subscribe`, it also subscribes, at `RDY 0`.
+    fn new(stream: Stream) -> Self {
+        let (input, output) = Default::default();
+        Self { stream, input, output, read_size: MIN_READ, last_heard: Instant::now() }
+    }
+
+    /// Connects, identifies and authenticates. With `subscribe`, it also subscribes, at `RDY 0`.
     pub async fn open(
+        client: &Client,
         address: &Address,
         client_id: &str,
         subscribe: Option<(Command<'_>, Duration)>,
@@ -52,18 +66,14 @@ impl Connection {
         let handshake = async {
             let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
             stream.set_nodelay(true)?;
-            let mut connection = Self {
-                stream,
-                input: BytesMut::new(),
-                output: codec::MAGIC.into(),
-                read_size: MIN_READ,
-                last_heard: Instant::now(),
-            };
+            let mut connection = Self::new(Either::Left(stream));
+            connection.output.extend_from_slice(codec::MAGIC);
             let identity = serde_json::json!({
                 "client_id": client_id,
                 "hostname": rustix::system::uname().nodename().to_string_lossy(),
                 "user_agent": concat!("nsqshard/", env!("CARGO_PKG_VERSION")),
                 "feature_negotiation": true,
+                "tls_v1": client.tls.is_some(),
                 "heartbeat_interval": millis(HEARTBEAT),
                 "output_buffer_size": if subscribe.is_some() { 64 << 10 } else { 0 },
                 "msg_timeout": subscribe.map_or(0, |(_, msg_timeout)| millis(msg_timeout)),
@@ -71,8 +81,20 @@ impl Connection {
             let answer = connection.ask(Command::Identify(&identity.to_string())).await?;
             let terms: Terms =
                 serde_json::from_slice(&answer).map_err(|_| Error::refused(&answer))?;
+            if let Some(tls) = &client.tls {
+                let (true, Either::Left(plain)) = (terms.tls_v1, connection.stream) else {
+                    return Err(Error::NoTls);
+                };
+                // With new buffers, so that nothing read in the clear passes for nsqd's word.
+                let secured = tls.connect(&address.host, plain).await?;
+                connection = Self::new(Either::Right(Box::new(secured)));
+                connection.answer().await?;
+            }
+            // Only when asked: `AUTH` is fatal on an nsqd that has no auth server.
             if terms.auth_required {
-                return Err(Error::AuthRequired);
+                let secret = client.auth_secret.as_ref().ok_or(Error::AuthRequired)?;
+                let secret = text_file::reveal(secret).map_err(Error::Secret)?;
+                connection.ask(Command::Auth(&secret)).await?;
             }
             if let Some((sub, _)) = subscribe {
                 connection.ask(sub).await?;
@@ -84,6 +106,10 @@ impl Connection {
 
     async fn ask(&mut self, command: Command<'_>) -> Result<Bytes, Error> {
         self.send(command);
+        self.answer().await
+    }
+
+    async fn answer(&mut self) -> Result<Bytes, Error> {
         loop {
             match self.next_frame()? {
                 Some(Frame::Response(answer)) => return Ok(answer),
@@ -108,16 +134,22 @@ impl Connection {
         while !self.output.is_empty() {
             ready!(poll_write_buf(Pin::new(&mut self.stream), cx, &mut self.output))?;
         }
-        Poll::Ready(Ok(()))
+        // TLS holds back what the socket did not take. For plain TCP this does nothing.
+        Pin::new(&mut self.stream).poll_flush(cx).map_err(Error::Io)
     }
 
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         if self.input.capacity() - self.input.len() < self.read_size / 4 {
             self.input.reserve(self.read_size);
         }
-        match ready!(poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input))? {
-            0 => Poll::Ready(Err(Error::Closed)),
-            read => {
+        match ready!(poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input)) {
+            Ok(0) => Poll::Ready(Err(Error::Closed)),
+            // nsqd closes the socket without ending TLS first.
+            Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                Poll::Ready(Err(Error::Closed))
+            }
+            Err(error) => Poll::Ready(Err(error.into())),
+            Ok(read) => {
                 self.read_size = (2 * read).max(self.read_size / 2).clamp(MIN_READ, MAX_READ);
                 self.last_heard = Instant::now();
                 Poll::Ready(Ok(()))
@@ -147,14 +179,12 @@ impl Connection {
         let mut quiet = true;
         let mut half_closed = false;
         loop {
-            if !half_closed && self.output.is_empty() {
-                self.stream.shutdown().await?;
-                half_closed = true;
-            }
             // Reading goes on while writing, or nsqd could block on its answers and stop reading.
-            let progress = poll_fn(|cx| match half_closed || self.poll_flush(cx)?.is_pending() {
-                true => self.poll_fill(cx),
-                false => Poll::Ready(Ok(())),
+            let progress = poll_fn(|cx| {
+                if !half_closed && self.poll_flush(cx)?.is_ready() {
+                    half_closed = Pin::new(&mut self.stream).poll_shutdown(cx)?.is_ready();
+                }
+                self.poll_fill(cx)
             });
             match progress.await {
                 Err(Error::Closed) if half_closed => return Ok(quiet),

@@ -1,19 +1,21 @@
 //! The HTTP APIs of nsqd and nsqlookupd.
 
-use std::collections::BTreeSet;
-use std::error::Error as _;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use crate::config::{self, Address, Nsqd};
+use crate::tls;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, thiserror::Error)]
-#[error("no valid answer from http://{server}{path}: {cause}")]
+#[error("no valid answer from {}{path}: {cause}", server.url())]
 pub struct HttpError {
     server: Address,
     path: &'static str,
@@ -24,8 +26,7 @@ pub struct HttpError {
 impl HttpError {
     fn new(server: &Address, path: &'static str, error: reqwest::Error) -> Self {
         let (status, error) = (error.status(), error.without_url());
-        let root = std::iter::successors(error.source(), |&cause| cause.source()).last();
-        let cause = root.map_or_else(|| error.to_string(), ToString::to_string);
+        let cause = tls::root_cause(&error);
         Self { server: server.clone(), path, cause, status }
     }
 }
@@ -97,13 +98,21 @@ fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
 }
 
 #[derive(Clone)]
-pub struct Http(reqwest::Client);
+pub struct Http {
+    client: reqwest::Client,
+    has_tls: bool,
+    /// For each HTTP port that requires TLS, the HTTPS port that it named.
+    upgrades: Arc<Mutex<BTreeMap<Address, Address>>>,
+}
 
 impl Http {
-    pub fn new(_settings: &config::Nsq) -> Self {
-        // No proxy: the TCP connections to the same servers use none.
-        let client = reqwest::Client::builder().no_proxy().timeout(TIMEOUT).build();
-        Self(client.expect("a client with no TLS always builds"))
+    pub fn new(settings: &config::Nsq) -> Self {
+        let client = tls::http_client(&tls::Files::new("nsq", settings.tls.as_ref()));
+        Self {
+            client: client.timeout(TIMEOUT).build().expect("it reads no file until it connects"),
+            has_tls: settings.tls.is_some(),
+            upgrades: Arc::default(),
+        }
     }
 
     /// Every topic on `nsqd`, without client lists.
@@ -187,8 +196,8 @@ impl Http {
             http_port: u16,
         }
         let as_nsqd = |Producer { broadcast_address: host, tcp_port, http_port }| Nsqd {
-            tcp: Address { host: host.clone(), port: tcp_port },
-            http: Address { host, port: http_port },
+            tcp: Address::new(&host, tcp_port),
+            http: Address::new(&host, http_port),
         };
         match self.get::<Lookup>(lookupd, "/lookup", &[("topic", topic)]).await {
             Ok(found) => Ok(found.producers.into_iter().map(as_nsqd).collect()),
@@ -217,8 +226,44 @@ impl Http {
         path: &'static str,
         query: &[(&str, &str)],
     ) -> Result<Response, HttpError> {
-        let sent = self.0.request(method, format!("http://{server}{path}")).query(query).send();
-        let response = sent.await.and_then(Response::error_for_status);
-        response.map_err(|error| HttpError::new(server, path, error))
+        let send = async |to: &Address| {
+            let request = self.client.request(method.clone(), to.url() + path).query(query);
+            request.send().await.map_err(|error| {
+                // nsqd may come back with other ports.
+                self.upgrades.lock().remove(server);
+                HttpError::new(to, path, error)
+            })
+        };
+        let mut to = self.upgrades.lock().get(server).unwrap_or(server).clone();
+        let mut response = send(&to).await?;
+        if response.status() == StatusCode::FORBIDDEN && !to.https {
+            to = self.https_address(server, response).await.map_err(|cause| HttpError {
+                server: server.clone(),
+                path,
+                cause: cause.to_owned(),
+                status: Some(StatusCode::FORBIDDEN),
+            })?;
+            self.upgrades.lock().insert(server.clone(), to.clone());
+            response = send(&to).await?;
+        }
+        response.error_for_status().map_err(|error| HttpError::new(&to, path, error))
+    }
+
+    /// Where nsqd's 403 `TLS_REQUIRED` says to go.
+    async fn https_address(
+        &self,
+        server: &Address,
+        refusal: Response,
+    ) -> Result<Address, &'static str> {
+        #[derive(Deserialize)]
+        struct TlsRequired {
+            https_port: u16,
+        }
+        match refusal.json().await.map(|TlsRequired { https_port }| https_port) {
+            Err(_) => Err("403 Forbidden"),
+            Ok(_) if !self.has_tls => Err("nsqd requires TLS; set nsq.tls"),
+            Ok(0) => Err("nsqd requires TLS but has no HTTPS port; start it with --https-address"),
+            Ok(port) => Ok(Address { port, https: true, ..server.clone() }),
+        }
     }
 }

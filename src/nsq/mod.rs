@@ -17,8 +17,9 @@ pub use self::http::{ChannelStats, Http, HttpError, TopicStats};
 pub use self::publisher::{Body, Publisher, Receipt};
 pub use self::subscription::Subscription;
 use crate::clock::Fence;
-use crate::config::{Config, Nsqd};
+use crate::config::{Config, Nsqd, Secret};
 use crate::telemetry::Telemetry;
+use crate::tls;
 
 /// What all of one member's publishers and subscriptions share.
 #[derive(Clone)]
@@ -28,6 +29,8 @@ pub struct Client {
     pub http: Http,
     pub msg_timeout: Duration,
     budget: Budget,
+    tls: Option<tls::Files>,
+    auth_secret: Option<Secret>,
     /// Nothing is published once this has lapsed.
     pub fence: Fence,
     pub telemetry: Telemetry,
@@ -50,6 +53,8 @@ impl Client {
             http,
             msg_timeout: config.msg_timeout(),
             budget,
+            tls: config.nsq.tls.as_ref().map(|paths| tls::Files::new("nsq", Some(paths))),
+            auth_secret: config.nsq.auth_secret.clone(),
             fence,
             telemetry,
         }
@@ -81,7 +86,7 @@ pub struct Channel {
 
 #[derive(Debug, thiserror::Error)]
 enum Error {
-    #[error(transparent)]
+    #[error("{}", tls::root_cause(.0))]
     Io(#[from] std::io::Error),
     #[error(transparent)]
     Http(#[from] HttpError),
@@ -93,12 +98,22 @@ enum Error {
     Silent,
     #[error("nsqd answered {0:?}")]
     Refused(String),
-    #[error("nsqd requires AUTH, which is not supported")]
+    #[error("nsqd answered {0:?}; check nsq.auth_secret, and what the auth server grants it")]
+    Unauthorized(String),
+    #[error("nsqd requires AUTH; set nsq.auth_secret")]
     AuthRequired,
+    #[error("nsq.auth_secret: {0:#}")]
+    Secret(anyhow::Error),
+    #[error("nsq.tls is set, but nsqd offers no TLS; start it with --tls-cert and --tls-key")]
+    NoTls,
 }
 
 impl Error {
     fn refused(answer: &[u8]) -> Self {
-        Self::Refused(String::from_utf8_lossy(answer).into_owned())
+        let answer = String::from_utf8_lossy(answer).into_owned();
+        match answer.split(' ').next() {
+            Some("E_AUTH_FAILED" | "E_UNAUTHORIZED") => Self::Unauthorized(answer),
+            _ => Self::Refused(answer),
+        }
     }
 }

@@ -125,7 +125,8 @@ impl<T: Body> Task<T> {
             http.max_body_size(nsqd),
             http.ensure(nsqd, &self.ensure)
         )?;
-        let (mut connection, _) = Connection::open(&nsqd.tcp, &self.client.name, None).await?;
+        let (mut connection, _) =
+            Connection::open(&self.client, &nsqd.tcp, &self.client.name, None).await?;
         if self.unsent.is_empty() {
             self.post.clear();
         }

@@ -398,7 +398,8 @@ impl Task {
             };
             let sub = Command::Sub { topic: &channel.topic, channel: &channel.name };
             let subscribe = Some((sub, client.msg_timeout));
-            let (connection, terms) = Connection::open(&channel.nsqd.tcp, &me, subscribe).await?;
+            let (connection, terms) =
+                Connection::open(&client, &channel.nsqd.tcp, &me, subscribe).await?;
             Ok(Opened { connection, terms, must_recover })
         };
         self.opening = Some(opening.boxed());
