@@ -8,6 +8,7 @@ pub mod process;
 pub mod producer;
 pub mod proxy;
 pub mod rig;
+pub mod secure;
 pub mod servers;
 
 use std::sync::LazyLock;
@@ -47,7 +48,13 @@ pub fn unix_nanos() -> u64 {
 }
 
 static HTTP: LazyLock<Client> = LazyLock::new(|| {
-    Client::builder().no_proxy().timeout(Duration::from_secs(10)).build().unwrap()
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    Client::builder()
+        .tls_certs_only([])
+        .no_proxy()
+        .timeout(Duration::from_secs(10))
+        .build()
+        .unwrap()
 });
 
 /// The body of a 2xx answer.

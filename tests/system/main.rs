@@ -13,6 +13,7 @@ mod nsq_handler;
 mod nsqd_faults;
 mod python;
 mod routing;
+mod security;
 mod standalone;
 #[path = "../support/mod.rs"]
 mod support;
