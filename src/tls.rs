@@ -82,6 +82,13 @@ impl Files {
         }
     }
 
+    /// Why a connection to this server broke, if TLS is to blame.
+    pub async fn refusal(&self, host: &str, port: u16) -> Option<String> {
+        let probe = async { self.probe(host, TcpStream::connect((host, port)).await?).await };
+        let error = timeout(2 * PROBE_PATIENCE, probe).await.ok()?.err()?;
+        fault(&error).map(|_| root_cause(&error))
+    }
+
     pub fn roots(&self) -> Result<Arc<RootCertStore>> {
         static SYSTEM: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
             let mut roots = RootCertStore::empty();

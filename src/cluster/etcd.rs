@@ -13,7 +13,6 @@ use etcd_client::{
 };
 use futures_util::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use super::keys;
@@ -102,6 +101,27 @@ impl Etcd {
             }
             Error::Unavailable { endpoint: endpoint.clone(), cause }
         })
+    }
+
+    /// Renews a lease once. Returns whether etcd still had it.
+    pub async fn renew(&self, lease: i64) -> Result<bool, Error> {
+        let renew = async |mut client: Client| {
+            let mut renewed = client.lease_keep_alive(lease).await;
+            // etcd-client replaces an expired token itself, except when it learns so on a stream.
+            if let Err(etcd_client::Error::GRpcStatus(status)) = &renewed
+                && status.message() == "etcdserver: invalid auth token"
+            {
+                client.refresh_token().await?;
+                renewed = client.lease_keep_alive(lease).await;
+            }
+            match renewed {
+                Err(etcd_client::Error::LeaseKeepAliveError(why)) if why == "lease not found" => {
+                    Ok(false)
+                }
+                renewed => renewed.map(|_| true),
+            }
+        };
+        self.call(self.attempt_timeout(), renew).await
     }
 
     /// Reads the records once, from the first endpoint that answers.
@@ -248,9 +268,5 @@ async fn explain(endpoint: &Address, settings: &config::Etcd, error: etcd_client
         return if hung_up { format!("{cause}; if it serves TLS, set etcd.tls") } else { cause };
     };
     // HTTP/2 reports a refused client certificate as a broken connection.
-    let probe = async {
-        let stream = TcpStream::connect((endpoint.host.as_str(), endpoint.port)).await?;
-        files.probe(&endpoint.host, stream).await
-    };
-    probe.await.map_or_else(|error| tls::root_cause(&error), |()| cause)
+    files.refusal(&endpoint.host, endpoint.port).await.unwrap_or(cause)
 }

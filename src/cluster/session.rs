@@ -190,13 +190,7 @@ impl Heartbeats {
     /// etcd leader that has been cut off still answers them; a write needs a quorum.
     async fn beat(&mut self) -> Result<bool, Error> {
         let lease = self.me.lease;
-        let renew = async |mut client: Client| match client.lease_keep_alive(lease).await {
-            Err(etcd_client::Error::LeaseKeepAliveError(why)) if why == "lease not found" => {
-                Ok(false)
-            }
-            renewed => renewed.map(|_| true),
-        };
-        if !self.etcd.call(self.etcd.attempt_timeout(), renew).await? || !self.fence.holds() {
+        if !self.etcd.renew(lease).await? || !self.fence.holds() {
             return Ok(false);
         }
         let name = keys::member(&self.me.id);

@@ -34,9 +34,8 @@ impl Http {
     /// Whether `url` takes a connection, and our certificates if it is HTTPS.
     async fn knock(&self, url: &Url) -> io::Result<()> {
         let connect = async {
-            let stream = TcpStream::connect(address(url)).await?;
-            let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-            if url.scheme() == "https" { self.tls.probe(host, stream).await } else { Ok(()) }
+            let stream = TcpStream::connect((host(url), port(url))).await?;
+            if url.scheme() == "https" { self.tls.probe(host(url), stream).await } else { Ok(()) }
         };
         timeout(CONNECT_TIMEOUT, connect)
             .await
@@ -51,10 +50,9 @@ impl Http {
         let never_sent = error.is_connect();
         // The refusal may show only as a broken connection.
         if let Some(url) = error.url().filter(|url| !never_sent && url.scheme() == "https")
-            && let Err(refusal) = self.knock(url).await
-            && tls::fault(&refusal).is_some()
+            && let Some(refusal) = self.tls.refusal(host(url), port(url)).await
         {
-            return Failure::unavailable(tls::root_cause(&refusal));
+            return Failure::unavailable(refusal);
         }
         // The URL is left out, since it may hold a password.
         let failure = Failure::from(error.without_url());
@@ -104,7 +102,12 @@ impl Handler for Http {
         let Some(request) = self.request(Method::GET, |it| &it.health_url) else {
             let url = self.config.borrow().handler.url.clone().expect("validation requires it");
             return self.knock(&url).await.map_err(|error| {
-                Failure::unavailable(format_args!("{}: {}", address(&url), tls::root_cause(&error)))
+                Failure::unavailable(format_args!(
+                    "{}:{}: {}",
+                    host(&url),
+                    port(&url),
+                    tls::root_cause(&error)
+                ))
             });
         };
         match self.send(request.timeout(CONNECT_TIMEOUT)).await?.status() {
@@ -114,9 +117,12 @@ impl Handler for Http {
     }
 }
 
-fn address(url: &Url) -> String {
-    let port = url.port_or_known_default().unwrap_or_default();
-    format!("{}:{port}", url.host_str().unwrap_or_default())
+fn host(url: &Url) -> &str {
+    url.host_str().unwrap_or_default().trim_matches(['[', ']'])
+}
+
+fn port(url: &Url) -> u16 {
+    url.port_or_known_default().unwrap_or_default()
 }
 
 async fn read_some(mut response: Response) -> Vec<u8> {

@@ -100,6 +100,7 @@ fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
 #[derive(Clone)]
 pub struct Http {
     client: reqwest::Client,
+    tls: tls::Files,
     has_tls: bool,
     /// For each HTTP port that requires TLS, the HTTPS port that it named.
     upgrades: Arc<Mutex<BTreeMap<Address, Address>>>,
@@ -107,9 +108,11 @@ pub struct Http {
 
 impl Http {
     pub fn new(settings: &config::Nsq) -> Self {
-        let client = tls::http_client(&tls::Files::new("nsq", settings.tls.as_ref()));
+        let tls = tls::Files::new("nsq", settings.tls.as_ref());
+        let client = tls::http_client(&tls);
         Self {
             client: client.timeout(TIMEOUT).build().expect("it reads no file until it connects"),
+            tls,
             has_tls: settings.tls.is_some(),
             upgrades: Arc::default(),
         }
@@ -228,11 +231,20 @@ impl Http {
     ) -> Result<Response, HttpError> {
         let send = async |to: &Address| {
             let request = self.client.request(method.clone(), to.url() + path).query(query);
-            request.send().await.map_err(|error| {
-                // nsqd may come back with other ports.
-                self.upgrades.lock().remove(server);
-                HttpError::new(to, path, error)
-            })
+            let error = match request.send().await {
+                Ok(response) => return Ok(response),
+                Err(error) => error,
+            };
+            // nsqd may come back with other ports.
+            self.upgrades.lock().remove(server);
+            let is_unexplained = to.https && !error.is_connect() && !error.is_timeout();
+            let mut error = HttpError::new(to, path, error);
+            if is_unexplained
+                && let Some(refusal) = Box::pin(self.tls.refusal(&to.host, to.port)).await
+            {
+                error.cause = refusal;
+            }
+            Err(error)
         };
         let mut to = self.upgrades.lock().get(server).unwrap_or(server).clone();
         let mut response = send(&to).await?;

@@ -172,8 +172,8 @@ fn what_nsqd_refuses_is_named() {
     let open = servers::nsqd(&site.scratch, "open", &[]);
     for (tls, cause) in WRONG_TLS {
         complains(tcp, &open.http, tls, cause);
+        complains(tcp, http, tls, cause);
     }
-    complains(tcp, http, WRONG_TLS[0].0, WRONG_TLS[0].1);
     let misnamed = tcp.replace("127.0.0.1", "localhost");
     complains(&misnamed, &open.http, TLS, "not valid for name \"localhost\"");
     complains(&open.tcp, &open.http, TLS, "nsq.tls is set, but nsqd offers no TLS");
@@ -191,7 +191,8 @@ fn a_member_keeps_its_lease_while_tokens_expire_and_the_password_changes() {
     site.wait_for_deliveries(10);
 
     etcd.enable_auth("hush-1");
-    let_pass(5.0);
+    let_pass(6.0);
+    assert!(!member.process.log().contains("invalid auth token"));
     site.scratch.write("secret", "hush-2");
     etcd.administer("user/changepw", json!({"name": "app", "password": "hush-2"}));
     let_pass(5.0);
@@ -203,6 +204,8 @@ fn a_member_keeps_its_lease_while_tokens_expire_and_the_password_changes() {
         status["members"][1]["shards"] == json!([0, 1])
     });
     assert_eq!(member.process.log().matches("joined the cluster").count(), 1);
+    // Over TLS too, a subscription can prove that nsqd took its last commands.
+    member.process.wait_for_log("shard 0: released mark=Clean");
     drop(follower);
 
     server.kill();
