@@ -1,0 +1,111 @@
+{{- define "nsqshard.name" -}}
+{{- $name := contains "nsqshard" .Release.Name | ternary .Release.Name (print .Release.Name "-nsqshard") -}}
+{{- $name | trunc 63 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "nsqshard.selector" -}}
+app.kubernetes.io/name: nsqshard
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "nsqshard.labels" -}}
+{{ include "nsqshard.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* This release's series. The Prometheus operator names a job after its Service. */}}
+{{- define "nsqshard.series" -}}
+namespace="{{ .Release.Namespace }}", job="{{ include "nsqshard.name" . }}"
+{{- end }}
+
+{{/* nsqshard.yaml: the user's settings, and those that must agree with the pod. */}}
+{{- define "nsqshard.config" -}}
+{{- $config := deepCopy .Values.config -}}
+{{- $_ := required "config.cluster is required: start from values-dev.yaml" $config.cluster -}}
+{{- $_ = required "config.etcd.endpoints is required" (dig "etcd" "endpoints" "" $config) -}}
+{{- if dig "admin" "listen" "" $config -}}
+  {{- fail "set adminPort instead of config.admin.listen" -}}
+{{- end -}}
+{{- $_ = merge $config (dict "admin" (dict "listen" (printf "0.0.0.0:%d" (int .Values.adminPort)))) -}}
+
+{{- $settings := dict "adminToken" "admin.token" "etcdPassword" "etcd.password" "nsqAuthSecret" "nsq.auth_secret" -}}
+{{- range $secret, $setting := $settings -}}
+  {{- $path := split "." $setting -}}
+  {{- $given := dig $path._0 $path._1 nil $config -}}
+  {{- if and $given (not (kindIs "map" $given)) -}}
+    {{- fail (printf "config.%s would be readable in the ConfigMap: use secrets.%s" $setting $secret) -}}
+  {{- end -}}
+  {{- if get $.Values.secrets $secret -}}
+    {{- $file := dict "file" (print "/run/nsqshard/" $secret) -}}
+    {{- $_ = mergeOverwrite $config (dict $path._0 (dict $path._1 $file)) -}}
+  {{- end -}}
+{{- end -}}
+
+{{- range $section, $secret := .Values.tls -}}
+  {{- if $secret -}}
+    {{- $folder := print "/run/nsqshard/" $section -}}
+    {{- $files := dict "ca_file" (print $folder "/ca.crt") -}}
+    {{- if $secret.mutual -}}
+      {{- $_ = merge $files (dict "cert_file" (print $folder "/tls.crt") "key_file" (print $folder "/tls.key")) -}}
+    {{- end -}}
+    {{- $_ = mergeOverwrite $config (dict $section (dict "tls" $files)) -}}
+  {{- end -}}
+{{- end -}}
+{{- toYaml $config -}}
+{{- end }}
+
+{{/* The sources of the volume at /run/nsqshard. */}}
+{{- define "nsqshard.secretSources" -}}
+{{- range $file, $secret := .Values.secrets }}
+{{- if $secret }}
+- secret:
+    name: {{ required (printf "secrets.%s.name is required" $file) $secret.name | quote }}
+    items:
+      - {key: {{ required (printf "secrets.%s.key is required" $file) $secret.key | quote }}, path: {{ $file }}}
+{{- end }}
+{{- end }}
+{{- range $section, $secret := .Values.tls }}
+{{- if $secret }}
+- secret:
+    name: {{ required (printf "tls.%s.name is required" $section) $secret.name | quote }}
+    items:
+      - {key: ca.crt, path: {{ $section }}/ca.crt}
+      {{- if $secret.mutual }}
+      - {key: tls.crt, path: {{ $section }}/tls.crt}
+      - {key: tls.key, path: {{ $section }}/tls.key}
+      {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Changes only with the settings that need a restart: not with those that reload, or that a reshard applies. */}}
+{{- define "nsqshard.restartChecksum" -}}
+{{- $config := omit (include "nsqshard.config" . | fromYaml) "drain_timeout" "jobs" -}}
+{{- $live := dict
+  "log" (list "level")
+  "handler" (list "concurrency" "max_attempts" "backoff" "max_backoff" "timeout" "unavailable_after" "url" "health_url" "headers")
+  "shards" (list "count")
+  "source" (list "key")
+  "nsq" (list "nsqd") -}}
+{{- range $section, $settings := $live -}}
+  {{- range $settings -}}
+    {{- $_ := unset (get $config $section | default dict) . -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $config | sha256sum -}}
+{{- end }}
+
+{{/* A member exits within drain_timeout + 10 s. Only then is the sidecar told to stop. */}}
+{{- define "nsqshard.gracePeriod" -}}
+{{- $drain := .Values.config.drain_timeout | default "15s" | toString -}}
+{{- if not (regexMatch "^([0-9]+(ms|s|m|h) ?)+$" $drain) -}}
+  {{- fail (printf "config.drain_timeout must be written like 500ms, 15s or 1m30s, not %s" $drain) -}}
+{{- end -}}
+{{- $units := dict "ms" 1 "s" 1000 "m" 60000 "h" 3600000 -}}
+{{- $ms := 0 -}}
+{{- range regexFindAll "[0-9]+[a-z]+" $drain -1 -}}
+  {{- $ms = add $ms (mul (regexFind "[0-9]+" . | atoi) (get $units (regexFind "[a-z]+" .))) -}}
+{{- end -}}
+{{- add (div (add $ms 999) 1000) 15 (empty .Values.sidecar | ternary 0 .Values.sidecarShutdownSeconds) -}}
+{{- end }}
