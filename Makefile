@@ -2,8 +2,10 @@ CHAOS_SECONDS ?= 300
 FUZZ_SECONDS ?= 180
 PYTHON := .tools/python/bin
 SCRIPTS := .ci/run $(filter-out scripts/servers,$(wildcard scripts/*))
+SCRIPTS += deploy/image/make-rootfs tests/deploy/run
 
 .PHONY: build servers demo up down test test-python chaos bench fuzz lint
+.PHONY: test-deploy audit
 
 build:
 	cargo build --locked --release
@@ -32,6 +34,19 @@ $(PYTHON)/installed: tests/python/requirements.txt
 	$(PYTHON)/pip install --quiet --requirement $<
 	touch $@
 
+# The image, the chart, Compose and the alerts. docs/deploy.md lists what it needs.
+# NSQSHARD_BINARY=PATH tests that binary instead of a new release build.
+test-deploy: servers $(PYTHON)/installed-deploy $(if $(NSQSHARD_BINARY),,build)
+	NSQSHARD_BINARY=$(or $(NSQSHARD_BINARY),target/release/nsqshard) tests/deploy/run
+
+$(PYTHON)/installed-deploy: tests/deploy/requirements.txt $(PYTHON)/installed
+	$(PYTHON)/pip install --quiet --requirement $<
+	touch $@
+
+# Needs cargo-deny, which fetches the advisories.
+audit:
+	cargo deny --locked check
+
 # Every scenario, the slow ones too, then random faults. CHAOS_SEED=N repeats a round, and
 # TEST_HANDLER=http or nsq runs it all through that handler.
 chaos: servers
@@ -48,13 +63,13 @@ fuzz:
 	  cargo fuzz run --sanitizer none $$target -- -dict=fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 
-lint: $(PYTHON)/installed
+lint: $(PYTHON)/installed $(PYTHON)/installed-deploy
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 	for module in examples/go-consumer benches/peer; do go -C $$module vet . || exit; done
 	test -z "$$(gofmt -l examples benches)"
-	$(PYTHON)/ruff check --no-cache examples tests/python
-	$(PYTHON)/ruff format --no-cache --check examples tests/python
-	$(PYTHON)/mypy --strict --cache-dir .tools/mypy examples
+	$(PYTHON)/ruff check --no-cache examples tests/python tests/deploy
+	$(PYTHON)/ruff format --no-cache --check examples tests/python tests/deploy
+	$(PYTHON)/mypy --strict --cache-dir .tools/mypy examples tests/deploy
