@@ -11,6 +11,10 @@ pub fn unix_time() -> Duration {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default()
 }
 
+pub fn rfc3339(unix_seconds: i64) -> String {
+    jiff::Timestamp::from_second(unix_seconds).unwrap_or(jiff::Timestamp::UNIX_EPOCH).to_string()
+}
+
 /// A monotonic clock that, unlike `Instant`, goes on while the machine is suspended.
 pub fn uptime() -> Duration {
     #[cfg(target_os = "linux")]

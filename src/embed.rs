@@ -5,22 +5,26 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use anyhow::{Context, anyhow};
-use bytesize::ByteSize;
+use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{Notify, mpsc, watch};
+use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tokio_util::task::TaskTracker;
 
 use crate::cluster::Cluster;
-use crate::handler::{self, AnyHandler, Handler, Services};
+use crate::config::{Address, Live};
+use crate::handler::{self, AnyHandler, Failure, Handler, Services};
 use crate::key::{KeyFunction, Keyed};
+use crate::leadership::{Leadership, Listener, Office, Steward};
 use crate::member::{Parts, Standing};
 use crate::nsq::Http;
 use crate::plan::Report;
+use crate::reload::ConfigFile;
 use crate::telemetry::Telemetry;
 use crate::worker::Skips;
-use crate::{admin, config, member, text_file};
+use crate::{admin, config, member, tls};
 
 /// A fault in the settings, or one that stopped a member. Its text names the cause.
 pub struct Error(pub(crate) anyhow::Error);
@@ -42,16 +46,17 @@ impl std::error::Error for Error {}
 
 /// Validated settings. `docs/configuration.md` lists them.
 #[derive(Clone)]
-pub struct Config(pub(crate) config::Config);
+pub struct Config {
+    pub(crate) settings: config::Config,
+    file: Option<ConfigFile>,
+}
 
 impl Config {
-    /// Reads a YAML file, with `NSQSHARD_*` environment variables overriding it.
+    /// Reads a YAML file, with `NSQSHARD_*` environment variables overriding it. A member reloads
+    /// the file when it changes.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        let yaml = text_file::read(path, ByteSize::mib(1)).map_err(Error)?;
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Self::parse(&path.display().to_string(), &yaml, environment)
+        let file = ConfigFile::read(path.as_ref()).map_err(Error)?;
+        Ok(Self { settings: file.parse().map_err(Error)?, file: Some(file) })
     }
 
     /// Reads YAML text alone, with no environment.
@@ -61,34 +66,54 @@ impl Config {
     /// assert!(error.to_string().contains("did you mean cluster?"));
     /// ```
     pub fn from_yaml(yaml: &str) -> Result<Self, Error> {
-        Self::parse("config", yaml, [])
-    }
-
-    fn parse(
-        file: &str,
-        yaml: &str,
-        environment: impl IntoIterator<Item = (String, String)>,
-    ) -> Result<Self, Error> {
-        config::Config::parse(file, yaml, environment)
-            .map(Self)
-            .map_err(|error| Error(error.into()))
+        let settings =
+            config::Config::parse("config", yaml, []).map_err(|error| Error(error.into()))?;
+        Ok(Self { settings, file: None })
     }
 }
 
 /// One process of a cluster: a candidate for leader, and an owner of shards.
 #[must_use]
 pub struct Member {
-    config: config::Config,
+    live: watch::Sender<Arc<config::Config>>,
+    file: Option<ConfigFile>,
+    hangup: Arc<Notify>,
     id: Option<String>,
+    admin: Option<Address>,
     standalone: bool,
     handler: Option<AnyHandler>,
     key_function: Option<KeyFunction>,
+    listener: Option<Listener>,
 }
 
 impl Member {
     /// A member named after the host, with the handler that `handler.type` names.
     pub fn new(config: Config) -> Self {
-        Self { config: config.0, id: None, standalone: false, handler: None, key_function: None }
+        Self {
+            live: watch::Sender::new(Arc::new(config.settings)),
+            file: config.file,
+            hangup: Arc::default(),
+            id: None,
+            admin: None,
+            standalone: false,
+            handler: None,
+            key_function: None,
+            listener: None,
+        }
+    }
+
+    /// The flags of the `run` command.
+    pub(crate) fn with_flags(
+        self,
+        id: Option<String>,
+        admin: Option<Address>,
+        standalone: bool,
+    ) -> Self {
+        Self { id, admin, standalone, ..self }
+    }
+
+    pub(crate) fn live(&self) -> Live {
+        self.live.subscribe()
     }
 
     /// Its name in the cluster. Of two processes with one id, the second waits.
@@ -103,13 +128,7 @@ impl Member {
 
     /// Takes the place of `handler.type`. The other `handler` settings still apply.
     pub fn handler(self, handler: impl Handler) -> Self {
-        Self {
-            handler: Some(AnyHandler::new(
-                handler,
-                Some(watch::channel(Arc::new(self.config.clone())).1),
-            )),
-            ..self
-        }
+        Self { handler: Some(AnyHandler::new(handler, Some(self.live()))), ..self }
     }
 
     /// Takes keys with `function` instead of `source.key`. Router and owner each call it, so it
@@ -130,18 +149,55 @@ impl Member {
         Self { key_function: Some(Arc::new(function)), ..self }
     }
 
+    /// Calls `listener` on each change of leadership, one at a time, after the matching hook and
+    /// under its time limit. A failed promotion gives the leadership up, and a failure to follow is
+    /// tried again. A call is dropped when a later change overtakes it.
+    ///
+    /// ```
+    /// # use nsqshard::{Leadership, Member};
+    /// # fn watched(member: Member) -> Member {
+    /// member.on_leadership(async |change| {
+    ///     match change {
+    ///         Leadership::Promoted { epoch, .. } => println!("leading, with the token {epoch}"),
+    ///         Leadership::Demoted { .. } => println!("no longer leading"),
+    ///         _ => {}
+    ///     }
+    ///     Ok(())
+    /// })
+    /// # }
+    /// ```
+    pub fn on_leadership<F>(
+        self,
+        listener: impl Fn(Leadership) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<(), Failure>> + Send + 'static,
+    {
+        Self { listener: Some(Arc::new(move |change| listener(change).boxed())), ..self }
+    }
+
     /// Runs until SIGTERM or SIGINT, then hands over. A second signal ends it at once, as an error.
+    /// SIGHUP reloads the config file.
     pub async fn run(self) -> Result<(), Error> {
         let listen = |kind| signal(kind).map_err(|error: io::Error| Error(error.into()));
         let (mut terminate, mut interrupt) =
             (listen(SignalKind::terminate())?, listen(SignalKind::interrupt())?);
+        let (mut hangups, hangup) = (listen(SignalKind::hangup())?, Arc::clone(&self.hangup));
         let shutdown = CancellationToken::new();
         let two_signals = async {
-            for _ in 0..2 {
+            loop {
                 tokio::select! {
-                    _ = terminate.recv() => shutdown.cancel(),
-                    _ = interrupt.recv() => shutdown.cancel(),
+                    _ = terminate.recv() => {}
+                    _ = interrupt.recv() => {}
+                    _ = hangups.recv() => {
+                        hangup.notify_one();
+                        continue;
+                    }
                 }
+                if shutdown.is_cancelled() {
+                    return;
+                }
+                shutdown.cancel();
             }
         };
         tokio::select! {
@@ -156,18 +212,25 @@ impl Member {
         let (fatal, mut faults) = mpsc::unbounded_channel();
         let telemetry = Telemetry::default();
         let services = Services {
-            config: watch::channel(Arc::new(self.config.clone())).1,
+            config: self.live(),
             fatal,
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
             board: telemetry.board.clone(),
         };
         let stop_services = services.stop.clone().drop_guard();
-        let (parts, listener) = self.assemble(&services, telemetry).await.map_err(Error)?;
-        let _admin =
-            AbortOnDropHandle::new(tokio::spawn(admin::serve(listener, Arc::clone(&parts))));
+        let mut background = JoinSet::new();
+        if let Some(file) = self.file.clone() {
+            background.spawn(file.follow(
+                self.live.clone(),
+                Arc::clone(&self.hangup),
+                telemetry.clone(),
+            ));
+        }
+        let (parts, listener, office) = self.assemble(&services, telemetry).await.map_err(Error)?;
+        background.spawn(admin::serve(listener, Arc::clone(&parts)));
         let stop = CancellationToken::new();
-        let mut running = std::pin::pin!(member::run(&parts, &stop));
+        let mut running = std::pin::pin!(member::run(&parts, office, &stop));
         let ended = tokio::select! {
             ended = &mut running => ended,
             fault = async { tokio::select! { () = shutdown => None, fault = faults.recv() => fault } } => {
@@ -185,15 +248,17 @@ impl Member {
         self,
         services: &Services,
         telemetry: Telemetry,
-    ) -> anyhow::Result<(Arc<Parts>, TcpListener)> {
-        let Self { mut config, id, standalone, handler, key_function } = self;
-        crate::tls::check_files(&config)?;
+    ) -> anyhow::Result<(Arc<Parts>, TcpListener, Option<Office>)> {
+        let Self { id, admin, standalone, handler, key_function, listener, .. } = self;
+        let config = Arc::clone(&services.config.borrow());
+        tls::check_files(&config)?;
         let id =
             id.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         config::check_name(&id).map_err(|problem| anyhow!("the member id {problem}"))?;
 
+        let (steward, office) =
+            Steward::new(&id, config.leadership.clone(), listener, telemetry.board.clone())?;
         let cluster = if standalone {
-            config.leader_consumes = config::LeaderConsumes::Always;
             Cluster::in_memory()
         } else {
             let etcd = config.etcd.as_ref();
@@ -201,7 +266,7 @@ impl Member {
                 etcd.context("the config has no etcd section: add one, or run with --standalone")?;
             Cluster::watch(&config.cluster, etcd, &telemetry).await?
         };
-        let address = &config.admin.listen;
+        let address = admin.as_ref().unwrap_or(&config.admin.listen);
         let listener = TcpListener::bind(address.to_string()).await.with_context(|| {
             format!("cannot serve the admin API on {address}; choose another with --admin or admin.listen")
         })?;
@@ -214,10 +279,11 @@ impl Member {
         let http = Http::new(&config.nsq);
         let parts = Parts {
             id,
-            config: Arc::new(config),
+            live: services.config.clone(),
             standalone,
             key_function,
             handler,
+            steward,
             cluster,
             http,
             skips: Skips::default(),
@@ -225,6 +291,6 @@ impl Member {
             report: watch::Sender::new(Report { admin, nsq, ..Report::default() }),
             standing: watch::Sender::new(Standing::Joining),
         };
-        Ok((Arc::new(parts), listener))
+        Ok((Arc::new(parts), listener, office))
     }
 }

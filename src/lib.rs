@@ -21,11 +21,12 @@
 //!
 //! The library logs through [`tracing`], and installs no subscriber.
 
-#![deny(unsafe_code)]
+#![forbid(unsafe_code)]
 #![warn(missing_docs)]
 
 mod admin;
 mod backoff;
+mod child;
 #[doc(hidden)]
 pub mod cli;
 mod clock;
@@ -37,10 +38,13 @@ mod embed;
 #[doc(hidden)]
 pub mod fuzz;
 mod handler;
+mod jobs;
 mod key;
+mod leadership;
 mod member;
 mod nsq;
 mod plan;
+mod reload;
 mod role;
 mod router;
 mod slot;
@@ -54,3 +58,4 @@ mod worker;
 pub use crate::embed::{Config, Error, Member};
 pub use crate::handler::{Delivery, Failure, Handler};
 pub use crate::key::Keyed;
+pub use crate::leadership::Leadership;

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Config, Layout, OnMissingKey};
+use crate::config::{Config, Layout, Live, OnMissingKey};
 use crate::key::{Keys, NoKey};
 use crate::nsq::Client;
 
 #[derive(Clone)]
 pub struct Context {
+    /// As it was at the grant.
     pub config: Arc<Config>,
+    pub live: Live,
     pub layout: Arc<Layout>,
     pub keys: Keys,
     pub nsq: Client,
@@ -22,7 +24,8 @@ impl Context {
     /// Ready when a drain has been asked for and has had its time.
     pub async fn drain_expired(&self) {
         self.drain.cancelled().await;
-        tokio::time::sleep(self.config.drain_timeout).await;
+        let limit = self.live.borrow().drain_timeout;
+        tokio::time::sleep(limit).await;
     }
 
     /// Whether a message with no key is finished rather than dead-lettered. It is counted if so.

@@ -1,10 +1,12 @@
 //! What the unit tests share.
 
+use std::time::Duration;
+
 use proptest::test_runner::{Config as Properties, RngSeed};
 
-use crate::config::{Config, Job, Layout};
+use crate::config::{Config, Job, Layout, LeaderConsumes};
 use crate::nsq::MessageId;
-use crate::plan::Incarnation;
+use crate::plan::{self, Facts, Incarnation, Member, Report, State};
 
 pub const MINIMAL_CONFIG: &str = "cluster: c
 nsq: {nsqd: ['127.0.0.1:4150']}
@@ -22,9 +24,13 @@ pub fn seeded() -> Properties {
     properties
 }
 
-pub fn layout(shards: u32) -> Layout {
+pub fn config(shards: u32) -> Config {
     let yaml = MINIMAL_CONFIG.replace("count: 6", &format!("count: {shards}"));
-    Config::parse("test", &yaml, []).unwrap().layout().unwrap()
+    Config::parse("test", &yaml, []).unwrap()
+}
+
+pub fn layout(shards: u32) -> Layout {
+    config(shards).layout().unwrap()
 }
 
 /// The job `j`, with these further settings.
@@ -34,7 +40,35 @@ pub fn job(settings: &str) -> Job {
 }
 
 pub fn incarnation(id: &str, lease: i64) -> Incarnation {
-    Incarnation { id: id.to_owned(), lease, ttl_ms: 5000 }
+    Incarnation { id: id.to_owned(), lease, ttl_ms: 5000, demote_ms: 0 }
+}
+
+/// A clock that stands still, so that epochs must rise without its help, and nobody has stopped.
+pub fn facts<'a>(me: &'a Incarnation, config: &'a Config) -> Facts<'a> {
+    Facts {
+        me,
+        config,
+        leader_consumes: LeaderConsumes::Auto,
+        leaving: false,
+        unix_ms: 0,
+        epoch_floor: 0,
+        has_stopped: &|_, _| false,
+        vacant_for: Duration::ZERO,
+        led_for: Duration::ZERO,
+        promoted: None,
+    }
+}
+
+/// These members, each with lease 1 and a ready handler, just after `a` was elected.
+pub fn led_by_a(ids: &[&str]) -> State {
+    let mut state = State::default();
+    for id in ids {
+        let report = Report { consumes: true, ..Report::default() };
+        state.members.insert((*id).to_owned(), Member { incarnation: incarnation(id, 1), report });
+    }
+    let election = plan::next_changes(&state, &facts(&incarnation("a", 1), &config(1))).remove(0);
+    election.edits.into_iter().for_each(|edit| _ = state.apply(edit));
+    state
 }
 
 /// The ID that nsqd would write for the number `n`.

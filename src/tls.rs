@@ -28,6 +28,7 @@ use crate::text_file;
 const PROBE_PATIENCE: Duration = Duration::from_millis(500);
 
 /// Named everywhere, since the process's default is for an embedding program to choose.
+#[allow(deprecated, reason = "ring lacks only post-quantum key exchange, and builds far faster")]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| ring::default_provider().into());
 
 /// Reads every certificate and secret for the servers once, so that a mistake shows at start-up.
@@ -42,6 +43,7 @@ pub fn check_files(config: &Config) -> Result<()> {
     }
     let check = |secret: Option<&Secret>| secret.map(text_file::reveal).transpose().map(drop);
     check(etcd.and_then(|etcd| etcd.password.as_ref())).context("etcd.password")?;
+    check(config.admin.token.as_ref()).context("admin.token")?;
     check(config.nsq.auth_secret.as_ref()).context("nsq.auth_secret")
 }
 

@@ -31,7 +31,7 @@ pub async fn lookup(
         .borrow()
         .nsq
         .clone()
-        .filter(|_| parts.config.source.topics.contains(&question.topic));
+        .filter(|_| parts.config().source.topics.contains(&question.topic));
     let Some(mut own) = own else {
         return (StatusCode::NOT_FOUND, version, Json(json!({"message": "TOPIC_NOT_FOUND"})));
     };

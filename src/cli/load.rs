@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::{Instant, sleep_until};
 
-use super::print;
+use super::output::print;
 use super::workload::Workload;
 use crate::config::{Config, Nsqd};
 use crate::nsq::{Body, Client, Http, Publisher, Receipt};
@@ -63,6 +63,7 @@ impl AsRef<[u8]> for Sent {
 }
 
 pub async fn run(config: &Config, options: Options) -> Result<()> {
+    let layout = config.layout().context(super::NO_STREAM)?;
     let client = Client::for_command(config);
     let topic = options.topic.as_ref().unwrap_or(&config.source.topics[0]);
     ensure!(config.source.topics.contains(topic), "--topic {topic:?} is not one of source.topics");
@@ -84,11 +85,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
                 options.size.0 <= max_size as u64,
                 "--size is above nsqd's limit of {max_size} bytes"
             );
-            Workload::made(
-                &config.layout().expect("a stream").key,
-                options.keys,
-                options.size.0 as usize,
-            )?
+            Workload::made(&layout.key, options.keys, options.size.0 as usize)?
         }
     };
     if !options.yes {

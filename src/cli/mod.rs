@@ -1,23 +1,29 @@
 //! The `nsqshard` command. This is the binary's inside, not part of the library's interface.
 
 mod dead_letters;
+mod destroy;
+mod jobs;
 mod load;
-mod skip;
+mod output;
+mod process;
+mod remote;
+mod reshard;
 mod status;
+mod steer;
 mod workload;
 
-use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::config::{Address, Log, LogFormat, LogLevel};
+use crate::config::{Address, LogLevel};
 use crate::{Config, Member};
+
+const NO_STREAM: &str = "the config has no source section, so there is no stream";
 
 /// Keyed, ordered, elastic consumer groups for stock NSQ.
 #[derive(Parser)]
@@ -49,6 +55,9 @@ enum Command {
         /// Print what /v1/status serves
         #[arg(long)]
         json: bool,
+        /// Show it again every second
+        #[arg(long)]
+        watch: bool,
     },
     /// Show a key's shard, topic and owner
     Locate {
@@ -59,11 +68,17 @@ enum Command {
     Load(load::Options),
     /// Show dead letters, or route them again
     DeadLetters(dead_letters::Options),
-    /// Dead-letter the message that a key is stuck on
-    Skip {
-        #[arg(allow_negative_numbers = true)]
-        key: String,
-    },
+    #[command(flatten)]
+    Steer(steer::Steer),
+    /// Change the number of shards, the key path or the homes, under load
+    Reshard(reshard::Options),
+    /// Remove a stopped cluster's records, and its empty topics and channels
+    Destroy(destroy::Options),
+    /// Show scheduled jobs, or start one
+    #[command(subcommand)]
+    Jobs(jobs::Action),
+    /// Print a shell's completions for this command
+    Completions { shell: clap_complete::Shell },
 }
 
 pub fn main() -> ExitCode {
@@ -77,58 +92,40 @@ pub fn main() -> ExitCode {
 }
 
 fn run(Arguments { config, command }: Arguments) -> Result<()> {
-    let Config(mut config) = Config::load(config)?;
-    crate::tls::check_files(&config)?;
-    // A command's own progress is not news.
-    let level =
-        if matches!(command, Command::Run { .. }) { config.log.level } else { LogLevel::Warn };
-    start_logging(Log { level, ..config.log });
     let runtime = tokio::runtime::Runtime::new()?;
-    let outcome = runtime.block_on(async {
-        match command {
-            Command::Run { id, admin, standalone } => {
-                config.admin.listen = admin.unwrap_or(config.admin.listen);
-                let mut member = Member::new(Config(config));
-                if let Some(id) = id {
-                    member = member.id(id);
-                }
-                Ok(if standalone { member.standalone() } else { member }.run().await?)
-            }
-            Command::Status { json } => status::show(&config, json).await,
-            Command::Locate { key } => status::locate(&config, &key).await,
-            Command::Load(options) => load::run(&config, options).await,
-            Command::DeadLetters(options) => dead_letters::run(&config, options).await,
-            Command::Skip { key } => skip::run(&config, key).await,
-        }
-    });
+    let outcome = runtime.block_on(execute(&config, command));
     // Long enough to drop the tasks, which kills their children. A name lookup may hang for longer.
-    runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+    runtime.shutdown_timeout(Duration::from_millis(200));
     outcome
 }
 
-fn start_logging(Log { level, format }: Log) {
-    let level = match level {
-        LogLevel::Error => Level::ERROR,
-        LogLevel::Warn => Level::WARN,
-        LogLevel::Info => Level::INFO,
-        LogLevel::Debug => Level::DEBUG,
+async fn execute(file: &Path, command: Command) -> Result<()> {
+    let settings = || {
+        let settings = Config::load(file)?.settings;
+        crate::tls::check_files(&settings)?;
+        // A command's own progress is not news.
+        process::start_logging(settings.log.format, LogLevel::Warn);
+        anyhow::Ok(settings)
     };
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(io::stderr)
-        .with_target(false)
-        .log_internal_errors(false);
-    let lines = match format {
-        LogFormat::Text => lines.with_ansi(io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
-    };
-    let ours = Targets::new().with_target("nsqshard", level).with_default(Level::ERROR);
-    tracing_subscriber::registry().with(lines).with(ours).init();
-}
-
-/// Prints a line. A reader that has had enough, such as `head`, is no error.
-fn print(text: impl std::fmt::Display) -> Result<()> {
-    match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
+    match command {
+        Command::Run { id, admin, standalone } => {
+            let member = Member::new(Config::load(file)?).with_flags(id, admin, standalone);
+            process::prepare(member.live());
+            Ok(member.run().await?)
+        }
+        Command::Status { json, watch: false } => status::show(&settings()?, json).await,
+        Command::Status { json, watch: true } => status::watch(&settings()?, json).await,
+        Command::Locate { key } => status::locate(&settings()?, &key).await,
+        Command::Load(options) => load::run(&settings()?, options).await,
+        Command::DeadLetters(options) => dead_letters::run(&settings()?, options).await,
+        Command::Steer(steer) => steer::run(&settings()?, steer).await,
+        Command::Reshard(options) => reshard::run(&settings()?, options).await,
+        Command::Destroy(options) => destroy::run(&settings()?, options).await,
+        Command::Jobs(action) => jobs::run(&settings()?, action).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "nsqshard", &mut script);
+            output::print(String::from_utf8(script)?)
+        }
     }
 }

@@ -1,79 +1,75 @@
 //! `status` and `locate`.
 
-use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use comfy_table::{Table, presets};
+use tokio::time::sleep;
 
-use super::print;
-use crate::admin::Status;
-use crate::cluster;
+use super::output::{or_dash, print, printable, table};
+use super::remote::Remote;
+use crate::admin::{MemberStatus, Place, Status};
 use crate::config::Config;
-use crate::key::{Shard, shard_of};
-use crate::nsq::Http;
+use crate::key::shard_of;
+use crate::plan::ranges;
+
+const REFRESH: Duration = Duration::from_secs(1);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub async fn show(config: &Config, json: bool) -> Result<()> {
     let status = fetch(config).await?;
     print(if json { serde_json::to_string_pretty(&status)? } else { render(&status) })
 }
 
+/// Reads afresh each time, so that a lost etcd shows as an error and not as an old picture.
+pub async fn watch(config: &Config, json: bool) -> Result<()> {
+    let start = if io::stdout().is_terminal() && !json { CLEAR_SCREEN } else { "" };
+    loop {
+        let picture = match fetch(config).await {
+            Ok(status) if json => serde_json::to_string(&status)?,
+            Ok(status) => render(&status) + "\n",
+            Err(error) if json => serde_json::json!({"error": format!("{error:#}")}).to_string(),
+            Err(error) => format!("! {error:#}"),
+        };
+        if writeln!(io::stdout(), "{start}{picture}").is_err() {
+            return Ok(());
+        }
+        sleep(REFRESH).await;
+    }
+}
+
 pub async fn locate(config: &Config, key: &str) -> Result<()> {
-    let (shard, topic, home, owner) = match fetch(config).await {
+    let file = config.layout().context(super::NO_STREAM)?;
+    let Place { shard, topic, home, owner } = match fetch(config).await {
         Ok(mut status) => {
-            let found = status.shards.swap_remove(shard_of(key, status.shard_count) as usize);
-            (found.shard, found.topic, found.home, found.owner.unwrap_or_else(|| "none".to_owned()))
+            let count = status.shard_count.try_into().context("the cluster has no shards")?;
+            let it = status.shards.swap_remove(shard_of(key, count) as usize);
+            Place { shard: it.shard, topic: it.topic, home: it.home, owner: it.owner }
         }
         Err(error) => {
             tracing::warn!(
                 "{error:#}; going by the file, which the cluster's layout may differ from"
             );
-            let layout = config.layout().expect("a stream");
-            let shard = shard_of(key, layout.shard_count);
-            (shard, layout.topic(shard), layout.home(shard).to_string(), "unknown".to_owned())
+            Place { owner: Some("unknown".to_owned()), ..Place::of(key, &file) }
         }
     };
+    let owner = owner.as_deref().unwrap_or("none");
     print(format_args!(
         "key    {key:?}\nshard  {shard}\ntopic  {topic}\nhome   {home}\nowner  {owner}"
     ))
 }
 
 async fn fetch(config: &Config) -> Result<Status> {
-    match &config.etcd {
-        Some(etcd) => {
-            Ok(Status::gather(config, &cluster::read(config, etcd).await?, &Http::new(&config.nsq))
-                .await)
-        }
-        None => {
-            anyhow::bail!("todo")
-        }
-    }
+    Remote::open(config).await?.status().await
 }
 
 fn render(status: &Status) -> String {
     let leader = status.leader.as_deref();
     let members = status.members.iter().map(|member| {
-        let role = if leader == Some(&member.id) { "leader" } else { "follower" };
-        let role = format!("{role}{}", if member.leaving { ", leaving" } else { "" });
-        [member.id.clone(), role, ranges(&member.shards), member.admin.clone()]
+        let shards = or_dash((!member.shards.is_empty()).then(|| ranges(&member.shards)));
+        [member.id.clone(), role(member, leader), shards, member.admin.clone()]
     });
-    let shards = status.shards.iter().map(|it| {
-        [
-            it.shard.to_string(),
-            or_dash(it.owner.as_ref()),
-            or_dash(it.backlog),
-            it.topic.clone(),
-            it.home.clone(),
-        ]
-    });
-    let sources =
-        status.sources.iter().map(|it| [it.topic.clone(), or_dash(it.backlog), it.nsqd.clone()]);
-    let of_members = status.members.iter().flat_map(|member| {
-        member.notices.iter().map(|notice| format!("! {}: {notice}", member.id))
-    });
-    let notices: Vec<_> =
-        status.notices.iter().map(|notice| format!("! {notice}")).chain(of_members).collect();
-    let sections = [
+    let mut sections = vec![
         format!(
             "cluster {}: {} shards, leader {}",
             status.cluster,
@@ -81,29 +77,59 @@ fn render(status: &Status) -> String {
             leader.unwrap_or("none")
         ),
         table(["MEMBER", "ROLE", "SHARDS", "ADMIN"], members),
-        table(["SHARD", "OWNER", "BACKLOG", "TOPIC", "HOME"], shards),
-        table(["SOURCE", "BACKLOG", "NSQD"], sources),
-        notices.join("\n"),
     ];
+    if status.shard_count > 0 {
+        let shards = status.shards.iter().map(|it| {
+            [
+                it.shard.to_string(),
+                or_dash(it.owner.as_ref()),
+                or_dash(it.backlog),
+                it.topic.clone(),
+                it.home.clone(),
+            ]
+        });
+        let sources = status
+            .sources
+            .iter()
+            .map(|it| [it.topic.clone(), or_dash(it.backlog), it.nsqd.clone()]);
+        sections.push(table(["SHARD", "OWNER", "BACKLOG", "TOPIC", "HOME"], shards));
+        sections.push(table(["SOURCE", "BACKLOG", "NSQD"], sources));
+    }
+    if !status.jobs.is_empty() {
+        sections.push(super::jobs::overview(&status.jobs));
+    }
+    sections.push(notices(status).iter().map(|it| format!("! {}\n", printable(it))).collect());
     sections.join("\n\n").trim_end().to_owned()
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
+fn role(member: &MemberStatus, leader: Option<&str>) -> String {
+    let leads = leader == Some(&member.id);
+    let words = [
+        (leads, "leader"),
+        (!leads, "follower"),
+        (member.leaving, "leaving"),
+        (member.cordoned, "cordoned"),
+        (member.unfit, "unfit"),
+    ];
+    Vec::from_iter(words.into_iter().filter_map(|(holds, word)| holds.then_some(word))).join(", ")
 }
 
-fn or_dash(value: Option<impl Display>) -> String {
-    value.map_or_else(|| "-".to_owned(), |value| value.to_string())
-}
-
-/// `[0, 1, 2, 5]` reads as `0-2,5`.
-fn ranges(shards: &[Shard]) -> String {
-    let runs = shards.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    or_dash((!shards.is_empty()).then(|| runs.collect::<Vec<_>>().join(",")))
+fn notices(status: &Status) -> Vec<String> {
+    let paused = Vec::from_iter(status.shards.iter().filter(|it| it.paused).map(|it| it.shard));
+    let reshard = status.reshard.as_ref().filter(|it| !it.step.is_final());
+    let controls = [
+        status.paused.then(|| "the cluster is paused; `resume` ends that".to_owned()),
+        (!status.paused && !paused.is_empty())
+            .then(|| format!("paused shards: {}", ranges(&paused))),
+        status.draining.then(|| "a drain has stopped routing; `resume` ends that".to_owned()),
+        reshard.map(|it| {
+            format!("resharding from {} to {}: {:?}", it.from, it.to, it.step).to_lowercase()
+        }),
+        status.redacted.then(|| "notices are left out, for want of admin.token".to_owned()),
+    ];
+    let of_members = status
+        .members
+        .iter()
+        .flat_map(|it| it.notices.iter().map(|notice| format!("{}: {notice}", it.id)));
+    controls.into_iter().flatten().chain(status.notices.clone()).chain(of_members).collect()
 }

@@ -26,11 +26,18 @@ pub fn name(edit: &Edit) -> String {
     match edit {
         Edit::Layout(_) => "layout".to_owned(),
         Edit::Leader(_) => LEADER.to_owned(),
+        Edit::Primary(_) => "primary".to_owned(),
         Edit::Member(id, _) => member(id),
         Edit::Assignment(id, _) => format!("assignments/{id}"),
+        Edit::Claim(Role::Leadership, _) => "leadership".to_owned(),
         Edit::Claim(Role::Router, _) => "router".to_owned(),
         Edit::Claim(Role::Shard(shard), _) => format!("shards/{shard}"),
         Edit::Skip(lease, _) => format!("skips/{lease}"),
+        Edit::Controls(_) => "controls".to_owned(),
+        Edit::Reshard(_) => "reshard".to_owned(),
+        Edit::Job(name, _) => format!("jobs/{name}"),
+        Edit::History(name, slot, _) => format!("history/{name}/{slot}"),
+        Edit::Event(slot, _) => format!("events/{slot}"),
     }
 }
 
@@ -46,6 +53,12 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Assignment(_, record) => write(record),
         Edit::Claim(_, record) => write(record),
         Edit::Skip(_, record) => write(record),
+        Edit::Primary(record) => write(record),
+        Edit::Controls(record) => write(record),
+        Edit::Reshard(record) => write(record),
+        Edit::Job(_, record) => write(record),
+        Edit::History(_, _, record) => write(record),
+        Edit::Event(_, record) => write(record),
     }
 }
 
@@ -53,8 +66,9 @@ pub fn value(edit: &Edit) -> Option<String> {
 pub fn lease(edit: &Edit) -> Option<i64> {
     match edit {
         Edit::Leader(Some(leader)) => Some(leader.lease),
+        Edit::Primary(Some(primary)) => Some(primary.lease),
         Edit::Member(_, Some(member)) => Some(member.incarnation.lease),
-        Edit::Skip(lease, _) => Some(*lease),
+        Edit::Skip(lease, Some(_)) => Some(*lease),
         _ => None,
     }
 }
@@ -74,6 +88,18 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
             Edit::Claim(Role::Shard(shard), read(value)?)
         }
         ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(lease, read(value)?),
+        ("primary", "") => Edit::Primary(read(value)?),
+        ("leadership", "") => Edit::Claim(Role::Leadership, read(value)?),
+        ("controls", "") => Edit::Controls(read(value)?),
+        ("reshard", "") => Edit::Reshard(read(value)?),
+        ("jobs", name) => Edit::Job(name.to_owned(), read(value)?),
+        ("history", rest)
+            if let Some((name, slot)) = rest.split_once('/')
+                && let Ok(slot) = slot.parse() =>
+        {
+            Edit::History(name.to_owned(), slot, read(value)?)
+        }
+        ("events", slot) if let Ok(slot) = slot.parse() => Edit::Event(slot, read(value)?),
         _ => return Ok(None),
     }))
 }

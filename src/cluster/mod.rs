@@ -12,6 +12,8 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
+use etcd_client::{Compare, CompareOp, DeleteOptions, Txn, TxnOp};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
@@ -19,16 +21,18 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::etcd::Error;
 use self::etcd::Etcd;
 pub use self::session::{Membership, Session};
-pub use self::skip::ask_to_skip;
-pub use self::view::{Prepared, View};
+
+pub use self::view::{Prepared, Rollback, View};
 use crate::config::{self, Config};
-use crate::plan::State;
+use crate::plan::{Change, State};
 use crate::telemetry::Telemetry;
 
 /// How long to let the view catch up after a write, before planning again regardless.
 const CATCH_UP: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
+const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_TRIES: usize = 50;
 
 #[derive(Clone)]
 pub struct Cluster {
@@ -66,22 +70,37 @@ impl Cluster {
         self.view.subscribe()
     }
 
-    /// Tries each change once, then lets the view catch up. The caller learns the result from it.
-    pub async fn commit(self, changes: Vec<Prepared>) -> Result<(), Error> {
-        let Some(etcd) = &self.etcd else {
-            let edits = changes.into_iter().flat_map(|prepared| prepared.change.edits);
-            self.view.send_modify(|view| edits.for_each(|edit| _ = view.state.apply(edit)));
-            return Ok(());
-        };
+    /// For a command: the cluster, once its records have been listed.
+    pub async fn open(config: &Config, settings: &config::Etcd) -> anyhow::Result<Self> {
+        // The watch would wait for ever. This says why etcd does not answer.
+        read(config, settings).await?;
+        let cluster = Self::watch(&config.cluster, settings, &Telemetry::default()).await?;
+        let listed =
+            timeout(OPEN_TIMEOUT, cluster.view().wait_for(|view| view.is_whole)).await.is_ok();
+        anyhow::ensure!(listed, "etcd has stopped answering");
+        Ok(cluster)
+    }
+
+    pub fn state(&self) -> State {
+        self.view.borrow().state.clone()
+    }
+
+    /// Tries each change once, then lets the view catch up. Returns whether any was applied.
+    pub async fn commit(self, changes: Vec<Prepared>) -> Result<bool, Error> {
         let (mut views, mut written_at) = (self.view(), None);
         for change in changes {
-            match etcd.commit(&change).await {
-                Ok(revision) => written_at = revision.or(written_at),
-                Err(error) => {
-                    sleep(PAUSE_AFTER_FAILURE).await;
-                    return Err(error);
-                }
+            let mut revision = None;
+            match &self.etcd {
+                None => self.view.send_modify(|view| revision = view.commit(change)),
+                Some(etcd) => match etcd.commit(&change).await {
+                    Ok(written) => revision = written,
+                    Err(error) => {
+                        sleep(PAUSE_AFTER_FAILURE).await;
+                        return Err(error);
+                    }
+                },
             }
+            written_at = revision.or(written_at);
         }
         match written_at {
             Some(revision) => {
@@ -89,7 +108,40 @@ impl Cluster {
             }
             None => _ = timeout(PAUSE_AFTER_REFUSAL, views.changed()).await,
         }
-        Ok(())
+        Ok(written_at.is_some())
+    }
+
+    /// Writes what `decide` makes of the state, and asks it again if another write came first.
+    pub async fn update(
+        &self,
+        decide: impl Fn(&State) -> anyhow::Result<Change>,
+    ) -> anyhow::Result<()> {
+        for _ in 0..MAX_TRIES {
+            let change = {
+                let view = self.view.borrow();
+                anyhow::ensure!(view.is_whole, "the cluster's records cannot be read");
+                view.prepare(decide(&view.state)?)
+            };
+            if self
+                .clone()
+                .commit(vec![change])
+                .await
+                .context("it may or may not have been stored")?
+            {
+                return Ok(());
+            }
+        }
+        anyhow::bail!("nothing was stored, since the records kept changing")
+    }
+
+    /// Deletes every record, unless there is a member. Returns whether it did.
+    pub async fn erase(&self) -> Result<bool, Error> {
+        let etcd = self.etcd.as_ref().expect("only a cluster in etcd is erased");
+        let no_member =
+            Compare::version(etcd.key(&keys::member("")), CompareOp::Equal, 0).with_prefix();
+        let delete = TxnOp::delete(etcd.prefix.as_str(), Some(DeleteOptions::new().with_prefix()));
+        let txn = Txn::new().when([no_member]).and_then([delete]);
+        Ok(etcd.call(OPEN_TIMEOUT, async |mut client| client.txn(txn).await).await?.succeeded())
     }
 }
 

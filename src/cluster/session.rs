@@ -12,13 +12,15 @@ use super::etcd::{Error, Etcd};
 use super::{Cluster, PAUSE_AFTER_FAILURE, keys};
 use crate::backoff::Backoff;
 use crate::clock::{Fence, millis, uptime};
-use crate::plan::{Edit, Incarnation, Member, Report};
+use crate::config::MAX_MEMBERS;
+use crate::plan::{Edit, Epoch, Incarnation, Member, Report};
 use crate::telemetry::Post;
 
 /// One process's place in the cluster, across its sessions.
 pub struct Membership {
     cluster: Cluster,
     id: String,
+    demote_ms: u64,
     report: watch::Receiver<Report>,
     post: Post,
     /// The latest leases that this process asked for. A member key under one of them is its own.
@@ -33,22 +35,48 @@ pub struct Session {
 }
 
 impl Membership {
-    pub fn new(cluster: Cluster, id: String, report: watch::Receiver<Report>, post: Post) -> Self {
-        Self { cluster, id, report, post, leases: Vec::new() }
+    pub fn new(
+        cluster: Cluster,
+        id: String,
+        demote_ms: u64,
+        report: watch::Receiver<Report>,
+        post: Post,
+    ) -> Self {
+        Self { cluster, id, demote_ms, report, post, leases: Vec::new() }
+    }
+
+    /// Takes over the lease of a dead process, if that still leads under `epoch`. The caller must
+    /// have proof of its death.
+    pub async fn resume(&mut self, me: Incarnation, epoch: Epoch) -> Option<Session> {
+        let (etcd, ttl) = (self.cluster.etcd.clone()?, Duration::from_millis(me.ttl_ms));
+        self.leases = vec![me.lease];
+        let mut views = self.cluster.view();
+        let revision = {
+            let view = timeout(ttl, views.wait_for(|view| view.is_whole)).await.ok()?.ok()?;
+            let leads =
+                me.id == self.id && view.state.leads(&me) && view.state.leadership_epoch() == epoch;
+            leads.then(|| view.member_revision(&me.id))?
+        };
+        let fence = Fence::until(uptime() + trusted_part(ttl));
+        let mut heartbeats = Heartbeats { etcd, me, fence, report: self.report.clone(), revision };
+        heartbeats.beat().await.ok()?.then(|| heartbeats.start())
     }
 
     /// Waits for as long as it takes. Returns once the view shows the new incarnation.
-    pub async fn join(&mut self) -> Session {
+    pub async fn join(&mut self) -> anyhow::Result<Session> {
         let mut backoff = Backoff::RECONNECT;
         loop {
             let joined = match self.cluster.etcd.clone() {
-                Some(etcd) => self.join_etcd(etcd).await,
+                Some(etcd) => {
+                    let replaced = self.wait_for_the_id().await?;
+                    self.join_etcd(etcd, replaced).await
+                }
                 None => Ok(Some(self.join_memory())),
             };
             match joined {
                 Ok(Some(session)) if self.is_seen(&session).await => {
                     self.post.clear();
-                    return session;
+                    return Ok(session);
                 }
                 Ok(_) => {}
                 Err(error) => self.post.warn(format_args!("waiting: {error}")),
@@ -65,8 +93,11 @@ impl Membership {
         }
     }
 
-    async fn join_etcd(&mut self, etcd: Arc<Etcd>) -> Result<Option<Session>, Error> {
-        let replaced = self.wait_for_the_id().await;
+    async fn join_etcd(
+        &mut self,
+        etcd: Arc<Etcd>,
+        replaced: Option<i64>,
+    ) -> Result<Option<Session>, Error> {
         // 53 bits, so that any JSON tool reads it exactly.
         let lease = fastrand::i64(1..1 << 53);
         let sent = uptime();
@@ -77,7 +108,12 @@ impl Membership {
         let ttl = Duration::from_secs(
             etcd.call(etcd.attempt_timeout(), grant).await?.ttl().unsigned_abs(),
         );
-        let me = Incarnation { id: self.id.clone(), lease, ttl_ms: millis(ttl) };
+        let me = Incarnation {
+            id: self.id.clone(),
+            lease,
+            ttl_ms: millis(ttl),
+            demote_ms: self.demote_ms,
+        };
 
         self.leases = replaced.into_iter().chain([lease]).collect();
         // Replacing its own key in one step keeps the member's place in the plan.
@@ -87,28 +123,26 @@ impl Membership {
         if !joined {
             return Ok(None);
         }
-        let fence = Fence::until(sent + trusted_part(ttl));
-        let heartbeats = Heartbeats {
-            etcd: Arc::clone(&etcd),
-            me: me.clone(),
-            fence: fence.clone(),
-            report: self.report.clone(),
-            revision,
-        };
-        let heartbeats = AbortOnDropHandle::new(tokio::spawn(heartbeats.run()));
+        let (fence, report) = (Fence::until(sent + trusted_part(ttl)), self.report.clone());
+        let session = Heartbeats { etcd: Arc::clone(&etcd), me, fence, report, revision }.start();
         if let Some(lease) = replaced {
             // The leader key may hang on it.
             revoke(&etcd, lease).await;
         }
-        Ok(Some(Session { me, fence, _heartbeats: heartbeats }))
+        Ok(Some(session))
     }
 
     /// Waits until no other process has this id. Returns this one's earlier lease, if it still has.
-    async fn wait_for_the_id(&self) -> Option<i64> {
+    async fn wait_for_the_id(&self) -> anyhow::Result<Option<i64>> {
         let mut view = self.cluster.view();
         loop {
             let holder = {
                 let view = view.borrow_and_update();
+                let others = view.state.members.keys().filter(|id| **id != self.id).count();
+                anyhow::ensure!(
+                    others < MAX_MEMBERS,
+                    "the cluster has {others} members, which is the limit"
+                );
                 view.is_whole
                     .then(|| view.state.members.get(&self.id).map(|it| it.incarnation.lease))
             };
@@ -118,7 +152,7 @@ impl Membership {
                      within the TTL; if not, choose another id with --id",
                     self.id
                 )),
-                Some(own) => return own,
+                Some(own) => return Ok(own),
                 None => {}
             }
             view.changed().await.expect("the cluster holds the sender");
@@ -126,7 +160,7 @@ impl Membership {
     }
 
     fn join_memory(&self) -> Session {
-        let me = Incarnation { id: self.id.clone(), lease: 0, ttl_ms: 0 };
+        let me = Incarnation { id: self.id.clone(), lease: 0, ttl_ms: 0, demote_ms: 0 };
         let (view, mut report, who) = (self.cluster.view.clone(), self.report.clone(), me.clone());
         let heartbeats = tokio::spawn(async move {
             report.mark_changed();
@@ -163,6 +197,11 @@ struct Heartbeats {
 }
 
 impl Heartbeats {
+    fn start(self) -> Session {
+        let (me, fence) = (self.me.clone(), self.fence.clone());
+        Session { me, fence, _heartbeats: AbortOnDropHandle::new(tokio::spawn(self.run())) }
+    }
+
     async fn run(mut self) {
         let (mut failing, mut sent) = (false, uptime());
         while self.fence.holds() {

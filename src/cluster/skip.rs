@@ -2,46 +2,45 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use etcd_client::Client;
-use tokio::time::{Instant, sleep};
+use tokio::time::timeout;
 
-use super::etcd::Etcd;
-use crate::config::{self, Config};
+use super::{Cluster, View};
 use crate::key::shard_of;
-use crate::plan::{Edit, Role, Skip};
+use crate::plan::{Change, Edit, Role, Skip, State};
 
-const POLL: Duration = Duration::from_millis(100);
+const PATIENCE: Duration = Duration::from_secs(15);
 
-/// Returns whether the key was stuck, and so had a message dead-lettered.
-pub async fn ask_to_skip(
-    config: &Config,
-    settings: &config::Etcd,
-    key: &str,
-    patience: Duration,
-) -> Result<bool> {
-    let etcd = Etcd::new(&config.cluster, settings).await?;
-    let state = etcd.read().await?;
-    let shard = shard_of(
-        key,
-        state.layout.as_ref().context("no member has started this cluster")?.shard_count,
-    );
-    let epoch = state
-        .owner(Role::Shard(shard))
-        .with_context(|| format!("shard {shard} has no owner"))?
-        .epoch;
-
-    let grant =
-        async |mut client: Client| client.lease_grant(patience.as_secs() as i64, None).await;
-    let lease = etcd.call(etcd.attempt_timeout(), grant).await?.id();
-    let request = Skip { key: key.to_owned(), shard, epoch, skipped: None };
-    etcd.write(Vec::new(), &[Edit::Skip(lease, Some(request))]).await?;
-    let deadline = Instant::now() + patience;
-    while Instant::now() < deadline {
-        if let Some(skipped) = etcd.read().await?.skips.get(&lease).and_then(|skip| skip.skipped) {
-            return Ok(skipped);
-        }
-        sleep(POLL).await;
+impl Cluster {
+    /// Returns whether the key was stuck, and so had a message dead-lettered.
+    pub async fn skip(&self, key: &str) -> Result<bool> {
+        let lease = match &self.etcd {
+            Some(etcd) => {
+                let grant = async |mut client: Client| {
+                    client.lease_grant(PATIENCE.as_secs() as i64, None).await
+                };
+                etcd.call(etcd.attempt_timeout(), grant).await?.id()
+            }
+            None => fastrand::i64(..),
+        };
+        let request = |state: &State| {
+            let shard = shard_of(
+                key,
+                state.layout.as_ref().context("the cluster has no shards")?.shard_count,
+            );
+            let owner = state
+                .owner(Role::Shard(shard))
+                .with_context(|| format!("shard {shard} has no owner"))?;
+            let request = Skip { key: key.to_owned(), shard, epoch: owner.epoch, skipped: None };
+            Ok(Change::unguarded([Edit::Skip(lease, Some(request))]))
+        };
+        self.update(request).await?;
+        let answer = |view: &View| view.state.skips.get(&lease).and_then(|skip| skip.skipped);
+        let mut views = self.view();
+        let skipped = timeout(PATIENCE, views.wait_for(|view| answer(view).is_some())).await;
+        let skipped = skipped.ok().and_then(|view| answer(&*view.ok()?));
+        let _ = self.update(|_| Ok(Change::unguarded([Edit::Skip(lease, None)]))).await;
+        skipped.context("the shard's owner did not answer; look at `status` before you try again")
     }
-    bail!("the owner of shard {shard} did not answer; look at `status` before you try again")
 }

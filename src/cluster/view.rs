@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use super::keys;
-use crate::plan::{Change, Edit, Epoch, Incarnation, State};
+use crate::plan::{Change, Edit, Epoch, Guard, Incarnation, Role, State};
 
 /// One key's value, and the revision that wrote it.
 pub struct Record {
@@ -51,8 +51,10 @@ impl View {
     pub(super) fn replace(&mut self, revision: i64, records: Vec<Record>, now: Duration) {
         let went_back = revision < self.revision
             || records.iter().any(|record| record.revision < self.revision_of(&record.edit))
-            || (self.state.layout.is_some()
-                && !records.iter().any(|record| matches!(record.edit, Edit::Layout(_))));
+            || (self.state.leadership_epoch() > 0
+                && !records
+                    .iter()
+                    .any(|record| matches!(record.edit, Edit::Claim(Role::Leadership, _))));
         if went_back {
             self.note_rollback(now);
         }
@@ -80,10 +82,11 @@ impl View {
             Edit::Member(_, Some(member)) => _ = self.heard.insert(member.incarnation.clone(), now),
             Edit::Member(_, None) => {
                 let state = &self.state;
-                self.heard.retain(|who, at| state.is_present(who) || now < *at + ttl(who));
+                self.heard.retain(|who, at| state.is_present(who) || now < *at + lingers(who));
             }
             Edit::Claim(_, Some(claim)) => self.highest_epoch = self.highest_epoch.max(claim.epoch),
-            Edit::Layout(None) => self.note_rollback(now),
+            // Neither is ever deleted from a running cluster.
+            Edit::Layout(None) | Edit::Claim(Role::Leadership, None) => self.note_rollback(now),
             _ => {}
         }
         match edit.is_deletion() {
@@ -98,7 +101,7 @@ impl View {
         tracing::warn!(
             "etcd was emptied or restored from a snapshot; waiting one TTL, then starting over"
         );
-        let longest = self.heard.keys().map(ttl).max().unwrap_or_default();
+        let longest = self.heard.keys().map(lingers).max().unwrap_or_default();
         self.rollback = Rollback { epoch_floor: self.highest_epoch + 1, settled_at: now + longest };
     }
 
@@ -107,14 +110,24 @@ impl View {
         *self.heard.get(who).unwrap_or(&self.listed_at) + ttl(who)
     }
 
-    /// The next time after `now` at which a plan could change with no write.
-    pub fn next_deadline(&self, now: Duration) -> Option<Duration> {
-        let held = self.state.claims.values().filter(|claim| claim.is_held());
-        let absent =
-            held.map(|claim| &claim.holder).filter(|holder| !self.state.is_present(holder));
-        let deadlines =
-            absent.map(|holder| self.stopped_at(holder)).chain([self.rollback.settled_at]);
-        deadlines.filter(|&at| at > now).min()
+    /// Does what etcd would, for a cluster in memory. Returns the revision, unless it is refused.
+    pub(super) fn commit(&mut self, Prepared { change, revisions }: Prepared) -> Option<i64> {
+        let holds = |guard: &Guard| match guard {
+            Guard::Leads(who) => self.state.leads(who),
+            Guard::Present(who) => self.state.is_present(who),
+        };
+        let unchanged = change.edits.iter().map(|edit| self.revision_of(edit)).eq(revisions);
+        let revision =
+            (unchanged && change.guards.iter().all(holds)).then_some(self.revision + 1)?;
+        change
+            .edits
+            .into_iter()
+            .for_each(|edit| _ = self.apply(Record { edit, revision }, Duration::ZERO));
+        Some(revision)
+    }
+
+    pub(super) fn member_revision(&self, id: &str) -> i64 {
+        self.revisions.get(&keys::member(id)).copied().unwrap_or(0)
     }
 
     pub fn prepare(&self, change: Change) -> Prepared {
@@ -131,6 +144,11 @@ impl View {
 
 fn ttl(who: &Incarnation) -> Duration {
     Duration::from_millis(who.ttl_ms)
+}
+
+/// How long after its last heartbeat it may still be doing anything.
+fn lingers(who: &Incarnation) -> Duration {
+    ttl(who) + Duration::from_millis(who.demote_ms)
 }
 
 #[cfg(test)]

@@ -14,7 +14,7 @@ pub struct Layout {
     pub generation: u64,
     pub shard_count: NonZeroU32,
     pub key: KeyPath,
-    pub(super) shard_topic: String,
+    pub shard_topic: String,
     pub shard_channel: String,
     pub dead_letter_topic: String,
     pub homes: Vec<Nsqd>,

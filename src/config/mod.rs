@@ -18,7 +18,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 pub use self::handler::{Handler, HandlerKind};
-pub use self::jobs::{Job, OnMissed, Schedule};
+pub use self::jobs::{Job, OnMissed};
 pub use self::layout::{Layout, is_zero};
 pub use self::leadership::{Leadership, Probe};
 pub use self::reload::Live;

@@ -78,7 +78,8 @@ impl<H: Handler> Calls for Guarded<H> {
     }
 }
 
-async fn guard(
+/// Turns a panic or a timeout into a failure.
+pub async fn guard(
     timeout: Option<Duration>,
     call: impl Future<Output = Result<(), Failure>>,
 ) -> Result<(), Failure> {

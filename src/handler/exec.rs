@@ -9,16 +9,17 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-use rustix::process::{Pid, Signal, kill_process_group};
+
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, ChildStdin, Command};
+use tokio::process::ChildStdin;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Delivery, Failure, Handler, Reply, Services};
 use crate::backoff::Backoff;
+use crate::child::Family;
 use crate::config::Live;
 use crate::key::Shard;
 use crate::telemetry::Post;
@@ -60,7 +61,7 @@ enum Outcome {
 
 impl Exec {
     pub fn start(command: &[String], services: &Services) -> anyhow::Result<Self> {
-        let first = Family::spawn(command)
+        let first = spawn(command)
             .with_context(|| format!("handler.run: cannot start {:?}", command[0]))?;
         let link = Arc::new(Mutex::new(Err("the child is starting".to_owned())));
         let supervisor = Supervisor {
@@ -126,7 +127,7 @@ impl Supervisor {
                 return;
             }
             tracing::warn!("exec handler: {why}; starting it again");
-            spawned = Family::spawn(&self.command);
+            spawned = spawn(&self.command);
         }
     }
 
@@ -238,37 +239,6 @@ async fn each_line(pipe: impl AsyncRead + Unpin, mut on_line: impl FnMut(&[u8]))
     }
 }
 
-/// A child and whatever it starts. All are killed when this is dropped.
-struct Family {
-    child: Child,
-    group: Option<Pid>,
-}
-
-impl Family {
-    fn spawn(words: &[String]) -> io::Result<Self> {
-        let mut command = Command::new(&words[0]);
-        command
-            .args(&words[1..])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
-        // Its own group also keeps a terminal's Ctrl-C from ending it before the drain.
-        command.process_group(0);
-        #[cfg(target_os = "linux")]
-        #[expect(unsafe_code)]
-        // SAFETY: the closure makes one system call and allocates nothing, as a fork requires.
-        unsafe {
-            command.pre_exec(|| {
-                Ok(rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?)
-            });
-        }
-        let child = command.spawn()?;
-        Ok(Self { group: child.id().and_then(|id| Pid::from_raw(id as i32)), child })
-    }
-}
-
-impl Drop for Family {
-    fn drop(&mut self) {
-        let _ = self.group.map(|group| kill_process_group(group, Signal::KILL));
-    }
+fn spawn(command: &[String]) -> io::Result<Family> {
+    Family::spawn(command, &[], Stdio::piped())
 }

@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{AnyHandler, Event};
 use crate::backoff::Backoff;
+use crate::config::Live;
 use crate::telemetry::Post;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -49,12 +50,14 @@ impl Health {
     pub async fn monitor(
         self,
         handler: AnyHandler,
-        patience: Duration,
+        config: Live,
         ready: watch::Sender<bool>,
         post: Post,
     ) {
-        let mut judge = Judge::new(patience);
+        let patience = || config.borrow().handler.unavailable_after;
+        let mut judge = Judge::new(patience());
         loop {
+            judge.patience = patience();
             let probe = handler.notify(Event::Ready).await.map_err(|failure| failure.reason);
             judge.observe(probe, std::mem::take(&mut self.calls.lock()), Instant::now());
             match &judge.outage {

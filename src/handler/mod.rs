@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use self::built_in::{Services, built_in};
 pub use self::delivery::Delivery;
-pub use self::erased::{Answer, AnyHandler, Event};
+pub use self::erased::{Answer, AnyHandler, Event, guard};
 pub use self::health::Health;
 
 /// The work that a member does on its shards.

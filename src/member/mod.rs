@@ -1,25 +1,33 @@
 //! Wires one process together, and takes it through one session after another.
 
 mod preflight;
+mod pulse;
+mod reshard;
+mod roles;
 mod skips;
+mod survey;
 mod term;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::sync::{Semaphore, watch};
-use tokio::time::timeout;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::AbortOnDropHandle;
 
+pub use self::survey::Survey;
 use self::term::Term;
-use crate::cluster::{Cluster, Membership};
-use crate::config::Config;
-use crate::handler::{AnyHandler, Health};
+use crate::clock::millis;
+use crate::cluster::{Cluster, Membership, Session};
+use crate::config::{Config, Live};
+use crate::handler::AnyHandler;
+use crate::jobs::Runner;
 use crate::key::KeyFunction;
+use crate::leadership::{Office, Steward};
 use crate::nsq::Http;
-use crate::plan::{Duties, Report};
+use crate::plan::{Chronicle, Duties, Report};
 use crate::telemetry::Telemetry;
 use crate::worker::{Crew, Skips};
 
@@ -29,16 +37,23 @@ const LEAVE_ALLOWANCE: Duration = Duration::from_secs(10);
 /// One member's parts. The admin API reads them too.
 pub struct Parts {
     pub id: String,
-    pub config: Arc<Config>,
+    pub live: Live,
     pub standalone: bool,
     pub key_function: Option<KeyFunction>,
     pub handler: Option<AnyHandler>,
+    pub steward: Arc<Steward>,
     pub cluster: Cluster,
     pub http: Http,
     pub skips: Skips,
     pub telemetry: Telemetry,
     pub report: watch::Sender<Report>,
     pub standing: watch::Sender<Standing>,
+}
+
+impl Parts {
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.live.borrow())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,52 +64,108 @@ pub enum Standing {
     Leaving,
 }
 
-/// Runs until `shutdown`, then hands everything over.
-pub async fn run(parts: &Parts, shutdown: &CancellationToken) -> Result<()> {
+/// What a process carries from one term to the next.
+struct Career {
+    parts: Arc<Parts>,
+    shutdown: CancellationToken,
+    crew: Option<Crew>,
+    handler_ready: watch::Receiver<bool>,
+    jobs: Runner,
+    chronicle: Chronicle,
+    /// Earlier incarnations whose claims may still need releasing.
+    past: Vec<Duties>,
+}
+
+/// Runs until `shutdown`, then hands everything over. `office` is what a dead predecessor held.
+pub async fn run(
+    parts: &Arc<Parts>,
+    office: Option<Office>,
+    shutdown: &CancellationToken,
+) -> Result<()> {
     let deadline = async {
         shutdown.cancelled().await;
-        tokio::time::sleep(parts.config.drain_timeout + LEAVE_ALLOWANCE).await;
+        sleep(parts.config().drain_timeout.max(parts.steward.demotion()) + LEAVE_ALLOWANCE).await;
         tracing::warn!("leaving took too long; the lease will end by itself");
     };
     tokio::select! {
-        ended = serve(parts, shutdown) => ended,
+        ended = serve(parts, office, shutdown) => ended,
         () = deadline => Ok(()),
     }
 }
 
-async fn serve(parts: &Parts, shutdown: &CancellationToken) -> Result<()> {
-    let (ready, handler_ready) = watch::channel(false);
-    let crew = parts.handler.clone().map(|handler| Crew {
-        handler,
-        health: Health::default(),
-        skips: parts.skips.clone(),
-        slots: Arc::new(Semaphore::new(parts.config.handler.concurrency.get())),
-    });
-    let _monitor = crew.clone().map(|Crew { handler, health, .. }| {
-        let (patience, post) =
-            (parts.config.handler.unavailable_after, parts.telemetry.board.post("handler"));
-        AbortOnDropHandle::new(tokio::spawn(health.monitor(handler, patience, ready.clone(), post)))
-    });
-    let _spill_check = AbortOnDropHandle::new(tokio::spawn(preflight::warn_of_spilling(parts)));
-    if parts.standalone {
-        shutdown.run_until_cancelled(preflight::require_free_source(parts)).await.transpose()?;
+async fn serve(
+    parts: &Arc<Parts>,
+    office: Option<Office>,
+    shutdown: &CancellationToken,
+) -> Result<()> {
+    let (mut background, (ready, handler_ready)) = (JoinSet::new(), watch::channel(false));
+    let crew = parts.handler.clone().map(|handler| Crew::new(handler, parts.skips.clone()));
+    if let Some(crew) = crew.clone() {
+        let post = parts.telemetry.board.post("handler");
+        background.spawn(crew.clone().follow_concurrency(parts.live.clone()));
+        background.spawn(crew.health.monitor(crew.handler, parts.live.clone(), ready, post));
+    }
+    if parts.config().layout().is_some() {
+        background.spawn(preflight::warn_of_spilling(Arc::clone(parts)));
+        background.spawn(pulse::keep_taking(Arc::clone(parts)));
+        if parts.standalone {
+            shutdown
+                .run_until_cancelled(preflight::require_free_source(parts))
+                .await
+                .transpose()?;
+        }
     }
 
-    let post = parts.telemetry.board.post("joining the cluster");
-    let mut membership =
-        Membership::new(parts.cluster.clone(), parts.id.clone(), parts.report.subscribe(), post);
-    // Earlier incarnations whose claims may still need releasing.
-    let mut past = Vec::<Duties>::new();
-    while let Some(session) = shutdown.run_until_cancelled(membership.join()).await {
-        tracing::info!(id = parts.id, "joined the cluster {}", parts.config.cluster);
-        let term = Term::new(parts, crew.as_ref(), handler_ready.clone(), session, shutdown);
-        let duties = term.run(&mut past).await;
-        past.push(duties);
+    let mut membership = Membership::new(
+        parts.cluster.clone(),
+        parts.id.clone(),
+        millis(parts.steward.demotion()),
+        parts.report.subscribe(),
+        parts.telemetry.board.post("joining the cluster"),
+    );
+    let mut session = resume(parts, &mut membership, office).await;
+    background.spawn(Arc::clone(&parts.steward).attend(parts.cluster.view()));
+    let mut career = Career {
+        parts: Arc::clone(parts),
+        shutdown: shutdown.clone(),
+        crew,
+        handler_ready,
+        jobs: Runner::new(shutdown.clone()),
+        chronicle: Chronicle::default(),
+        past: Vec::new(),
+    };
+    loop {
+        if session.is_none() {
+            let unfit = parts.steward.condition().borrow().is_unfit();
+            parts.report.send_modify(|report| report.unfit = unfit);
+            session = shutdown.run_until_cancelled(membership.join()).await.transpose()?;
+        }
+        let Some(session) = session.take() else { break };
+        tracing::info!(id = parts.id, "joined the cluster {}", parts.config().cluster);
+        Term::new(&mut career, session).run().await;
     }
 
     membership.leave().await;
-    let last_releases = term::releases(&mut past, &parts.cluster.view().borrow());
+    let last_releases = term::releases(&mut career.past, &parts.cluster.view().borrow());
     let _ = timeout(Duration::from_secs(1), parts.cluster.clone().commit(last_releases)).await;
     tracing::info!("left the cluster");
     Ok(())
+}
+
+/// Takes over the leadership that a killed process held, or else demotes what that left behind.
+async fn resume(
+    parts: &Parts,
+    membership: &mut Membership,
+    office: Option<Office>,
+) -> Option<Session> {
+    let office = office?;
+    if office.promoted
+        && let Some(session) = membership.resume(office.incarnation.clone(), office.epoch).await
+    {
+        tracing::info!(epoch = office.epoch, "resumed the leadership from the state file");
+        parts.steward.resume(office.epoch);
+        return Some(session);
+    }
+    parts.steward.demote(office).await;
+    None
 }

@@ -1,15 +1,16 @@
-//! Start-up checks of the nsqds.
+//! Checks of the nsqds and of this process, before it takes on work.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures_util::future::join_all;
+use rustix::process::{Resource, getrlimit};
 use tokio::time::{Instant, sleep};
 
 use super::Parts;
 use crate::backoff::Backoff;
-use crate::config::Nsqd;
+use crate::config::{Config, Layout, Nsqd};
 use crate::router::find_sources;
 
 /// A predecessor's connection is gone within two of nsqd's heartbeats.
@@ -18,43 +19,39 @@ const RECHECK: Duration = Duration::from_millis(200);
 
 /// Warns once for each nsqd whose memory queue is smaller than the backlog that a member is set to
 /// recover. Waits for those that are down.
-pub fn warn_of_spilling(parts: &Parts) -> impl Future<Output = ()> + use<> {
-    let (config, http, board) =
-        (Arc::clone(&parts.config), parts.http.clone(), parts.telemetry.board.clone());
-    async move {
-        let check = async |nsqd: &Nsqd| {
-            let (post, mut backoff) = (board.post(format_args!("nsqd {nsqd}")), Backoff::RECONNECT);
-            let size = loop {
-                match http.mem_queue_size(nsqd).await {
-                    Ok(size) => break size,
-                    Err(error) => post.warn(format_args!("waiting: {error}")),
-                }
-                backoff.pause().await;
-            };
-            if (1..config.recovery.messages.get()).contains(&size) {
-                tracing::warn!(
-                    "nsqd {nsqd} has --mem-queue-size={size}: a longer backlog spills to disk, where \
-                     nsqd reorders it. Set it to 0, or above the worst backlog"
-                );
+pub async fn warn_of_spilling(parts: Arc<Parts>) {
+    let (config, http, board) = (parts.config(), &parts.http, &parts.telemetry.board);
+    let check = async |nsqd: &Nsqd| {
+        let (post, mut backoff) = (board.post(format_args!("nsqd {nsqd}")), Backoff::RECONNECT);
+        let size = loop {
+            match http.mem_queue_size(nsqd).await {
+                Ok(size) => break size,
+                Err(error) => post.warn(format_args!("waiting: {error}")),
             }
+            backoff.pause().await;
         };
-        let (sources, _) = find_sources(&config, &config.nsq.nsqd, &http).await;
-        let mut nsqds: std::collections::BTreeSet<_> =
-            sources.iter().map(|source| &source.nsqd).collect();
-        nsqds.extend(&config.nsq.nsqd);
-        let mut checks = Vec::new();
-        nsqds.into_iter().for_each(|nsqd| checks.push(check(nsqd)));
-        join_all(checks).await;
-    }
+        if (1..config.recovery.messages.get()).contains(&size) {
+            tracing::warn!(
+                "nsqd {nsqd} has --mem-queue-size={size}: a longer backlog spills to disk, where \
+                     nsqd reorders it. Set it to 0, or above the worst backlog"
+            );
+        }
+    };
+    let (sources, _) = find_sources(&config, &config.nsq.nsqd, http).await;
+    let mut nsqds: std::collections::BTreeSet<_> =
+        sources.iter().map(|source| &source.nsqd).collect();
+    nsqds.extend(&config.nsq.nsqd);
+    let mut checks = Vec::new();
+    nsqds.into_iter().for_each(|nsqd| checks.push(check(nsqd)));
+    join_all(checks).await;
 }
 
 /// With no etcd to elect one router, a second client on the source channel would split its keys.
 pub async fn require_free_source(parts: &Parts) -> Result<()> {
     let post = parts.telemetry.board.post("checking the source channel");
-    let mut occupied_since = None;
+    let (config, mut occupied_since) = (parts.config(), None);
     loop {
-        let (sources, mut failures) =
-            find_sources(&parts.config, &parts.config.nsq.nsqd, &parts.http).await;
+        let (sources, mut failures) = find_sources(&config, &config.nsq.nsqd, &parts.http).await;
         let (mut occupied, mut answered) = (None, false);
         for source in &sources {
             match parts.http.topic(&source.nsqd, &source.topic).await {
@@ -68,8 +65,7 @@ pub async fn require_free_source(parts: &Parts) -> Result<()> {
                 Err(failure) => failures.push(failure),
             }
         }
-        let lookupd_answered =
-            sources.is_empty() && failures.len() < parts.config.nsq.lookupd.len();
+        let lookupd_answered = sources.is_empty() && failures.len() < config.nsq.lookupd.len();
         match (occupied, failures.first()) {
             (Some((source, client)), _) => {
                 if occupied_since.get_or_insert_with(Instant::now).elapsed() > OTHER_CLIENT_PATIENCE
@@ -90,4 +86,20 @@ pub async fn require_free_source(parts: &Parts) -> Result<()> {
         }
         sleep(RECHECK).await;
     }
+}
+
+/// Says so if this process could not open the files for every shard, as it must when it is alone.
+pub fn open_file_shortage(config: &Config, layout: &Layout) -> Option<String> {
+    /// The admin API, etcd, and the connections of an order recovery.
+    const SPARE: usize = 150;
+    let limit = getrlimit(Resource::Nofile).current?;
+    let calls = if config.handler.url.is_some() { config.handler.concurrency.get() } else { 0 };
+    // A shard has its subscription, and at times a connection each for stats and dead letters.
+    let needed = 3 * (layout.shards().len() + layout.homes.len()) + calls + SPARE;
+    (limit < needed as u64).then(|| {
+        format!(
+            "it is {limit}, and owning all {} shards may take {needed}; raise `ulimit -n`",
+            layout.shard_count
+        )
+    })
 }

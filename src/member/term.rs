@@ -1,252 +1,292 @@
-//! One incarnation's life: start and stop roles as the view changes, and write what `plan` says.
+//! One incarnation's life: act on each change of the view, and write what `plan` says.
 
-use std::collections::BTreeMap;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
 
+use super::roles::Roles;
 use super::skips::SkipDesk;
-use super::{Parts, Standing};
+use super::{Career, Parts, Standing, preflight, reshard};
 use crate::clock::{millis, unix_time, uptime};
-use crate::cluster::{Prepared, Session, View};
-use crate::config::Layout;
-use crate::key::Keys;
-use crate::nsq::Client;
-use crate::plan::{self, Duties, Epoch, Facts, Mark, Order, Report, Role};
-use crate::role::Context;
+use crate::cluster::{Prepared, Rollback, Session, View};
+use crate::config::{Config, LeaderConsumes};
+use crate::leadership::Condition;
+use crate::plan::{self, Change, Duties, Epoch, Facts, Incarnation, Report, State};
 use crate::slot::completion;
 use crate::telemetry::Post;
-use crate::worker::Crew;
-use crate::{router, worker};
 
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
 const TICK: Duration = Duration::from_secs(1);
+/// Changes that come closer together are told as one event.
+const CHRONICLE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// When every lease is lost at once, the first member back waits this long for the others before it
 /// plans, so that they can regain their shards. It is a little over the longest reconnect pause.
+/// Members that have a rank wait at their start too, so that those started together are compared.
 const REGROUP: Duration = Duration::from_millis(1200);
 
+/// Times are on the [`uptime`] clock.
 pub struct Term<'a> {
-    parts: &'a Parts,
-    crew: Option<&'a Crew>,
-    handler_ready: watch::Receiver<bool>,
-    shutdown: &'a CancellationToken,
+    career: &'a mut Career,
+    parts: Arc<Parts>,
     session: Session,
-    nsq: Client,
-    file_layout: Layout,
-    layout_post: Post,
-    duties: Duties,
+    roles: Roles,
     skips: SkipDesk,
-    drains: BTreeMap<Role, CancellationToken>,
-    roles: JoinSet<(Role, Mark)>,
-    leads: bool,
+    condition: watch::Receiver<Condition>,
+    /// Since when this member has led, and its part in any reshard.
+    leading: Option<(Duration, AbortOnDropHandle<()>)>,
+    vacancy: Option<(Epoch, Duration)>,
     plans_from: Duration,
+    chronicle_due: Duration,
+    layout_post: Post,
+    limit_post: Post,
 }
 
 impl<'a> Term<'a> {
-    pub fn new(
-        parts: &'a Parts,
-        crew: Option<&'a Crew>,
-        handler_ready: watch::Receiver<bool>,
-        session: Session,
-        shutdown: &'a CancellationToken,
-    ) -> Self {
-        let config = &parts.config;
-        let (http, fence) = (parts.http.clone(), session.fence.clone());
-        let nsq = Client::new(config, &parts.id, http, fence, parts.telemetry.clone());
+    pub fn new(career: &'a mut Career, session: Session) -> Self {
+        let parts = Arc::clone(&career.parts);
+        let regroups = !career.past.is_empty() || !parts.config().leadership.rank.is_empty();
+        let board = &parts.telemetry.board;
         Self {
-            parts,
-            crew,
-            handler_ready,
-            shutdown,
-            nsq,
-            file_layout: config.layout().expect("a stream"),
-            layout_post: parts
-                .telemetry
-                .board
-                .post("the stored layout is used, and the file disagrees"),
-            duties: Duties::new(session.me.clone()),
-            session,
-            drains: BTreeMap::new(),
+            roles: Roles::new(&parts, career.crew.clone(), &session),
             skips: SkipDesk::default(),
-            roles: JoinSet::new(),
-            leads: false,
-            plans_from: Duration::ZERO,
+            condition: parts.steward.condition(),
+            leading: None,
+            vacancy: None,
+            plans_from: if regroups { uptime() + REGROUP } else { Duration::ZERO },
+            chronicle_due: Duration::ZERO,
+            layout_post: board.post("the stored layout is used, and the file disagrees"),
+            limit_post: board.post("the open-file limit is too low"),
+            career,
+            parts,
+            session,
         }
     }
 
-    /// Returns, with every role ended, once the member has handed over or lost its lease.
-    pub async fn run(mut self, past: &mut Vec<Duties>) -> Duties {
-        if !past.is_empty() {
-            self.plans_from = uptime() + REGROUP;
-        }
-        let mut views = self.parts.cluster.view();
+    /// Returns, with every role and job ended, once the member has handed over or lost its lease.
+    pub async fn run(mut self) {
+        let (mut views, mut live) = (self.parts.cluster.view(), self.parts.live.clone());
         let rollback = views.borrow().rollback;
-        let mut writing = None;
-        let write_post = self.parts.telemetry.board.post("writing to etcd");
+        let (mut writing, write_post) = (None, self.parts.telemetry.board.post("writing to etcd"));
         loop {
-            let leaving = self.shutdown.is_cancelled();
-            let pause = {
+            let (leaving, config) = (self.career.shutdown.is_cancelled(), self.parts.config());
+            let alarm = Alarm::new(uptime());
+            {
                 let view = views.borrow_and_update();
-                if !view.state.is_present(&self.session.me)
-                    || view.rollback != rollback
-                    || !view.is_whole
-                {
-                    self.session.fence.lapse();
-                }
-                if !self.session.fence.holds() {
-                    tracing::warn!("the lease is lost or cannot be proved; stopping all work");
-                    self.parts.telemetry.metrics.fenced.inc();
+                if !self.stands(&view, rollback) {
                     break;
                 }
-                self.follow(&view, leaving);
-                let now = uptime();
+                self.follow(&view.state, &config, leaving);
                 if writing.is_none() {
-                    let mut changes = releases(past, &view);
-                    changes.extend(self.plan(&view, leaving, now));
+                    let changes = self.plan(&view, &config, leaving, &alarm);
                     if !changes.is_empty() {
                         writing = Some(self.parts.cluster.clone().commit(changes).boxed());
-                    } else if leaving && self.roles.is_empty() {
+                    } else if leaving && self.is_idle() {
                         break;
                     }
                 }
-                let deadlines = view.next_deadline(now).into_iter().chain([self.plans_from]);
-                deadlines.filter(|&at| at > now).map(|at| at - now).fold(TICK, Duration::min)
-            };
-            self.report(leaving);
+            }
+            self.report();
             tokio::select! {
                 _ = views.changed() => {}
-                _ = self.handler_ready.changed() => {}
+                Ok(()) = live.changed() => {}
+                Ok(()) = self.career.handler_ready.changed() => {}
+                _ = self.condition.changed() => {}
                 written = completion(&mut writing) => match written {
-                    Ok(()) => write_post.clear(),
+                    Ok(_) => write_post.clear(),
                     Err(error) => write_post.warn(error),
                 },
                 () = self.skips.answered() => {}
-                Some(ended) = self.roles.join_next() => self.on_ended(ended),
-                () = self.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
+                () = self.roles.ended() => {}
+                () = self.career.jobs.ended() => {}
+                () = self.career.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
                 () = self.session.fence.lapsed() => {}
-                () = sleep(pause) => {}
-            }
-            while let Some(ended) = self.roles.try_join_next() {
-                self.on_ended(ended);
+                () = sleep(alarm.pause.get()) => {}
             }
         }
+        self.wind_up().await;
+    }
+
+    async fn wind_up(mut self) {
         self.set_leads(false);
-        self.report(self.shutdown.is_cancelled());
-        while let Some(ended) = self.roles.join_next().await {
-            self.on_ended(ended);
-        }
-        self.report(self.shutdown.is_cancelled());
-        self.duties
-    }
-
-    fn follow(&mut self, view: &View, leaving: bool) {
-        self.set_leads(view.state.leads(&self.session.me));
-        self.skips.take_requests(&view.state, &self.session.me, &self.parts.skips);
-        let Some(layout) = &view.state.layout else { return };
-        match layout.disagreement(&self.file_layout) {
-            None => self.layout_post.clear(),
-            Some(disagreement) => self.layout_post.warn(disagreement),
-        }
-        for order in self.duties.reconcile(&view.state, leaving) {
-            match order {
-                Order::Start { role, epoch, inherited } => {
-                    self.start(role, epoch, inherited, layout)
-                }
-                Order::Drain(role) => self.drains[&role].cancel(),
+        self.parts.steward.set_vacancy(None);
+        self.report();
+        while !self.is_idle() {
+            tokio::select! {
+                () = self.roles.ended() => {}
+                () = self.career.jobs.ended() => {}
             }
         }
+        self.report();
+        self.career.past.push(self.roles.duties);
     }
 
-    fn plan(&self, view: &View, leaving: bool, now: Duration) -> Vec<Prepared> {
-        let mut changes = self.duties.releases(&view.state);
-        changes.extend(self.skips.replies(&view.state));
-        let facts = Facts {
-            me: &self.session.me,
+    fn is_idle(&self) -> bool {
+        self.roles.is_idle() && self.career.jobs.is_idle()
+    }
+
+    /// Whether this incarnation may still act.
+    fn stands(&self, view: &View, rollback: Rollback) -> bool {
+        if !view.state.is_present(&self.session.me) || view.rollback != rollback || !view.is_whole {
+            self.session.fence.lapse();
+        }
+        let stands = self.session.fence.holds();
+        if !stands {
+            tracing::warn!("the lease is lost or cannot be proved; stopping all work");
+            self.parts.telemetry.metrics.fenced.inc();
+        }
+        stands
+    }
+
+    fn follow(&mut self, state: &State, config: &Config, leaving: bool) {
+        self.set_leads(state.leads(&self.session.me));
+        let Session { me, fence, .. } = &self.session;
+        self.skips.take_requests(state, me, &self.parts.skips);
+        self.roles.follow(state, leaving);
+        self.career.jobs.follow(state, me, config, fence);
+        let Some(stored) = &state.layout else { return };
+        let remedy = match self.parts.standalone {
+            true => "Drain and restart to apply the file",
+            false => "`nsqshard reshard N` applies a count, and the file's key and homes",
+        };
+        self.layout_post.set(match config.layout() {
+            Some(file) => stored.disagreement(&file).map(|how| format!("{how}. {remedy}")),
+            None => {
+                Some("it has no stream, so nothing is routed while this member leads".to_owned())
+            }
+        });
+        self.limit_post.set(preflight::open_file_shortage(config, stored));
+    }
+
+    fn plan(
+        &mut self,
+        view: &View,
+        config: &Config,
+        leaving: bool,
+        alarm: &Alarm,
+    ) -> Vec<Prepared> {
+        let (state, me, now) = (&view.state, self.session.me.clone(), alarm.now);
+        let has_stopped = |who: &Incarnation, since| alarm.has_passed(view.stopped_at(who) + since);
+        let mut facts = Facts {
+            me: &me,
+            config,
+            leader_consumes: if self.parts.standalone {
+                LeaderConsumes::Always
+            } else {
+                config.leader_consumes
+            },
             leaving,
-            leader_consumes: self.parts.config.leader_consumes,
-            layout: &self.file_layout,
             unix_ms: millis(unix_time()),
             epoch_floor: view.rollback.epoch_floor,
-            has_stopped: &|who| view.stopped_at(who) <= now,
+            has_stopped: &has_stopped,
+            vacant_for: Duration::ZERO,
+            led_for: self
+                .leading
+                .as_ref()
+                .map_or(Duration::ZERO, |(since, _)| now.saturating_sub(*since)),
+            promoted: self.condition.borrow().promoted,
         };
-        if view.rollback.settled_at.max(self.plans_from) <= now {
-            changes.extend(plan::next_changes(&view.state, &facts));
-        }
-        changes.into_iter().map(|change| view.prepare(change)).collect()
-    }
+        facts.vacant_for = self.note_vacancy(plan::vacancy(state, &facts), config, alarm);
 
-    fn start(&mut self, role: Role, epoch: Epoch, inherited: Mark, layout: &Layout) {
-        tracing::info!(epoch, mark = ?inherited, "{role}: granted");
-        self.count_move(role, "granted");
-        let context = Context {
-            config: Arc::clone(&self.parts.config),
-            layout: Arc::new(layout.clone()),
-            keys: self
-                .parts
-                .key_function
-                .clone()
-                .map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function),
-            nsq: self.nsq.clone(),
-            drain: CancellationToken::new(),
-        };
-        self.drains.insert(role, context.drain.clone());
-        let work = match (role, self.crew) {
-            (Role::Router, _) => router::run(context, inherited).boxed(),
-            (Role::Shard(shard), Some(crew)) => {
-                worker::run(context, crew.clone(), shard, epoch, inherited).boxed()
+        let mut changes = self.roles.duties.releases(state);
+        changes.extend(self.skips.replies(state));
+        if alarm.has_passed(view.rollback.settled_at) {
+            if state.leads(&me) || alarm.has_passed(self.plans_from) {
+                changes.extend(plan::next_changes(state, &facts));
             }
-            (Role::Shard(_), None) => std::future::ready(inherited).boxed(),
-        };
-        self.roles.spawn(async move { (role, work.await) });
-    }
-
-    fn on_ended(&mut self, ended: Result<(Role, Mark), tokio::task::JoinError>) {
-        let (role, mark) = ended.expect("a role's task does not panic");
-        let how = if self.session.fence.holds() { "released" } else { "lost" };
-        tracing::info!(?mark, "{role}: {how}");
-        self.count_move(role, how);
-        self.drains.remove(&role);
-        self.duties.ended(role, mark);
-    }
-
-    fn count_move(&self, role: Role, kind: &str) {
-        if role != Role::Router {
-            self.parts.telemetry.metrics.shard_moves.with_label_values(&[kind]).inc();
+            changes.extend(self.career.jobs.changes(state, &facts));
         }
+        changes.extend(self.chronicle(state, &facts, now));
+        if self.leading.is_some() && !config.jobs.is_empty() {
+            // Schedules have whole seconds.
+            alarm.has_passed(now + Duration::from_millis(1000 - facts.unix_ms % 1000));
+        }
+        let mut prepared = releases(&mut self.career.past, view);
+        prepared.extend(changes.into_iter().map(|change| view.prepare(change)));
+        prepared
+    }
+
+    /// Returns how long this member has seen the vacancy.
+    fn note_vacancy(&mut self, after: Option<Epoch>, config: &Config, alarm: &Alarm) -> Duration {
+        self.parts.steward.set_vacancy(after);
+        let known = self.vacancy.filter(|&(known, _)| Some(known) == after);
+        self.vacancy = known.or(after.map(|after| (after, alarm.now)));
+        let Some((_, since)) = self.vacancy else { return Duration::ZERO };
+        alarm.has_passed(since + config.leadership.grace);
+        alarm.has_passed(since + config.leadership.rank_timeout);
+        alarm.now - since
+    }
+
+    fn chronicle(&mut self, state: &State, facts: &Facts<'_>, now: Duration) -> Option<Change> {
+        if now < self.chronicle_due {
+            return None;
+        }
+        self.chronicle_due = now + CHRONICLE_INTERVAL;
+        self.career.chronicle.observe(state, facts.me, facts.unix_ms)
     }
 
     fn set_leads(&mut self, leads: bool) {
-        if std::mem::replace(&mut self.leads, leads) != leads {
-            tracing::info!("{}", if leads { "elected leader" } else { "no longer the leader" });
-            self.parts.telemetry.metrics.leader.set(leads.into());
+        if leads == self.leading.is_some() {
+            return;
         }
+        tracing::info!("{}", if leads { "elected leader" } else { "no longer the leader" });
+        self.parts.telemetry.metrics.leader.set(leads.into());
+        self.leading = leads.then(|| {
+            let Session { me, fence, .. } = &self.session;
+            let supervisor = reshard::supervise(Arc::clone(&self.parts), me.clone(), fence.clone());
+            (uptime(), AbortOnDropHandle::new(tokio::spawn(supervisor)))
+        });
     }
 
-    fn report(&mut self, leaving: bool) {
-        let consumes = *self.handler_ready.borrow_and_update();
-        let shards: Vec<_> = self.duties.shards().collect();
-        self.parts.telemetry.metrics.shards_owned.set(shards.len() as i64);
-        let notices = self.parts.telemetry.board.notices();
-        self.parts.report.send_if_modified(|old| {
-            let new = Report { consumes, leaving, shards, notices, ..old.clone() };
+    fn report(&self) {
+        let (parts, leaving) = (&self.parts, self.career.shutdown.is_cancelled());
+        let (consumes, condition) = (*self.career.handler_ready.borrow(), *self.condition.borrow());
+        let shards: Vec<_> = self.roles.duties.shards().collect();
+        parts.telemetry.metrics.shards_owned.set(shards.len() as i64);
+        let notices = parts.telemetry.board.notices();
+        parts.report.send_if_modified(|old| {
             // Notices can wait for the next heartbeat. The rest is written at once.
-            let urgent =
-                (consumes, leaving, &new.shards) != (old.consumes, old.leaving, &old.shards);
-            let changed = std::mem::replace(old, new) != *old;
-            urgent || (changed && self.parts.standalone)
+            let has_news = std::mem::replace(&mut old.notices, notices) != old.notices;
+            let new = Report {
+                consumes,
+                leaving,
+                shards,
+                unfit: condition.is_unfit(),
+                bid: condition.bid,
+                ..old.clone()
+            };
+            std::mem::replace(old, new) != *old || (has_news && parts.standalone)
         });
-        self.parts.standing.send_replace(match self.crew {
+        parts.standing.send_replace(match self.career.crew {
             _ if leaving => Standing::Leaving,
             _ if !self.session.fence.holds() => Standing::Joining,
             Some(_) if !consumes => Standing::WaitingForHandler,
             _ => Standing::Ready,
         });
+    }
+}
+
+/// Wakes the loop at the earliest of the times that a turn has found still to come.
+struct Alarm {
+    now: Duration,
+    pause: Cell<Duration>,
+}
+
+impl Alarm {
+    fn new(now: Duration) -> Self {
+        Self { now, pause: Cell::new(TICK) }
+    }
+
+    fn has_passed(&self, at: Duration) -> bool {
+        if at > self.now {
+            self.pause.update(|pause| pause.min(at - self.now));
+        }
+        at <= self.now
     }
 }
 

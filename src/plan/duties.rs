@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::records::*;
+use super::*;
 use crate::key::Shard;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +83,6 @@ impl Duties {
                 .then_some(Edit::Claim(role, Some(released)))
         };
         let edits: Vec<_> = self.roles.iter().filter_map(release).collect();
-        let change = |edits: &[Edit]| Change { guards: Vec::new(), edits: edits.to_vec() };
-        edits.chunks(MAX_CLAIMS_PER_CHANGE).map(change).collect()
+        edits.chunks(MAX_EDITS_PER_CHANGE).map(Change::unguarded).collect()
     }
 }

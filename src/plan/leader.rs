@@ -1,42 +1,28 @@
-//! The election, and the leader's next step. Both follow from the stored state alone.
+//! The leader's next step, which follows from the stored state alone.
 
 use std::collections::BTreeMap;
 
 use super::balance::{Tie, balance};
-use super::records::*;
+use super::*;
 use crate::config::{Layout, LeaderConsumes};
 use crate::key::Shard;
 
-/// What a member knows beyond the stored state.
-pub struct Facts<'a> {
-    pub me: &'a Incarnation,
-    pub leaving: bool,
-    pub leader_consumes: LeaderConsumes,
-    /// The layout to store if the cluster has none.
-    pub layout: &'a Layout,
-    pub unix_ms: u64,
-    /// Above every epoch seen before etcd was rolled back, or 0. Older marks are not trusted.
-    pub epoch_floor: Epoch,
-    /// Whether an absent incarnation has been silent for so long that it has fenced itself.
-    pub has_stopped: &'a dyn Fn(&Incarnation) -> bool,
-}
-
 /// What this member should write next, as candidate or leader. No two changes edit one record.
 pub fn next_changes(state: &State, facts: &Facts<'_>) -> Vec<Change> {
-    let me = facts.me;
-    if state.leader.is_none() && state.is_present(me) && !facts.leaving {
-        let guards = vec![Guard::Present(me.clone())];
-        return vec![Change { guards, edits: vec![Edit::Leader(Some(me.clone()))] }];
+    if !state.leads(facts.me) {
+        return Vec::from_iter(election::campaign(state, facts));
     }
-    if !state.leads(me) {
-        return Vec::new();
+    if let Some(resignation) = election::step_down(state, facts) {
+        return vec![resignation];
     }
     let leader = Leader { state, facts };
-    match &state.layout {
-        _ if facts.leaving => vec![leader.change(Edit::Leader(None))],
-        None => vec![leader.change(Edit::Layout(Some(facts.layout.clone())))],
+    let stream = match &state.layout {
         Some(layout) => leader.steer(layout),
-    }
+        None => {
+            Vec::from_iter(facts.config.layout().map(|it| leader.change(Edit::Layout(Some(it)))))
+        }
+    };
+    election::announce(state, facts).into_iter().chain(stream).collect()
 }
 
 struct Leader<'a> {
@@ -48,6 +34,11 @@ impl Leader<'_> {
     fn steer(&self, layout: &Layout) -> Vec<Change> {
         let router = self.grant(Role::Router, self.facts.me);
         let router = router.map(|claim| self.change(Edit::Claim(Role::Router, Some(claim))));
+        let mut changes: Vec<_> = router.into_iter().chain(self.tidy(layout)).collect();
+        // Assignments stay as they are, so that each member gets its shards back afterwards.
+        if self.state.reshard_step() == Some(Step::Releasing) {
+            return changes;
+        }
 
         let ties: Vec<_> = layout.shards().map(|shard| self.tie(shard)).collect();
         let targets = match self.workers() {
@@ -62,12 +53,33 @@ impl Leader<'_> {
         let departed = self.state.assignments.keys();
         let departed = departed.filter(|id| !self.state.members.contains_key(*id));
         let removals = departed.map(|id| self.change(Edit::Assignment(id.clone(), None)));
-        router.into_iter().chain(assignments).chain(removals).collect()
+        changes.extend(assignments.chain(removals));
+        changes
+    }
+
+    /// Releases what a dead member holds and nobody is to be granted, and drops surplus shards.
+    fn tidy(&self, layout: &Layout) -> Option<Change> {
+        let unneeded = self.state.claims.iter().filter(|(role, _)| !self.state.is_needed(**role));
+        let edits = unneeded.filter_map(|(&role, claim)| {
+            let tenure = Tenure::Released { mark: self.facts.left(self.state, role)? };
+            match role {
+                Role::Shard(shard) if !layout.shards().contains(&shard) => {
+                    Some(Edit::Claim(role, None))
+                }
+                _ => claim
+                    .is_held()
+                    .then(|| Edit::Claim(role, Some(Claim { tenure, ..claim.clone() }))),
+            }
+        });
+        let edits: Vec<_> = edits.take(MAX_EDITS_PER_CHANGE).collect();
+        (!edits.is_empty()).then(|| Change::by_leader(self.facts.me, edits))
     }
 
     fn workers(&self) -> Vec<&str> {
         let members = self.state.members.iter();
-        let able = members.filter(|(_, member)| member.report.consumes && !member.report.leaving);
+        let able = members.filter(|(id, member)| {
+            member.report.consumes && !member.report.leaving && !self.state.is_cordoned(id)
+        });
         let (leader, followers): (Vec<_>, Vec<_>) =
             able.map(|(id, _)| id.as_str()).partition(|id| *id == self.facts.me.id);
         match self.facts.leader_consumes {
@@ -110,7 +122,7 @@ impl Leader<'_> {
         for &shard in target {
             if let Some(kept) = self.in_force(shard).filter(|claim| claim.holder == *member) {
                 shards.push(Grant { shard, epoch: kept.epoch });
-            } else if claims.len() < MAX_CLAIMS_PER_CHANGE
+            } else if claims.len() < MAX_EDITS_PER_CHANGE
                 && let Some(claim) = self.grant(Role::Shard(shard), member)
             {
                 shards.push(Grant { shard, epoch: claim.epoch });
@@ -127,26 +139,11 @@ impl Leader<'_> {
         Some(change)
     }
 
-    /// A new claim for `holder`, unless the last holder may still be at work.
     fn grant(&self, role: Role, holder: &Incarnation) -> Option<Claim> {
-        let last = self.state.claims.get(&role);
-        let last_epoch = last.map_or(0, |claim| claim.epoch);
-        let mark = match last {
-            None => Mark::Fresh,
-            Some(Claim { tenure: Tenure::Released { mark }, .. }) => *mark,
-            Some(Claim { holder, .. }) if self.state.is_present(holder) => return None,
-            Some(Claim { holder, .. }) if (self.facts.has_stopped)(holder) => Mark::Dirty,
-            Some(_) => return None,
-        };
-        let inherited = if last_epoch < self.facts.epoch_floor { Mark::Dirty } else { mark };
-        Some(Claim {
-            holder: holder.clone(),
-            epoch: (last_epoch + 1).max(self.facts.unix_ms).max(self.facts.epoch_floor),
-            tenure: Tenure::Held { inherited },
-        })
+        self.state.is_needed(role).then(|| self.facts.grant(self.state, role, holder))?
     }
 
     fn change(&self, edit: Edit) -> Change {
-        Change { guards: vec![Guard::Leads(self.facts.me.clone())], edits: vec![edit] }
+        Change::by_leader(self.facts.me, [edit])
     }
 }

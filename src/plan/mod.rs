@@ -5,14 +5,28 @@
 //! A claim that is never released is granted again only once its holder has provably stopped.
 
 mod balance;
+mod controls;
 mod duties;
+mod election;
+mod events;
+mod facts;
+mod jobs;
 mod leader;
 #[cfg(test)]
 mod model;
 mod records;
+mod reshard;
+mod state;
 #[cfg(test)]
 mod tests;
 
+pub use self::controls::{Command, Controls};
 pub use self::duties::{Duties, Order};
-pub use self::leader::{Facts, next_changes};
+pub use self::election::vacancy;
+pub use self::events::{Chronicle, Event, ranges};
+pub use self::facts::Facts;
+pub use self::jobs::*;
+pub use self::leader::next_changes;
 pub use self::records::*;
+pub use self::reshard::{Finding, Reshard, Settling, Step};
+pub use self::state::*;

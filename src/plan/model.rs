@@ -1,4 +1,4 @@
-//! Model-checks the handover, driving the real planner and the real [`Duties`].
+//! Model-checks the handover and the reshard, driving the real planner and the real [`Duties`].
 //!
 //! Each member acts on a view that may be stale for any length of time. Between any two steps a
 //! member may crash, be fenced, lose its lease without knowing, or start to leave. The one thing
@@ -10,15 +10,19 @@ use std::sync::Arc;
 use stateright::{Checker, Model, Property};
 
 use super::*;
-use crate::config::{Layout, LeaderConsumes};
-use crate::testing::{incarnation, layout};
+use crate::config::{Config, Layout};
+use crate::testing::{config, facts, incarnation, layout};
 
 struct Handover {
     members: usize,
-    layout: Layout,
+    config: Config,
+    /// A layout to change to, at any moment.
+    target: Option<Layout>,
     faults: u8,
     /// Off to show that the check can fail: a missing member key then counts as proof of a stop.
     fencing_clock: bool,
+    /// Off likewise: the shards are then read while roles are still held.
+    awaits_releases: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -30,6 +34,8 @@ struct World {
     last_start: BTreeMap<Role, (Epoch, bool)>,
     epoch_fell: bool,
     false_clean: bool,
+    /// The generation under which a message was routed that no owner has finished.
+    unfinished: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,8 +44,10 @@ struct Node {
     life: Life,
     view: Arc<State>,
     duties: Duties,
-    /// The roles at work, and whether each is draining.
-    working: BTreeMap<Role, bool>,
+    /// The roles at work, whether each is draining, and the generation that it started under.
+    working: BTreeMap<Role, (bool, u64)>,
+    /// What it last found on the nsqds, and for which step.
+    finding: Option<(Arc<Reshard>, Finding)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,13 +61,16 @@ enum Life {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Step {
+enum Act {
     Join,
     Read,
     Write(Change),
     Drained(Role),
     LeaseEnds,
     Fault(Life),
+    Route(u64),
+    Finish,
+    Find(Finding),
 }
 
 impl Node {
@@ -70,68 +81,106 @@ impl Node {
 
 impl Handover {
     fn changes(&self, world: &World, node: &Node) -> Vec<Change> {
-        let has_stopped =
-            |who: &Incarnation| !self.fencing_clock || !world.nodes[who.lease as usize].is_active();
-        let facts = Facts {
-            me: &node.me,
-            leaving: node.life == Life::Leaving,
-            leader_consumes: LeaderConsumes::Auto,
-            layout: &self.layout,
-            // A clock that stands still, so that epochs must rise without its help.
-            unix_ms: 0,
-            epoch_floor: 0,
-            has_stopped: &has_stopped,
+        let has_stopped = |who: &Incarnation, _| {
+            !self.fencing_clock || !world.nodes[who.lease as usize].is_active()
         };
+        let leaving = node.life == Life::Leaving;
+        let facts = Facts { leaving, has_stopped: &has_stopped, ..facts(&node.me, &self.config) };
         let planned = if node.is_active() { next_changes(&node.view, &facts) } else { Vec::new() };
         let mut changes = [node.duties.releases(&node.view), planned].concat();
+        changes.extend(
+            node.finding.as_ref().and_then(|(of, it)| of.advance(&node.view, &node.me, it)),
+        );
         changes.retain(|change| applies(change, &node.view, &world.etcd));
         changes
     }
 
-    fn steps(&self, world: &World, node: &Node) -> Vec<Step> {
+    fn acts(&self, world: &World, node: &Node) -> Vec<Act> {
         let is_present = world.etcd.is_present(&node.me);
-        let mut steps = Vec::new();
+        let mut acts = Vec::new();
         match node.life {
             // In turn, since the members are alike.
             Life::Unborn
                 if node.me.lease == 0
                     || world.nodes[node.me.lease as usize - 1].life != Life::Unborn =>
             {
-                steps.push(Step::Join)
+                acts.push(Act::Join)
             }
             Life::Unborn | Life::Dead => {}
             Life::Fenced if is_present => {}
             _ => {
-                steps.extend((node.view != world.etcd).then_some(Step::Read));
-                steps.extend(self.changes(world, node).into_iter().map(Step::Write));
-                steps.extend(
+                acts.extend((node.view != world.etcd).then_some(Act::Read));
+                acts.extend(self.changes(world, node).into_iter().map(Act::Write));
+                acts.extend(
                     node.working
                         .iter()
-                        .filter(|(_, draining)| **draining)
-                        .map(|(role, _)| Step::Drained(*role)),
+                        .filter(|(_, (draining, _))| *draining)
+                        .map(|(role, _)| Act::Drained(*role)),
                 );
+                acts.extend(self.target.iter().flat_map(|_| self.reshard_acts(world, node)));
             }
         }
         let has_left = node.life == Life::Leaving && node.working.is_empty();
         let may_fail = node.is_active() && world.faults_left > 0;
-        steps.extend(
-            (is_present && (may_fail || has_left || !node.is_active())).then_some(Step::LeaseEnds),
+        acts.extend(
+            (is_present && (may_fail || has_left || !node.is_active())).then_some(Act::LeaseEnds),
         );
         if may_fail {
-            steps.extend(
+            acts.extend(
                 [Life::Dead, Life::Fenced, Life::Leaving]
                     .into_iter()
                     .filter(|&life| life != node.life)
-                    .map(Step::Fault),
+                    .map(Act::Fault),
             );
         }
-        steps
+        acts
     }
 
-    /// Whether no step is left but a new fault.
+    /// One message stands for all: it may be routed at any time, and finished by any owner.
+    fn reshard_acts(&self, world: &World, node: &Node) -> Vec<Act> {
+        let mut acts = Vec::new();
+        for (role, &(_, generation)) in &node.working {
+            match (role, world.unfinished) {
+                (Role::Router, None) if world.etcd.reshard_step().is_some() => {
+                    acts.push(Act::Route(generation))
+                }
+                (Role::Shard(_), Some(of)) if of == generation => acts.push(Act::Finish),
+                _ => {}
+            }
+        }
+        let Some(reshard) = &node.view.reshard else {
+            let (from, to) = (self.config.layout().unwrap(), self.target.clone().unwrap());
+            let (abandoned, detail, step) = (Vec::new(), String::new(), Step::Settling);
+            let reshard =
+                Reshard { requested_ms: 0, from, to, abandoned, timeout_ms: 0, step, detail };
+            let request =
+                reshard.request(&world.etcd).ok().filter(|_| world.etcd.reshard.is_none());
+            return acts.into_iter().chain(request.map(Act::Write)).collect();
+        };
+        if !node.is_active() || !node.view.leads(&node.me) || node.finding.is_some() {
+            return acts;
+        }
+        let can_read = !self.awaits_releases || reshard.awaited(&node.view).is_none();
+        let finding = match (reshard.step, world.unfinished) {
+            (Step::Done | Step::Failed, _) => return acts,
+            (Step::Cleaning, _) => Some(Finding::Cleaned(String::new())),
+            (Step::Settling, _) | (_, None) => Some(Finding::Ready),
+            (Step::Draining, Some(_)) => None,
+            (Step::Releasing, Some(_)) => Some(Finding::NotEmpty),
+        };
+        let timeout = (world.faults_left > 0 && reshard.step != Step::Cleaning)
+            .then(|| Finding::GaveUp(String::new()));
+        acts.into_iter()
+            .chain(finding.filter(|_| can_read).into_iter().chain(timeout).map(Act::Find))
+            .collect()
+    }
+
+    /// Whether no step is left but a new fault or a new message.
     fn is_at_rest(&self, world: &World) -> bool {
         let calm = World { faults_left: 0, ..world.clone() };
-        calm.nodes.iter().all(|node| self.steps(&calm, node).is_empty())
+        calm.nodes
+            .iter()
+            .all(|node| self.acts(&calm, node).iter().all(|act| matches!(act, Act::Route(_))))
     }
 }
 
@@ -147,40 +196,48 @@ fn applies(change: &Change, seen: &State, etcd: &State) -> bool {
         Edit::Member(id, _) => seen.members.get(id) == etcd.members.get(id),
         Edit::Assignment(id, _) => seen.assignments.get(id) == etcd.assignments.get(id),
         Edit::Claim(role, _) => seen.claims.get(role) == etcd.claims.get(role),
-        Edit::Skip(lease, _) => seen.skips.get(lease) == etcd.skips.get(lease),
+        Edit::Primary(_) => seen.primary == etcd.primary,
+        Edit::Reshard(_) => seen.reshard == etcd.reshard,
+        other => unreachable!("the model never writes {other:?}"),
     };
     change.guards.iter().all(guard_holds) && change.edits.iter().all(unchanged)
 }
 
 impl World {
-    fn take(&mut self, index: usize, step: Step) {
+    fn take(&mut self, index: usize, act: Act) {
         let (node, etcd) = (&mut self.nodes[index], &mut self.etcd);
-        match step {
-            Step::Join => {
+        match act {
+            Act::Route(generation) => self.unfinished = Some(generation),
+            Act::Finish => self.unfinished = None,
+            Act::Find(finding) => {
+                self.faults_left -= u8::from(matches!(finding, Finding::GaveUp(_)));
+                node.finding = node.view.reshard.clone().zip(Some(finding));
+            }
+            Act::Join => {
                 let report = Report { consumes: true, ..Report::default() };
                 Arc::make_mut(etcd)
                     .members
                     .insert(node.me.id.clone(), Member { incarnation: node.me.clone(), report });
                 (node.life, node.view) = (Life::Serving, Arc::clone(etcd));
             }
-            Step::Read => node.view = Arc::clone(etcd),
-            Step::Write(change) => {
+            Act::Read => node.view = Arc::clone(etcd),
+            Act::Write(change) => {
                 change.edits.into_iter().for_each(|edit| _ = Arc::make_mut(etcd).apply(edit));
                 // A member waits for its own write to show before it plans again.
                 node.view = Arc::clone(etcd);
             }
-            Step::Drained(role) => {
+            Act::Drained(role) => {
                 node.working.remove(&role);
                 node.duties.ended(role, Mark::Clean);
                 self.last_start.entry(role).and_modify(|(_, drained)| *drained = true);
             }
-            Step::LeaseEnds => {
+            Act::LeaseEnds => {
                 let has_left = node.life == Life::Leaving && node.working.is_empty();
                 self.faults_left -= u8::from(node.is_active() && !has_left);
                 Arc::make_mut(etcd).members.remove(&node.me.id);
                 Arc::make_mut(etcd).leader.take_if(|leader| *leader == node.me);
             }
-            Step::Fault(life) => {
+            Act::Fault(life) => {
                 (node.life, self.faults_left) = (life, self.faults_left - 1);
                 if let Some(member) = Arc::make_mut(etcd).members.get_mut(&node.me.id) {
                     member.report.leaving |= life == Life::Leaving;
@@ -204,15 +261,24 @@ impl World {
         if node.life == Life::Dead {
             (node.view, node.duties) = (Arc::default(), Duties::new(node.me.clone()));
         }
+        let is_current =
+            |of: &Arc<Reshard>| node.view.reshard.as_ref() == Some(of) && node.view.leads(&node.me);
+        if !node.is_active() || !node.finding.as_ref().is_some_and(|(of, _)| is_current(of)) {
+            node.finding = None;
+        }
+        let generation = node.view.layout.as_ref().map_or(0, |layout| layout.generation);
         for order in node.duties.reconcile(&node.view, node.life != Life::Serving) {
             match order {
-                Order::Drain(role) => _ = node.working.insert(role, true),
+                Order::Drain(role) => node.working.get_mut(&role).unwrap().0 = true,
                 Order::Start { role, epoch, inherited } => {
                     let (last_epoch, drained) =
                         self.last_start.insert(role, (epoch, false)).unwrap_or((0, true));
                     self.epoch_fell |= epoch <= last_epoch;
                     self.false_clean |= !drained && inherited != Mark::Dirty;
-                    node.working.insert(role, false);
+                    node.working.insert(
+                        role,
+                        (false, if role == Role::Leadership { 0 } else { generation }),
+                    );
                 }
             }
         }
@@ -225,7 +291,7 @@ impl World {
 
 impl Model for Handover {
     type State = World;
-    type Action = (usize, Step);
+    type Action = (usize, Act);
 
     fn init_states(&self) -> Vec<World> {
         let node = |n: usize| {
@@ -236,80 +302,118 @@ impl Model for Handover {
                 life: Life::Unborn,
                 view: Arc::default(),
                 working: BTreeMap::new(),
+                finding: None,
             }
         };
         vec![World {
-            etcd: Arc::new(State { layout: Some(self.layout.clone()), ..State::default() }),
+            etcd: Arc::new(State { layout: self.config.layout(), ..State::default() }),
             nodes: (0..self.members).map(node).collect(),
             faults_left: self.faults,
             last_start: BTreeMap::new(),
             epoch_fell: false,
             false_clean: false,
+            unfinished: None,
         }]
     }
 
     fn actions(&self, world: &World, actions: &mut Vec<Self::Action>) {
         for (index, node) in world.nodes.iter().enumerate() {
-            actions.extend(self.steps(world, node).into_iter().map(|step| (index, step)));
+            actions.extend(self.acts(world, node).into_iter().map(|act| (index, act)));
         }
     }
 
-    fn next_state(&self, world: &World, (index, step): Self::Action) -> Option<World> {
+    fn next_state(&self, world: &World, (index, act): Self::Action) -> Option<World> {
         let mut next = world.clone();
-        next.take(index, step);
+        next.take(index, act);
         Some(next)
     }
 
     fn properties(&self) -> Vec<Property<Self>> {
-        fn roles(model: &Handover) -> impl Iterator<Item = Role> {
-            model.layout.shards().map(Role::Shard).chain([Role::Router])
+        fn roles(world: &World) -> impl Iterator<Item = Role> {
+            let shards = world.etcd.layout.as_ref().unwrap().shards();
+            shards.map(Role::Shard).chain([Role::Router, Role::Leadership])
         }
         vec![
-            Property::always("never two owners", |model, world: &World| {
-                roles(model).all(|role| world.owners(role) <= 1)
+            Property::always("never two owners", |_, world: &World| {
+                roles(world).all(|role| world.owners(role) <= 1)
+            }),
+            Property::always("nothing of an old layout outlives the switch", |_, world: &World| {
+                let at_work = world.nodes.iter().flat_map(|node| &node.working);
+                let at_work =
+                    at_work.filter(|(role, _)| **role != Role::Leadership).map(|(_, it)| it.1);
+                at_work
+                    .chain(world.unfinished)
+                    .all(|it| it == world.etcd.layout.as_ref().unwrap().generation)
             }),
             Property::always("epochs only rise", |_, world: &World| !world.epoch_fell),
             Property::always("only a drain makes a role clean", |_, world: &World| {
                 !world.false_clean
             }),
-            // The search ends and epochs rule out cycles, so every run comes to rest.
-            Property::always("every role ends with an owner", |model, world: &World| {
-                roles(model).all(|role| world.owners(role) == 1)
-                    || world.nodes.iter().all(|node| node.life != Life::Serving)
-                    || !model.is_at_rest(world)
-            }),
+            // Only messages can go round in a cycle. So every run in which they stop comes to rest.
+            Property::always(
+                "a reshard ends, and every role with an owner",
+                |model, world: &World| {
+                    (world.etcd.reshard_step().is_none()
+                        && roles(world).all(|role| world.owners(role) == 1))
+                        || world.nodes.iter().all(|node| node.life != Life::Serving)
+                        || !model.is_at_rest(world)
+                },
+            ),
         ]
     }
 }
 
-fn explore(members: usize, shards: u32, faults: u8, fencing_clock: bool) -> impl Checker<Handover> {
-    let model = Handover { members, layout: layout(shards), faults, fencing_clock };
-    let checker = model
-        .checker()
-        .threads(2)
-        .finish_when(stateright::HasDiscoveries::AnyFailures)
-        .spawn_dfs()
-        .join();
-    println!(
-        "{members} members, {shards} shards, {faults} faults: {} states",
-        checker.unique_state_count()
-    );
-    checker
+impl Handover {
+    fn new(members: usize, shards: u32, faults: u8) -> Self {
+        let config = config(shards);
+        Self { members, config, target: None, faults, fencing_clock: true, awaits_releases: true }
+    }
+
+    fn to(self, shards: u32) -> Self {
+        Self { target: Some(Layout { generation: 2, ..layout(shards) }), ..self }
+    }
+
+    fn explore(self) -> impl Checker<Self> {
+        let Self { members, faults, .. } = self;
+        let shards =
+            [self.config.layout(), self.target.clone()].map(|it| it.map(|it| it.shard_count));
+        let checker =
+            self.checker().threads(2).finish_when(stateright::HasDiscoveries::AnyFailures);
+        let checker = checker.spawn_dfs().join();
+        let states = checker.unique_state_count();
+        println!("{members} members, shards {shards:?}, {faults} faults: {states} states");
+        checker
+    }
 }
 
 #[test]
 fn the_handover_is_safe_and_live() {
-    explore(2, 2, 1, true).assert_properties();
-    explore(2, 1, 2, true).assert_properties();
+    Handover::new(2, 1, 1).explore().assert_properties();
+}
+
+#[test]
+fn the_reshard_is_safe_and_live() {
+    Handover::new(1, 2, 1).to(1).explore().assert_properties();
+    Handover::new(2, 1, 0).to(2).explore().assert_properties();
 }
 
 #[test]
 #[ignore = "slow"]
-fn the_handover_is_safe_and_live_with_three_members() {
-    explore(3, 1, 1, true).assert_properties();
+fn larger_handovers_are_safe_and_live() {
+    Handover::new(2, 2, 1).explore().assert_properties();
+    Handover::new(2, 1, 2).explore().assert_properties();
+    Handover::new(3, 1, 1).explore().assert_properties();
 }
 
 #[test]
-fn without_the_fencing_clock_the_model_finds_a_fault() {
-    assert!(!explore(2, 1, 1, false).discoveries().is_empty());
+#[ignore = "slow"]
+fn a_reshard_survives_a_fault_of_either_member() {
+    Handover::new(2, 1, 1).to(1).explore().assert_properties();
+}
+
+#[test]
+fn without_either_safeguard_the_model_finds_a_fault() {
+    let unfenced = Handover { fencing_clock: false, ..Handover::new(2, 1, 1) };
+    let hasty = Handover { awaits_releases: false, ..Handover::new(1, 1, 0).to(2) };
+    assert!([unfenced, hasty].into_iter().all(|model| !model.explore().discoveries().is_empty()));
 }

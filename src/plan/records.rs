@@ -1,11 +1,10 @@
-//! The cluster's stored records, and changes to them.
+//! The records of members and their roles.
 
-use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Address, Layout};
+use crate::config::{Address, is_zero};
 use crate::key::Shard;
 
 /// The fencing token of one grant. It rises with each grant of a role.
@@ -18,6 +17,9 @@ pub struct Incarnation {
     pub lease: i64,
     /// Kept with each claim, since a successor must wait it out after the member key is gone.
     pub ttl_ms: u64,
+    /// How long its `on_demote` may run after it has fenced itself.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub demote_ms: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -40,6 +42,78 @@ pub struct Report {
     /// The shards that it is consuming now.
     pub shards: Vec<Shard>,
     pub notices: Vec<String>,
+    /// Its probe fails, or its promotion did a moment ago.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unfit: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bid: Option<Bid>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pulse: Option<Pulse>,
+}
+
+/// A member's rank, read after the leadership of epoch `after` had ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Bid {
+    pub after: Epoch,
+    /// `None` if its command failed.
+    pub rank: Option<i64>,
+}
+
+/// A member's latest second, for people to look at. No decision rests on it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pulse {
+    pub routed_per_second: u64,
+    pub handled_per_second: u64,
+    /// Means, of the two latency metrics.
+    pub route_latency_us: Option<u64>,
+    pub handle_latency_us: Option<u64>,
+    /// Since the process started.
+    pub dead_lettered: u64,
+    pub recoveries: u64,
+    pub stuck_keys: Vec<StuckKey>,
+    pub busiest_keys: Vec<BusyKey>,
+}
+
+/// The key that has waited longest on a shard.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StuckKey {
+    pub shard: Shard,
+    pub key: String,
+    pub seconds: u64,
+    pub error: Option<String>,
+    /// How many keys are stuck on that shard.
+    pub keys: u64,
+}
+
+impl StuckKey {
+    /// Completes "it is stuck".
+    pub fn detail(&self) -> String {
+        let waited = humantime::format_duration(std::time::Duration::from_secs(self.seconds));
+        let others =
+            if self.keys > 1 { format!(", one of {} keys", self.keys) } else { String::new() };
+        let cause = self
+            .error
+            .as_ref()
+            .map_or("no answer yet".to_owned(), |error| format!("last error {error:?}"));
+        format!("for {waited}{others}; {cause}")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct BusyKey {
+    pub key: String,
+    /// Estimated from a sample.
+    pub per_second: u64,
+}
+
+/// The leader, once it has been promoted. Applications read this record.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Primary {
+    pub id: String,
+    pub address: Option<String>,
+    pub epoch: Epoch,
+    pub lease: i64,
 }
 
 /// The shards that a member should consume. Only the leader writes it.
@@ -58,6 +132,8 @@ pub struct Grant {
 /// Something that one member at a time may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
+    /// From before `on_promote` until after `on_demote`, so it outlasts the leader key.
+    Leadership,
     Router,
     Shard(Shard),
 }
@@ -65,6 +141,7 @@ pub enum Role {
 impl fmt::Display for Role {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::Leadership => f.write_str("leadership"),
             Self::Router => f.write_str("router"),
             Self::Shard(shard) => write!(f, "shard {shard}"),
         }
@@ -118,112 +195,4 @@ pub struct Skip {
     pub epoch: Epoch,
     /// The owner's answer.
     pub skipped: Option<bool>,
-}
-
-/// Every record of one cluster.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct State {
-    pub layout: Option<Layout>,
-    pub leader: Option<Incarnation>,
-    pub members: BTreeMap<String, Member>,
-    pub assignments: BTreeMap<String, Assignment>,
-    pub claims: BTreeMap<Role, Claim>,
-    /// By the lease of the command that asked.
-    pub skips: BTreeMap<i64, Skip>,
-}
-
-/// A record's new value. `None` deletes it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Edit {
-    Layout(Option<Layout>),
-    Leader(Option<Incarnation>),
-    Member(String, Option<Member>),
-    Assignment(String, Option<Assignment>),
-    Claim(Role, Option<Claim>),
-    Skip(i64, Option<Skip>),
-}
-
-/// One transaction. It applies only if its guards hold, and every record that it edits is still
-/// as the planner saw it. So planning from a stale state is safe.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Change {
-    pub guards: Vec<Guard>,
-    pub edits: Vec<Edit>,
-}
-
-/// etcd takes 128 compares in a transaction, and each edit needs one.
-pub const MAX_CLAIMS_PER_CHANGE: usize = 100;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Guard {
-    Leads(Incarnation),
-    Present(Incarnation),
-}
-
-impl State {
-    /// Returns whether anything changed.
-    pub fn apply(&mut self, edit: Edit) -> bool {
-        match edit {
-            Edit::Layout(layout) => replace(&mut self.layout, layout),
-            Edit::Leader(leader) => replace(&mut self.leader, leader),
-            Edit::Member(id, member) => set(&mut self.members, id, member),
-            Edit::Assignment(id, assignment) => set(&mut self.assignments, id, assignment),
-            Edit::Claim(role, claim) => set(&mut self.claims, role, claim),
-            Edit::Skip(lease, skip) => set(&mut self.skips, lease, skip),
-        }
-    }
-
-    pub fn is_present(&self, who: &Incarnation) -> bool {
-        self.members.get(&who.id).is_some_and(|member| member.incarnation == *who)
-    }
-
-    pub fn leads(&self, who: &Incarnation) -> bool {
-        self.leader.as_ref() == Some(who)
-    }
-
-    /// Whether the holder of `claim` should still be doing `role`, as opposed to giving it up.
-    pub fn is_in_force(&self, role: Role, claim: &Claim) -> bool {
-        let assignment = self.assignments.get(&claim.holder.id);
-        claim.is_held()
-            && match role {
-                Role::Router => self.leads(&claim.holder),
-                Role::Shard(shard) => assignment.is_some_and(|assignment| {
-                    assignment.incarnation == claim.holder
-                        && assignment.shards.contains(&Grant { shard, epoch: claim.epoch })
-                }),
-            }
-    }
-
-    /// The live member that holds a role.
-    pub fn owner(&self, role: Role) -> Option<&Claim> {
-        self.claims.get(&role).filter(|claim| claim.is_held() && self.is_present(&claim.holder))
-    }
-}
-
-fn replace<T: PartialEq>(slot: &mut T, value: T) -> bool {
-    std::mem::replace(slot, value) != *slot
-}
-
-fn set<K: Ord, V: PartialEq>(records: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
-    let changed = records.get(&key) != value.as_ref();
-    match value {
-        Some(value) => records.insert(key, value),
-        None => records.remove(&key),
-    };
-    changed
-}
-
-impl Edit {
-    pub fn is_deletion(&self) -> bool {
-        use Edit::*;
-        matches!(
-            self,
-            Layout(None)
-                | Leader(None)
-                | Member(_, None)
-                | Assignment(_, None)
-                | Claim(_, None)
-                | Skip(_, None)
-        )
-    }
 }

@@ -3,7 +3,7 @@ use proptest::prelude::*;
 use super::balance::{Tie, balance};
 use super::*;
 use crate::config::LeaderConsumes;
-use crate::testing::{incarnation, layout, seeded};
+use crate::testing::{config, facts, incarnation, led_by_a, seeded};
 
 const NAMES: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
 
@@ -54,21 +54,9 @@ fn converge(
     members: usize,
     leader_consumes: LeaderConsumes,
 ) -> (Vec<usize>, Vec<Change>) {
-    let mut state = State::default();
-    for id in &NAMES[..members] {
-        let report = Report { consumes: true, ..Report::default() };
-        state.members.insert((*id).to_owned(), Member { incarnation: incarnation(id, 1), report });
-    }
-    let (me, layout) = (&incarnation("a", 1), &layout(shards));
-    let facts = Facts {
-        me,
-        leaving: false,
-        leader_consumes,
-        layout,
-        unix_ms: 0,
-        epoch_floor: 0,
-        has_stopped: &|_| false,
-    };
+    let (mut state, me, config) =
+        (led_by_a(&NAMES[..members]), incarnation("a", 1), config(shards));
+    let facts = Facts { leader_consumes, ..facts(&me, &config) };
     let mut written = Vec::new();
     while let changes @ [_, ..] = next_changes(&state, &facts).as_slice() {
         changes

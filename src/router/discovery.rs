@@ -17,6 +17,8 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(60);
 
 type Sources = BTreeSet<Channel>;
+/// What each poller has found.
+type Findings = watch::Sender<BTreeMap<usize, Sources>>;
 
 /// The source channels as of now, and the failure of each lookupd that did not answer.
 pub async fn find_sources(
@@ -67,7 +69,7 @@ pub struct Discovery {
     found: watch::Receiver<BTreeMap<usize, Sources>>,
     _pollers: Vec<AbortOnDropHandle<()>>,
     /// Keeps the channel open when there is no lookupd to poll.
-    _fixed: watch::Sender<BTreeMap<usize, Sources>>,
+    _fixed: Findings,
 }
 
 impl Discovery {
@@ -80,11 +82,13 @@ impl Discovery {
         let poller = |index| {
             AbortOnDropHandle::new(tokio::spawn(poll(context.clone(), index, report.clone())))
         };
-        Self {
-            found,
-            _pollers: (0..config.nsq.lookupd.len()).map(poller).collect(),
-            _fixed: report,
+        let lookupds = config.nsq.lookupd.len();
+        let mut pollers: Vec<_> = (0..lookupds).map(poller).collect();
+        for (index, home) in (lookupds + 1..).zip(&context.layout.former_homes) {
+            let poller = poll_former_home(context.clone(), home.clone(), index, report.clone());
+            pollers.push(AbortOnDropHandle::new(tokio::spawn(poller)));
         }
+        Self { found, _pollers: pollers, _fixed: report }
     }
 
     /// The union of what the lookupds say, after each answer. Safe to cancel.
@@ -94,7 +98,7 @@ impl Discovery {
     }
 }
 
-async fn poll(context: Context, index: usize, report: watch::Sender<BTreeMap<usize, Sources>>) {
+async fn poll(context: Context, index: usize, report: Findings) {
     let (config, http) = (&context.config, &context.nsq.http);
     let post = context.nsq.telemetry.board.post("finding sources");
     let mut last_seen = BTreeMap::<Channel, Instant>::new();
@@ -124,6 +128,23 @@ async fn poll(context: Context, index: usize, report: watch::Sender<BTreeMap<usi
             last_seen.extend(listed.into_iter().map(|channel| (channel, Instant::now())));
             report.send_modify(|all| _ = all.insert(index, last_seen.keys().cloned().collect()));
         }
+        sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// Retiring a home must not strand what was published or redriven there.
+async fn poll_former_home(context: Context, home: Nsqd, index: usize, report: Findings) {
+    let config = &context.config;
+    let mut wanted = vec![config.redrive_topic()];
+    if config.nsq.lookupd.is_empty() {
+        wanted.extend(config.source.topics.clone());
+    }
+    loop {
+        let topics = context.nsq.http.topics(&home).await.unwrap_or_default();
+        let present = topics.iter().filter(|topic| wanted.contains(&topic.topic_name));
+        let sources =
+            present.map(|topic| source(config, home.clone(), &topic.topic_name)).collect();
+        report.send_modify(|all| _ = all.insert(index, sources));
         sleep(POLL_INTERVAL).await;
     }
 }

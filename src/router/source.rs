@@ -12,6 +12,9 @@ use crate::plan::Mark;
 use crate::role::Context;
 use crate::telemetry::{Stage, observe_ages};
 
+/// For the busiest keys.
+const SAMPLES_PER_BATCH: usize = 4;
+
 pub(super) async fn run(
     context: &Context,
     channel: &Channel,
@@ -76,12 +79,20 @@ struct Source<'a> {
 impl Source<'_> {
     /// Publishes one batch per shard. Returns the messages that are skipped.
     fn route(&mut self, messages: Vec<Message>) -> Vec<MessageId> {
-        let Context { layout, keys, .. } = self.context;
+        let Context { layout, keys, nsq, .. } = self.context;
         let (mut touched, mut skipped, mut letters) = (Vec::new(), Vec::new(), Vec::new());
         let likely_batch = 1 + messages.len() / self.by_shard.len() * 5 / 4;
-        for message in messages {
-            match keys.extract(&message.body).map(|key| shard_of(&key, layout.shard_count)) {
-                Ok(shard) => {
+        let stride = messages.len().div_ceil(SAMPLES_PER_BATCH).max(1);
+        let mut next_sample = fastrand::usize(..stride);
+        for (index, message) in messages.into_iter().enumerate() {
+            let is_sampled = index == next_sample;
+            next_sample += usize::from(is_sampled) * stride;
+            match keys.extract(&message.body) {
+                Ok(key) => {
+                    if is_sampled {
+                        nsq.telemetry.tally.count(&key, stride);
+                    }
+                    let shard = shard_of(&key, layout.shard_count);
                     let batch = &mut self.by_shard[shard as usize];
                     if batch.is_empty() {
                         touched.push(shard);

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Stage;
+use crate::plan::StuckKey;
 
 /// Notices travel in every heartbeat, so their number is bounded.
 const MAX_NOTICES: usize = 16;
@@ -20,6 +21,7 @@ struct Entry {
     detail: String,
     warned_at: Instant,
     reading: Option<(Stage, Reading)>,
+    stuck: Option<StuckKey>,
 }
 
 /// A subscription's gauges.
@@ -40,6 +42,7 @@ impl Board {
             detail: String::new(),
             warned_at: Instant::now(),
             reading: None,
+            stuck: None,
         };
         let post = Post(Arc::new(Mutex::new(entry)));
         let mut entries = self.0.lock();
@@ -61,6 +64,10 @@ impl Board {
 
     pub fn readings(&self) -> Vec<(Stage, Reading)> {
         self.collect(|entry| entry.reading)
+    }
+
+    pub fn stuck_keys(&self) -> Vec<StuckKey> {
+        self.collect(|entry| entry.stuck.clone())
     }
 
     fn collect<T>(&self, pick: impl Fn(&Entry) -> Option<T>) -> Vec<T> {
@@ -99,11 +106,27 @@ impl Post {
         }
     }
 
+    pub fn set(&self, notice: Option<impl Display>) {
+        notice.map_or_else(|| self.clear(), |notice| self.warn(notice));
+    }
+
     /// For a fault that comes and goes: clears it once it has not recurred for `calm`.
     pub fn clear_after(&self, calm: Duration) {
         if self.0.lock().warned_at.elapsed() > calm {
             self.clear();
         }
+    }
+
+    /// Shows a shard's most stuck key as the notice, or clears that.
+    pub fn set_stuck(&self, stuck: Option<StuckKey>) {
+        match &stuck {
+            None => self.clear(),
+            Some(stuck) => self.warn_with_detail(
+                format_args!("key {:?} is stuck", stuck.key),
+                &format!(" {}", stuck.detail()),
+            ),
+        }
+        self.0.lock().stuck = stuck;
     }
 
     pub fn record(&self, stage: Stage, reading: Reading) {

@@ -41,8 +41,7 @@ pub struct Metrics {
     pub out_of_order: IntCounterVec,
     pub route_latency: Histogram,
     pub handle_latency: Histogram,
-    pub shard_backlog: IntGaugeVec,
-    pub source_backlog: IntGaugeVec,
+
     pub held: IntGaugeVec,
     pub oldest_held_age: GaugeVec,
     pub recovering: IntGaugeVec,
@@ -54,18 +53,52 @@ pub struct Metrics {
     pub shard_moves: IntCounterVec,
     pub reconnects: IntCounterVec,
     pub fenced: IntCounter,
+    pub stuck_keys: IntGauge,
+    pub config_refused: IntGauge,
 }
 
 impl Metrics {
-    pub fn encode(&self) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&self.registry.gather())
+    pub fn encode(&self, snapshot: &Snapshot) -> prometheus::Result<String> {
+        TextEncoder::new().encode_to_string(&[self.registry.gather(), snapshot.0.gather()].concat())
+    }
+
+    /// The sum over all of a family's series, of a counter's value or a histogram's count.
+    pub fn total(family: &impl Collector) -> u64 {
+        let families = family.collect();
+        let series = families.iter().flat_map(|family| family.get_metric());
+        series
+            .map(|it| it.get_counter().get_value() as u64 + it.get_histogram().get_sample_count())
+            .sum()
+    }
+}
+
+/// Gauges that are read for one scrape, so that a series goes when its subject does.
+#[derive(Default)]
+pub struct Snapshot(Registry);
+
+impl Snapshot {
+    pub fn gauge(&self, name: &str, help: &str, value: u64) {
+        add(&self.0, IntGauge::with_opts(opts(name, help))).set(value as i64);
+    }
+
+    /// Values with the same label are added up.
+    pub fn gauges(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        series: impl Iterator<Item = (impl ToString, u64)>,
+    ) {
+        let family = add(&self.0, IntGaugeVec::new(opts(name, help), &[label]));
+        series
+            .for_each(|(of, value)| family.with_label_values(&[of.to_string()]).add(value as i64));
     }
 }
 
 impl Default for Metrics {
     fn default() -> Self {
         let registry = Registry::new();
-        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("nsqshard");
+
         let timing =
             |name, help| HistogramOpts::from(opts(name, help)).buckets(LATENCY_BUCKETS.into());
         let counter = |name, help| add(&registry, IntCounter::with_opts(opts(name, help)));
@@ -110,8 +143,6 @@ impl Default for Metrics {
                 "handle_latency_seconds",
                 "From arrival on the shard topic to completion by the handler.",
             ),
-            shard_backlog: gauges("shard_backlog_messages", "Unfinished on a shard.", "shard"),
-            source_backlog: gauges("source_backlog_messages", "Not yet routed.", "topic"),
             held: gauges("held_messages", "Messages in this member's memory.", "stage"),
             oldest_held_age: add(
                 &registry,
@@ -154,9 +185,15 @@ impl Default for Metrics {
                 &["nsqd", "etcd"],
             ),
             fenced: counter("fenced_total", "Times this member stopped for want of its lease."),
+            stuck_keys: gauge("stuck_keys", "Keys that are failing, or have waited for 5 s."),
+            config_refused: gauge("config_refused", "1 while the changed file is refused."),
             registry,
         }
     }
+}
+
+fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("nsqshard")
 }
 
 fn add<M: Collector + Clone + 'static>(registry: &Registry, metric: prometheus::Result<M>) -> M {

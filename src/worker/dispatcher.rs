@@ -56,13 +56,28 @@ pub struct Stuck<'a> {
     pub keys: usize,
 }
 
+#[derive(Clone, Copy)]
+struct Policy {
+    max_attempts: u32,
+    retries: Backoff,
+    outages: Backoff,
+}
+
+impl From<&config::Handler> for Policy {
+    fn from(settings: &config::Handler) -> Self {
+        Self {
+            max_attempts: settings.max_attempts,
+            retries: Backoff::new(settings.backoff, settings.max_backoff),
+            outages: Backoff::new(settings.backoff, MAX_OUTAGE_PAUSE),
+        }
+    }
+}
+
 pub struct Dispatcher {
     lanes: HashMap<Arc<str>, Lane>,
     ready: VecDeque<Job>,
     delayed: BTreeMap<(Instant, MessageId), Job>,
-    max_attempts: u32,
-    first_retry: Backoff,
-    first_outage: Backoff,
+    policy: Policy,
     /// Present from a call that found the handler unavailable until one that it answers.
     outage: Option<Backoff>,
     paused_until: Option<Instant>,
@@ -74,12 +89,26 @@ impl Dispatcher {
             lanes: HashMap::new(),
             ready: VecDeque::new(),
             delayed: BTreeMap::new(),
-            max_attempts: settings.max_attempts,
-            first_retry: Backoff::new(settings.backoff, settings.max_backoff),
-            first_outage: Backoff::new(settings.backoff, MAX_OUTAGE_PAUSE),
+            policy: settings.into(),
             outage: None,
             paused_until: None,
         }
+    }
+
+    /// Takes reloaded settings. Keys that are failing start their backoff over.
+    pub fn tune(&mut self, settings: &config::Handler) {
+        self.policy = settings.into();
+        for trouble in self.lanes.values_mut().filter_map(|lane| lane.trouble.as_mut()) {
+            (trouble.retries, trouble.outages) = (self.policy.retries, self.policy.outages);
+        }
+    }
+
+    /// So that the time under a pause makes no key look stuck.
+    pub fn restart_clocks(&mut self, now: Instant) {
+        self.lanes
+            .values_mut()
+            .filter(|lane| lane.trouble.is_none())
+            .for_each(|lane| lane.since = now);
     }
 
     pub fn push(&mut self, key: &str, message: Message, now: Instant) {
@@ -130,7 +159,7 @@ impl Dispatcher {
     pub fn failed(&mut self, mut job: Job, failure: Failure, now: Instant) -> Option<Letter> {
         let Failure { kind, reason, delay } = failure;
         let lane = self.lanes.get_mut(&job.key).expect("a job has a lane");
-        let (retries, outages) = (self.first_retry, self.first_outage);
+        let Policy { max_attempts, retries, outages } = self.policy;
         let trouble = lane
             .trouble
             .get_or_insert_with(|| Box::new(Trouble { error: String::new(), retries, outages }));
@@ -141,7 +170,9 @@ impl Dispatcher {
         let was_out = self.outage.take();
         let pause = match kind {
             FailureKind::Reject => return letter(job, Reason::Rejected(reason)),
-            FailureKind::Retry | FailureKind::TimedOut if job.attempts == self.max_attempts => {
+            FailureKind::Retry | FailureKind::TimedOut
+                if (1..=job.attempts).contains(&max_attempts) =>
+            {
                 return letter(job, Reason::MaxAttempts(reason));
             }
             FailureKind::Retry | FailureKind::TimedOut => {
@@ -174,9 +205,14 @@ impl Dispatcher {
             .or_else(|| self.ready.remove(self.ready.iter().position(|job| &*job.key == key)?))
     }
 
-    /// Whether the shard waits for an unavailable handler, with no call or dead letter under way.
-    pub fn is_stalled(&self) -> bool {
-        self.paused_until.is_some() && self.lanes.len() == self.ready.len() + self.delayed.len()
+    /// Whether the whole shard waits for an unavailable handler.
+    pub fn is_backing_off(&self) -> bool {
+        self.paused_until.is_some()
+    }
+
+    /// Whether it holds messages, with no call or dead letter under way.
+    pub fn only_waits(&self) -> bool {
+        !self.lanes.is_empty() && self.lanes.len() == self.ready.len() + self.delayed.len()
     }
 
     /// The key that has waited longest, among those that have failed or waited for `at_least`.

@@ -1,6 +1,7 @@
 //! An owner's job: feed one shard topic to the handler.
 
 mod call;
+mod crew;
 mod dispatcher;
 mod skips;
 
@@ -8,23 +9,24 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use futures_util::stream::{FuturesUnordered, unfold};
+use futures_util::{FutureExt, Stream, StreamExt};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::call::Call;
+pub use self::crew::Crew;
 use self::dispatcher::{Dispatcher, Job, Stuck};
 pub use self::skips::Skips;
 use crate::backoff::Backoff;
 use crate::dead_letter::{DeadLetters, Letter, Reason};
-use crate::handler::{AnyHandler, Delivery, Event, Failure, FailureKind, Health};
+use crate::handler::{Delivery, Event, Failure, FailureKind};
 use crate::key::Shard;
 use crate::nsq::{Body, Channel, Message, MessageId, Subscription};
-use crate::plan::{Epoch, Mark, Role};
+use crate::plan::{Epoch, Mark, Role, StuckKey};
 use crate::role::Context;
 use crate::slot::completion;
-use crate::telemetry::{Post, Stage, observe_ages};
+use crate::telemetry::{Post, Stage, observe_ages, shortened};
 
 /// Calls started in one turn, so that a handler that never waits still lets other tasks run.
 const BURST: usize = 256;
@@ -34,17 +36,6 @@ const GRACE: Duration = Duration::from_secs(2);
 const FAREWELL: Duration = Duration::from_secs(4);
 const SLOW_KEY: Duration = Duration::from_secs(5);
 const INSPECT_INTERVAL: Duration = Duration::from_secs(1);
-const MAX_KEY_CHARS_SHOWN: usize = 200;
-
-/// What all of a member's shards share.
-#[derive(Clone)]
-pub struct Crew {
-    pub handler: AnyHandler,
-    pub health: Health,
-    pub skips: Skips,
-    /// One permit per running call. Waiters are served in turn, so no shard starves.
-    pub slots: Arc<Semaphore>,
-}
 
 /// Consumes a shard until it is drained or fenced. Returns the mark for the next owner.
 pub async fn run(
@@ -53,6 +44,7 @@ pub async fn run(
     shard: Shard,
     epoch: Epoch,
     inherited: Mark,
+    paused: watch::Receiver<bool>,
 ) -> Mark {
     let (role, fence) = (Role::Shard(shard), &context.nsq.fence);
     let post = context.nsq.telemetry.board.post(role);
@@ -83,6 +75,7 @@ pub async fn run(
             calls: FuturesUnordered::new(),
             handled: Vec::new(),
             skipping: Vec::new(),
+            paused,
             context: &context,
             crew: &crew,
             shard,
@@ -122,6 +115,7 @@ struct Worker<'a> {
     shard: Shard,
     epoch: Epoch,
     post: Post,
+    paused: watch::Receiver<bool>,
     subscription: Subscription,
     dispatcher: Dispatcher,
     dead_letters: DeadLetters,
@@ -160,9 +154,12 @@ impl Worker<'_> {
         let mut alarm = pin!(sleep_until(Instant::now()));
         let mut inspect_at = Instant::now();
         let mut skips = self.crew.skips.listen(self.shard);
+        let mut config = context.live.clone();
+        let mut reloaded = pin!(changes(&mut config));
+        let mut paused = self.paused.clone();
+        let mut toggled = pin!(changes(&mut paused));
         let (mut slot, mut draining) = (None, false);
-        // With the handler unavailable a drain cannot progress, and another member may do better.
-        while !(draining && self.dispatcher.is_stalled()) {
+        while !(draining && self.cannot_drain()) {
             tokio::select! {
                 biased;
                 () = &mut lapsed => return,
@@ -172,6 +169,8 @@ impl Worker<'_> {
                     self.subscription.drain();
                 }
                 () = &mut alarm => {}
+                Some(()) = reloaded.next() => self.dispatcher.tune(&context.live.borrow().handler),
+                Some(()) = toggled.next() => self.dispatcher.restart_clocks(Instant::now()),
                 letters = self.dead_letters.confirmed() => self.bury(letters),
                 Some(request) = skips.recv() => self.skip(request),
                 messages = self.subscription.next() => match messages {
@@ -193,13 +192,22 @@ impl Worker<'_> {
             if wake_at != alarm.deadline() {
                 alarm.as_mut().reset(wake_at);
             }
-            if slot.is_none() && self.dispatcher.has_ready() {
+            if slot.is_none() && self.dispatcher.has_ready() && !self.is_paused() {
                 let permit = Arc::clone(&self.crew.slots).acquire_owned();
                 slot = Some(
                     permit.map(|permit| permit.expect("the semaphore is never closed")).boxed(),
                 );
             }
         }
+    }
+
+    fn is_paused(&self) -> bool {
+        *self.paused.borrow()
+    }
+
+    /// Under a pause or with the handler unavailable, what is held is better left to the next owner.
+    fn cannot_drain(&self) -> bool {
+        self.dispatcher.only_waits() && (self.is_paused() || self.dispatcher.is_backing_off())
     }
 
     fn accept(&mut self, messages: Vec<Message>) {
@@ -219,6 +227,9 @@ impl Worker<'_> {
 
     fn start_calls(&mut self, permit: OwnedSemaphorePermit) {
         let (now, fence) = (Instant::now(), &self.context.nsq.fence);
+        if self.is_paused() {
+            return;
+        }
         let mut spare = Some(permit);
         for _ in 0..BURST {
             let Some(permit) =
@@ -314,18 +325,18 @@ impl Worker<'_> {
     }
 
     fn inspect(&self, now: Instant) {
-        let Some(Stuck { key, waited, error, keys }) = self.dispatcher.most_stuck(SLOW_KEY, now)
-        else {
-            return self.post.clear();
-        };
-        let key: String = key.chars().take(MAX_KEY_CHARS_SHOWN).collect();
-        let cause =
-            error.map_or("no answer yet".to_owned(), |error| format!("last error {error:?}"));
-        let others = if keys > 1 { format!(", one of {keys} keys") } else { String::new() };
-        let waited = humantime::format_duration(Duration::from_secs(waited.as_secs()));
-        self.post.warn_with_detail(
-            format_args!("key {key:?} is stuck"),
-            &format!(" for {waited}{others}; {cause}"),
-        );
+        let stuck = self.dispatcher.most_stuck(SLOW_KEY, now).filter(|_| !self.is_paused());
+        self.post.set_stuck(stuck.map(|Stuck { key, waited, error, keys }| StuckKey {
+            shard: self.shard,
+            key: shortened(key),
+            seconds: waited.as_secs(),
+            error: error.map(str::to_owned),
+            keys: keys as u64,
+        }));
     }
+}
+
+/// Unlike `changed()` in a `select!`, it does not sign up with the sender anew on every turn.
+fn changes<T>(receiver: &mut watch::Receiver<T>) -> impl Stream<Item = ()> {
+    unfold(receiver, async |receiver| receiver.changed().await.ok().map(|()| ((), receiver))).fuse()
 }

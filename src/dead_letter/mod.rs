@@ -1,6 +1,8 @@
 //! Sets messages aside, byte for byte, on the nsqd that they came from, which is known to take
 //! their size.
 
+mod office;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
+pub use self::office::{CHANNEL, Found, Office};
 use crate::config::Nsqd;
 use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};

@@ -1,0 +1,106 @@
+//! The routes that change something, or show keys or bodies.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::clock::{millis, unix_time};
+use crate::config::Layout;
+use crate::dead_letter::Office;
+use crate::key::{Shard, shard_of};
+use crate::member::Parts;
+use crate::plan::{self, Command, Role};
+
+/// Dead letters are held in memory while they are listed.
+const LETTERS_SHOWN: usize = 100;
+
+pub struct Refusal(StatusCode, String);
+
+impl Refusal {
+    pub fn new(status: StatusCode, why: &str) -> Self {
+        Self(status, why.to_owned())
+    }
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self(StatusCode::CONFLICT, format!("{error:#}"))
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(json!({"error": self.1}))).into_response()
+    }
+}
+
+type Answer<T> = Result<Json<T>, Refusal>;
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct KeyRequest {
+    pub key: String,
+}
+
+#[derive(Serialize)]
+pub struct Place {
+    pub shard: Shard,
+    pub topic: String,
+    pub home: String,
+    pub owner: Option<String>,
+}
+
+impl Place {
+    pub fn of(key: &str, layout: &Layout) -> Self {
+        let shard = shard_of(key, layout.shard_count);
+        Self {
+            shard,
+            topic: layout.topic(shard),
+            home: layout.home(shard).to_string(),
+            owner: None,
+        }
+    }
+}
+
+pub async fn steer(State(parts): State<Arc<Parts>>, Json(command): Json<Command>) -> Answer<Value> {
+    let config = parts.config();
+    parts.cluster.update(|state| command.plan(state, &config, millis(unix_time()))).await?;
+    Ok(Json(json!({})))
+}
+
+pub async fn skip(
+    State(parts): State<Arc<Parts>>,
+    Json(KeyRequest { key }): Json<KeyRequest>,
+) -> Answer<Value> {
+    Ok(Json(json!({"skipped": parts.cluster.skip(&key).await?})))
+}
+
+pub async fn locate(
+    State(parts): State<Arc<Parts>>,
+    Json(KeyRequest { key }): Json<KeyRequest>,
+) -> Answer<Place> {
+    let state = parts.cluster.state();
+    let place = Place::of(&key, layout(&state)?);
+    let owner = state.owner(Role::Shard(place.shard)).map(|claim| claim.holder.id.clone());
+    Ok(Json(Place { owner, ..place }))
+}
+
+/// A POST, since it takes the letters in flight for a moment.
+pub async fn dead_letters(State(parts): State<Arc<Parts>>) -> Answer<Value> {
+    let config = parts.config();
+    let office = Office::new(&config, layout(&parts.cluster.state())?.clone());
+    let mut listing = office.list().await;
+    let total = listing.letters.len() + listing.unseen;
+    listing.letters.truncate(LETTERS_SHOWN);
+    let letters = Vec::from_iter(listing.letters.iter().map(|letter| letter.as_json()));
+    Ok(Json(json!({"letters": letters, "total": total, "failures": listing.failures})))
+}
+
+fn layout(state: &plan::State) -> Result<&Layout, Refusal> {
+    state.layout.as_ref().ok_or(Refusal::new(StatusCode::CONFLICT, "the cluster has no shards"))
+}

@@ -1,0 +1,81 @@
+//! `/metrics`, with the figures that are worked out for each scrape.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+
+use super::Status;
+use crate::clock::unix_time;
+use crate::member::Parts;
+use crate::plan::Outcome;
+use crate::telemetry::{Snapshot, Stage, age};
+
+pub async fn metrics(State(parts): State<Arc<Parts>>) -> impl IntoResponse {
+    let (metrics, snapshot) = (&parts.telemetry.metrics, Snapshot::default());
+    // From the leader alone, so that a sum over all members counts each message once.
+    if metrics.leader.get() == 1 {
+        describe_cluster(&snapshot, &super::status_of(&parts).await);
+    }
+    read_board(&parts);
+    let text = metrics
+        .encode(&snapshot)
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()));
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
+}
+
+fn describe_cluster(snapshot: &Snapshot, status: &Status) {
+    let backlogs = status.shards.iter().filter_map(|it| Some((it.shard, it.backlog?)));
+    snapshot.gauges("shard_backlog_messages", "Messages on a shard topic.", "shard", backlogs);
+    let backlogs = status.sources.iter().filter_map(|it| Some((&it.topic, it.backlog?)));
+    snapshot.gauges("source_backlog_messages", "Messages not yet routed.", "topic", backlogs);
+    let homes = status.homes.iter().map(|it| (&it.home, it.up.into()));
+    snapshot.gauges("home_up", "Whether a home answers.", "home", homes);
+    snapshot.gauge(
+        "shards_unowned",
+        "Shards that lack an owner.",
+        status.unowned_shards.len() as u64,
+    );
+    let paused = status.paused || status.draining || status.shards.iter().any(|it| it.paused);
+    snapshot.gauge("paused", "Whether a pause or a drain is in force.", paused.into());
+    let resharding = status.reshard.as_ref().is_some_and(|it| !it.step.is_final());
+    snapshot.gauge("resharding", "Whether a reshard is under way.", resharding.into());
+
+    let jobs = || status.jobs.iter();
+    let remaining = jobs()
+        .map(|job| (&job.name, job.running.as_ref().map_or(0, |it| it.items_remaining.into())));
+    snapshot.gauges(
+        "job_items_remaining",
+        "Items that a run has yet to finish.",
+        "name",
+        remaining,
+    );
+    let failed = jobs().map(|job| {
+        (&job.name, job.last_run().is_some_and(|it| it.outcome != Outcome::Succeeded).into())
+    });
+    snapshot.gauges("job_last_run_failed", "Whether a job's last run ended badly.", "name", failed);
+}
+
+fn read_board(parts: &Parts) {
+    let metrics = &parts.telemetry.metrics;
+    let readings = parts.telemetry.board.readings();
+    for stage in Stage::ALL {
+        let (label, own) =
+            (stage.label(), || readings.iter().filter(|it| it.0 == stage).map(|it| it.1));
+        let oldest = own().filter_map(|it| it.oldest).min();
+        metrics
+            .oldest_held_age
+            .with_label_values(&label)
+            .set(oldest.map_or(0.0, |at| age(at, unix_time())));
+        metrics.held.with_label_values(&label).set(own().map(|it| it.held as i64).sum());
+        metrics
+            .recovering
+            .with_label_values(&label)
+            .set(own().map(|it| i64::from(it.recovering)).sum());
+        metrics
+            .order_at_risk
+            .with_label_values(&label)
+            .set(own().map(|it| i64::from(it.order_at_risk)).sum());
+    }
+}

@@ -1,0 +1,156 @@
+//! Child processes that do not outlive the member, however it ends.
+
+use std::io;
+use std::process::{ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join;
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::{Child, Command};
+use tokio::time::timeout;
+
+/// Leads the group, and kills it once the pipe from the member closes, as on `kill -9`.
+const GUARD: &str = r#"trap "" TERM INT HUP; read _; kill -KILL 0"#;
+/// Between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(2);
+/// A process left in the background may keep the pipes open for ever.
+const LAST_WORDS: Duration = Duration::from_millis(50);
+const TAIL_BYTES: usize = 1024;
+const TAIL_LINES: usize = 10;
+
+/// A child and whatever it starts. All are killed when this is dropped.
+pub struct Family {
+    pub child: Child,
+    guard: Child,
+}
+
+impl Family {
+    /// Its own process group also keeps a terminal's Ctrl-C from ending it before the drain.
+    pub fn spawn(words: &[String], variables: &Variables, stdin: Stdio) -> io::Result<Self> {
+        let mut guard = Command::new("/bin/sh");
+        guard.args(["-c", GUARD]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let guard = guard.process_group(0).spawn()?;
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).envs(variables.iter().cloned());
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let group = guard.id().expect("it has not been waited for");
+        Ok(Self { child: command.process_group(group as i32).spawn()?, guard })
+    }
+
+    /// Until the guard is waited for, its id cannot come to name another group.
+    fn signal(&self, signal: Signal) {
+        if let Some(group) = self.guard.id().and_then(|id| Pid::from_raw(id as i32)) {
+            let _ = kill_process_group(group, signal);
+        }
+    }
+
+    /// Lets whatever is still running live on.
+    async fn disband(mut self) {
+        let _ = self.guard.kill().await;
+    }
+}
+
+impl Drop for Family {
+    fn drop(&mut self) {
+        self.signal(Signal::KILL);
+    }
+}
+
+pub type Variables = [(&'static str, String)];
+
+/// What every job and hook is told. With no leader, that variable is empty.
+pub fn variables(member: &str, leader: &str, epoch: u64) -> Vec<(&'static str, String)> {
+    vec![
+        ("NSQSHARD_MEMBER", member.to_owned()),
+        ("NSQSHARD_LEADER", leader.to_owned()),
+        ("NSQSHARD_EPOCH", epoch.to_string()),
+    ]
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Gets SIGTERM before SIGKILL, and leaves nothing behind.
+    Job,
+    /// Is killed at once, since others count on its time limit. It may start a service.
+    Hook,
+}
+
+pub enum End {
+    Exited(ExitStatus),
+    Stopped,
+    /// The output says why.
+    NotStarted,
+}
+
+pub struct Finished {
+    pub end: End,
+    /// The last lines of both streams.
+    pub output: String,
+    pub stdout: String,
+}
+
+/// Runs a command until it exits or `stop` completes. Dropping the future kills it.
+pub async fn run(
+    kind: Kind,
+    words: &[String],
+    variables: &Variables,
+    stop: impl Future<Output = ()>,
+) -> Finished {
+    let mut family = match Family::spawn(words, variables, Stdio::null()) {
+        Ok(family) => family,
+        Err(error) => {
+            let output = format!("cannot start {:?}: {error}", words[0]);
+            return Finished { end: End::NotStarted, output, stdout: String::new() };
+        }
+    };
+    let (both, stdout) = (Tail::default(), Tail::default());
+    let pipes = family.child.stdout.take().zip(family.child.stderr.take()).expect("both are piped");
+    let readers = tokio::spawn(join(
+        copy(pipes.0, vec![both.clone(), stdout.clone()]),
+        copy(pipes.1, vec![both.clone()]),
+    ));
+    let end = tokio::select! {
+        biased;
+        Ok(status) = family.child.wait() => End::Exited(status),
+        () = stop => End::Stopped,
+    };
+    match (kind, &end) {
+        (Kind::Hook, End::Exited(_)) => family.disband().await,
+        (Kind::Job, End::Stopped) => {
+            family.signal(Signal::TERM);
+            let _ = timeout(GRACE, family.child.wait()).await;
+            drop(family);
+        }
+        _ => drop(family),
+    }
+    let _ = timeout(LAST_WORDS, readers).await;
+    Finished { end, output: both.text(), stdout: stdout.text() }
+}
+
+#[derive(Clone, Default)]
+struct Tail(Arc<Mutex<Vec<u8>>>);
+
+impl Tail {
+    fn push(&self, bytes: &[u8]) {
+        let mut tail = self.0.lock();
+        tail.extend(bytes);
+        let excess = tail.len().saturating_sub(TAIL_BYTES);
+        tail.drain(..excess);
+    }
+
+    fn text(&self) -> String {
+        let text = String::from_utf8_lossy(&self.0.lock()).into_owned();
+        let lines: Vec<_> = text.trim_end().lines().collect();
+        lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
+    }
+}
+
+async fn copy(mut pipe: impl AsyncRead + Unpin, tails: Vec<Tail>) {
+    let mut buffer = vec![0; 8 << 10];
+    while let Ok(length @ 1..) = pipe.read(&mut buffer).await {
+        tails.iter().for_each(|tail| tail.push(&buffer[..length]));
+    }
+}

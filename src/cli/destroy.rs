@@ -1,0 +1,138 @@
+//! `destroy`: removes a stopped cluster, and nothing that still holds a message.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fmt, io};
+
+use anyhow::{Context, Result, ensure};
+
+use super::output::print;
+use crate::cluster::Cluster;
+use crate::config::{Config, Layout, Nsqd};
+use crate::member::Survey;
+use crate::nsq::{Http, TopicStats};
+use crate::plan::State;
+use crate::router::find_sources;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Show what would be removed, and remove nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long)]
+    yes: bool,
+}
+
+/// A topic of the cluster's, or its channel on a source topic.
+struct Remnant {
+    nsqd: Nsqd,
+    topic: String,
+    channel: Option<String>,
+    backlog: u64,
+}
+
+pub async fn run(config: &Config, options: Options) -> Result<()> {
+    let etcd = config
+        .etcd
+        .as_ref()
+        .context("the config has no etcd section, so there is no stored cluster")?;
+    let (cluster, http) = (Cluster::open(config, etcd).await?, Http::new(&config.nsq));
+    let name = &config.cluster;
+    let remnants = inventory(config, &cluster.state(), &http).await?;
+    print(format_args!("delete the etcd records of the cluster {name}"))?;
+    remnants.iter().try_for_each(print)?;
+    if options.dry_run {
+        return print("a dry run: nothing was changed");
+    }
+    if !options.yes {
+        print("type the cluster's name to go on:")?;
+        let answer = io::stdin().lines().next().transpose()?.unwrap_or_default();
+        ensure!(
+            answer.trim() == name,
+            "that is not {name}, so nothing was changed; --yes skips the question"
+        );
+    }
+    // Read afresh, since the question may have stood for long. The records go last, so that a
+    // failure here can be tried again.
+    for Remnant { nsqd, topic, channel, backlog } in
+        inventory(config, &cluster.state(), &http).await?
+    {
+        match channel {
+            _ if backlog > 0 => {}
+            Some(channel) => http.delete_channel(&nsqd, &topic, &channel).await?,
+            None => http.delete_topic(&nsqd, &topic).await?,
+        }
+    }
+    ensure!(cluster.erase().await?, "a member has just started, so the records stay");
+    print(format_args!("destroyed the cluster {name}"))
+}
+
+async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Remnant>> {
+    let members = Vec::from_iter(state.members.keys().map(String::as_str));
+    ensure!(members.is_empty(), "stop the cluster's members first: {}", members.join(", "));
+    ensure!(*state != State::default(), "etcd has no records of a cluster {}", config.cluster);
+    let Some(layout) = &state.layout else { return Ok(Vec::new()) };
+    // Without the layout, nothing would say where those messages belong.
+    if let Some((backlog, shard, channel)) = Survey::read(http, layout, &[], true).await?.largest {
+        anyhow::bail!(
+            "shard {shard} has a backlog of {backlog} on the channel {channel}; start a member, and `drain` first"
+        );
+    }
+    let (sources, failures) = find_sources(config, &layout.homes, http).await;
+    failures.iter().for_each(|error| tracing::warn!("channels may be left: {error}"));
+    let nsqds =
+        layout.homes.iter().chain(&layout.former_homes).chain(sources.iter().map(|it| &it.nsqd));
+    let (own, mut remnants) = (own_topics(config, layout, state), BTreeMap::new());
+    for nsqd in BTreeSet::from_iter(nsqds) {
+        match tokio::try_join!(http.identity(nsqd), http.topics(nsqd)) {
+            Ok((identity, topics)) => {
+                let here = topics.iter().filter_map(|topic| Remnant::of(config, &own, nsqd, topic));
+                remnants.insert(identity, Vec::from_iter(here));
+            }
+            Err(error) => tracing::warn!("topics may be left on nsqd {nsqd}: {error}"),
+        }
+    }
+    Ok(remnants.into_values().flatten().collect())
+}
+
+/// With those that the last reshard may have left.
+fn own_topics(config: &Config, layout: &Layout, state: &State) -> BTreeSet<String> {
+    let layouts = state.reshard.iter().flat_map(|it| [&it.from, &it.to]).chain([layout]);
+    let shards = layouts.flat_map(Layout::places).map(|(_, topic)| topic);
+    shards
+        .chain([layout.dead_letter_topic.clone(), config.redrive_topic(), config.why_topic()])
+        .collect()
+}
+
+impl Remnant {
+    fn of(
+        config: &Config,
+        own: &BTreeSet<String>,
+        nsqd: &Nsqd,
+        stats: &TopicStats,
+    ) -> Option<Self> {
+        let topic = stats.topic_name.clone();
+        let (channel, backlog) = if config.source.topics.contains(&topic) {
+            let name = &stats.channel(&config.source_channel())?.channel_name;
+            (Some(name.clone()), stats.backlog(name))
+        } else {
+            own.contains(&topic).then(|| (None, stats.worst_backlog()))?
+        };
+        Some(Self { nsqd: nsqd.clone(), topic, channel, backlog })
+    }
+}
+
+impl fmt::Display for Remnant {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { nsqd, topic, channel, backlog } = self;
+        let channel =
+            channel.as_ref().map(|it| format!("the channel {it} of ")).unwrap_or_default();
+        match backlog {
+            0 => write!(f, "delete {channel}the topic {topic} on {nsqd}"),
+            _ => write!(
+                f,
+                "keep {channel}the topic {topic} on {nsqd}, which has a backlog of {backlog}"
+            ),
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! How a command reaches its cluster: through etcd, or else a standalone member's admin API.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use reqwest::Method;
+use serde_json::{Value, json};
+use tokio::time::{Instant, sleep};
+
+use crate::admin::{KeyRequest, Status};
+use crate::clock::{millis, unix_time};
+use crate::cluster::Cluster;
+use crate::config::Config;
+use crate::nsq::Http;
+use crate::plan::Command;
+use crate::{text_file, tls};
+
+/// Longer than a member waits for the answer to a `skip`.
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+pub const POLL: Duration = Duration::from_millis(100);
+
+pub struct Remote<'a> {
+    config: &'a Config,
+    way: Way,
+}
+
+enum Way {
+    Etcd(Cluster, Http),
+    Standalone(reqwest::Client),
+}
+
+impl<'a> Remote<'a> {
+    pub async fn open(config: &'a Config) -> Result<Self> {
+        let way = match &config.etcd {
+            Some(etcd) => Way::Etcd(Cluster::open(config, etcd).await?, Http::new(&config.nsq)),
+            None => Way::Standalone(
+                tls::http_client(&Default::default()).timeout(ANSWER_TIMEOUT).build()?,
+            ),
+        };
+        Ok(Self { config, way })
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        match &self.way {
+            Way::Etcd(cluster, http) => {
+                Ok(Status::gather(self.config, &cluster.state(), http).await)
+            }
+            Way::Standalone(client) => {
+                Ok(serde_json::from_value(self.ask(client, "status", None).await?)?)
+            }
+        }
+    }
+
+    /// The status without the stream, which costs the nsqds nothing.
+    pub async fn records(&self) -> Result<Status> {
+        match &self.way {
+            Way::Etcd(cluster, _) => {
+                Ok(Status::of_records(self.config, &cluster.state(), unix_time().as_secs() as i64))
+            }
+            Way::Standalone(_) => self.status().await,
+        }
+    }
+
+    /// Returns `None` if `patience` runs out first.
+    pub async fn wait_for<T>(
+        &self,
+        patience: Duration,
+        find: impl Fn(Status) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let started = Instant::now();
+        loop {
+            match find(self.records().await?) {
+                None if started.elapsed() < patience => sleep(POLL).await,
+                found => return Ok(found),
+            }
+        }
+    }
+
+    pub async fn steer(&self, command: &Command) -> Result<()> {
+        match &self.way {
+            Way::Etcd(cluster, _) => {
+                cluster.update(|state| command.plan(state, self.config, millis(unix_time()))).await
+            }
+            Way::Standalone(client) => {
+                self.ask(client, "steer", Some(json!(command))).await.map(drop)
+            }
+        }
+    }
+
+    pub async fn skip(&self, key: &str) -> Result<bool> {
+        match &self.way {
+            Way::Etcd(cluster, _) => cluster.skip(key).await,
+            Way::Standalone(client) => {
+                let request = json!(KeyRequest { key: key.to_owned() });
+                Ok(self.ask(client, "skip", Some(request)).await?["skipped"] == true)
+            }
+        }
+    }
+
+    async fn ask(
+        &self,
+        client: &reqwest::Client,
+        route: &str,
+        body: Option<Value>,
+    ) -> Result<Value> {
+        let admin = &self.config.admin;
+        let url = format!("http://{}/v1/{route}", admin.listen);
+        let mut request = match body {
+            Some(body) => client.request(Method::POST, url).json(&body),
+            None => client.get(url),
+        };
+        if let Some(token) = &admin.token {
+            request = request.bearer_auth(text_file::reveal(token)?);
+        }
+        let silent = || {
+            format!(
+                "the config has no etcd section, and no standalone member answers on {}",
+                admin.listen
+            )
+        };
+        let response = request.send().await.with_context(silent)?;
+        let answer: Value = response.json().await.with_context(silent)?;
+        match answer["error"].as_str() {
+            Some(refusal) => bail!("{refusal}"),
+            None => Ok(answer),
+        }
+    }
+}

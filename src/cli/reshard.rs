@@ -1,0 +1,196 @@
+//! `reshard`: asks the leader for a new layout, and follows its steps.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use indicatif::ProgressBar;
+use tokio::time::timeout;
+
+use super::output::{print, printable};
+use crate::clock::{millis, unix_time};
+use crate::cluster::Cluster;
+use crate::config::{Address, Config, Layout, Nsqd};
+use crate::member::Survey;
+use crate::nsq::Http;
+use crate::plan::{Reshard, Step};
+
+const REFRESH: Duration = Duration::from_millis(500);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The new number of shards. The key path and the homes are taken from the file
+    #[arg(value_name = "N")]
+    shard_count: NonZeroU32,
+    /// Show what would change, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Go on without this home, which is gone for good, and give up what it holds
+    #[arg(long, value_name = "HOME")]
+    abandon: Vec<Address>,
+    /// How long routing may stop, or the backlog fail to shrink, before the old layout resumes
+    #[arg(long, default_value = "30s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+pub async fn run(config: &Config, options: Options) -> Result<()> {
+    let file = config.layout().context(super::NO_STREAM)?;
+    let etcd = config.etcd.as_ref().context(
+        "a standalone member stores no layout: `drain` it, stop it, and change the file",
+    )?;
+    let (cluster, http) = (Cluster::open(config, etcd).await?, Http::new(&config.nsq));
+    let state = cluster.state();
+    let from = state
+        .layout
+        .clone()
+        .context("no member has started this cluster; set shards.count in the file")?;
+    let mut to = from.resharded(options.shard_count, &file);
+    config.validate_layout(&to).map_err(|fault| anyhow::anyhow!("{fault}"))?;
+    let outside = state.has_outside_consumers(config.handler.kind);
+
+    if let Some(running) = state.reshard.as_ref().filter(|it| !it.step.is_final()) {
+        let count = running.to.shard_count;
+        ensure!(
+            !options.dry_run && running.to.disagreement(&to).is_none(),
+            "another reshard, to {count} shards, is under way"
+        );
+        print("this reshard is under way already")?;
+        return follow(&cluster, &http, running, outside).await;
+    }
+    if let Some(fixed) = to.disagreement(&Layout { shard_count: to.shard_count, ..file }) {
+        bail!("a reshard cannot rename topics or channels: {fixed}");
+    }
+    let abandoned = abandoned_homes(&http, &from, &to, &options.abandon).await?;
+    if from.disagreement(&to).is_none() {
+        return print(format_args!(
+            "the cluster has {} shards, and this layout, already",
+            to.shard_count
+        ));
+    }
+    to.former_homes = former_homes(&http, &to).await?;
+    let backlog = Survey::read(&http, &from, &abandoned, outside).await?.backlog;
+    let reshard = Reshard {
+        requested_ms: millis(unix_time()),
+        from,
+        to,
+        abandoned,
+        timeout_ms: millis(options.timeout),
+        step: Step::Settling,
+        detail: String::new(),
+    };
+    print(preview(&reshard, backlog))?;
+    if options.dry_run {
+        return print("a dry run: nothing was changed");
+    }
+    cluster.update(|state| reshard.request(state)).await?;
+    follow(&cluster, &http, &reshard, outside).await?;
+    if config.layout().is_some_and(|file| file.shard_count != options.shard_count) {
+        print(format_args!(
+            "set shards.count to {} in the file; until then members go by the stored layout",
+            options.shard_count
+        ))?;
+    }
+    Ok(())
+}
+
+async fn abandoned_homes(
+    http: &Http,
+    from: &Layout,
+    to: &Layout,
+    named: &[Address],
+) -> Result<Vec<Nsqd>> {
+    let mut abandoned = Vec::new();
+    for address in named {
+        let homes = Vec::from_iter(from.homes.iter().map(ToString::to_string)).join(", ");
+        let home = from.homes.iter().find(|home| home.tcp == *address);
+        let home =
+            home.with_context(|| format!("{address} is not a home; the homes are {homes}"))?;
+        ensure!(
+            !to.homes.contains(home),
+            "take {home} out of nsq.nsqd in the file before you abandon it"
+        );
+        ensure!(
+            http.identity(home).await.is_err(),
+            "{home} answers, so it can be drained: leave out --abandon"
+        );
+        abandoned.push(home.clone());
+    }
+    Ok(abandoned)
+}
+
+/// Checks the new homes, and returns the retired ones that are still worth reading.
+async fn former_homes(http: &Http, to: &Layout) -> Result<Vec<Nsqd>> {
+    let mut identities = Vec::new();
+    for home in &to.homes {
+        let advice = || {
+            format!(
+                "the home {home} does not answer; if it is gone for good, take it out of the file and use --abandon {home}"
+            )
+        };
+        identities.push(http.identity(home).await.with_context(advice)?);
+    }
+    let mut former = Vec::new();
+    for home in &to.former_homes {
+        if http.identity(home).await.is_ok_and(|it| !identities.contains(&it)) {
+            former.push(home.clone());
+        }
+    }
+    Ok(former)
+}
+
+fn preview(Reshard { from, to, abandoned, .. }: &Reshard, backlog: u64) -> String {
+    let changes =
+        from.differences(to).into_iter().map(|(name, old, new)| format!("{name}: {old} -> {new}"));
+    let mut lines = Vec::from_iter(changes);
+    lines.push(format!("keys that move: {:.1}%", 100.0 * from.share_moved(to)));
+    lines.push(format!("backlog to drain: {backlog}"));
+    for home in abandoned {
+        let shards = Vec::from_iter(from.shards().filter(|&shard| from.home(shard) == home));
+        let shards = crate::plan::ranges(&shards);
+        lines.push(format!("given up on {home}: the backlog of shards {shards}, its dead letters, and what was published there and not yet routed"));
+    }
+    lines.join("\n")
+}
+
+async fn follow(cluster: &Cluster, http: &Http, asked: &Reshard, outside: bool) -> Result<()> {
+    let (mut views, mut shown, progress) = (cluster.view(), None, ProgressBar::new_spinner());
+    loop {
+        let state = views.borrow_and_update().state.clone();
+        let now = state.reshard.as_ref().filter(|it| it.requested_ms >= asked.requested_ms);
+        if let Some(now) =
+            now.filter(|it| shown != Some(it.step) || it.requested_ms != asked.requested_ms)
+        {
+            ensure!(
+                now.requested_ms == asked.requested_ms,
+                "this reshard has ended, and another has begun; see `status`"
+            );
+            shown = Some(now.step);
+            progress.suspend(|| announce(now))?;
+            if now.step.is_final() {
+                return Ok(());
+            }
+        }
+        if timeout(REFRESH, views.changed()).await.is_err() {
+            progress.set_message(
+                match Survey::read(http, &asked.from, &asked.abandoned, outside).await {
+                    _ if state.leader.is_none() => "waiting for a leader".to_owned(),
+                    Ok(survey) => format!("backlog {}", survey.backlog),
+                    Err(error) => error.to_string(),
+                },
+            );
+        }
+    }
+}
+
+fn announce(reshard: &Reshard) -> Result<()> {
+    let detail = printable(&reshard.detail);
+    print(match reshard.step {
+        Step::Settling => "waiting for a small backlog, with routing on; closing this command does not stop the reshard".to_owned(),
+        Step::Draining => "routing has stopped, and the shards drain".to_owned(),
+        Step::Releasing => "the shards are empty, and their owners let go".to_owned(),
+        Step::Cleaning => "routing on the new layout, and deleting unused topics".to_owned(),
+        Step::Done if detail.is_empty() => format!("done: {} shards", reshard.to.shard_count),
+        Step::Done => format!("done: {} shards; {detail}", reshard.to.shard_count),
+        Step::Failed => bail!("the reshard was given up, and the old layout has resumed: {detail}"),
+    })
+}

@@ -1,0 +1,271 @@
+//! A leader that stands for something else: the probe, the rank, and promotion and demotion.
+
+mod hooks;
+mod state_file;
+
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use self::hooks::Hooks;
+pub use self::hooks::{Leadership, Listener};
+pub use self::state_file::Office;
+use self::state_file::StateFile;
+use crate::backoff::Backoff;
+use crate::clock::Fence;
+use crate::cluster::View;
+use crate::config;
+use crate::plan::{Bid, Epoch, Incarnation, Mark, Primary};
+use crate::telemetry::{Board, Post};
+
+/// A position may move while an election waits, so the rank is read this often until it is over.
+const RANK_INTERVAL: Duration = Duration::from_secs(1);
+const AFTER_FAILED_PROMOTION: Backoff =
+    Backoff::new(Duration::from_secs(2), Duration::from_mins(1));
+const AFTER_FAILED_FOLLOW: Backoff =
+    Backoff::new(Duration::from_millis(500), Duration::from_secs(10));
+
+/// What the planner needs to know of the service beside this member.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Condition {
+    probe_fails: bool,
+    /// Its promotion failed a moment ago.
+    rests: bool,
+    pub bid: Option<Bid>,
+    pub promoted: Option<Epoch>,
+}
+
+impl Condition {
+    pub fn is_unfit(self) -> bool {
+        self.probe_fails || self.rests
+    }
+}
+
+pub struct Steward {
+    hooks: Hooks,
+    state_file: Option<StateFile>,
+    condition: watch::Sender<Condition>,
+    vacancy: watch::Sender<Option<Epoch>>,
+    /// Held by `on_follow`, and from promotion to demotion. It keeps the pause after a failure.
+    turn: Mutex<Backoff>,
+    board: Board,
+}
+
+impl Steward {
+    /// Also returns the office that an earlier process held when it died.
+    pub fn new(
+        member: &str,
+        settings: config::Leadership,
+        listener: Option<Listener>,
+        board: Board,
+    ) -> Result<(Arc<Self>, Option<Office>)> {
+        let (state_file, office) =
+            settings.state_file.as_deref().map(StateFile::open).transpose()?.unzip();
+        let steward = Self {
+            condition: watch::Sender::new(Condition {
+                probe_fails: settings.probe.is_some(),
+                ..Condition::default()
+            }),
+            hooks: Hooks { member: member.to_owned(), settings, listener },
+            state_file,
+            vacancy: watch::Sender::new(None),
+            turn: Mutex::new(AFTER_FAILED_PROMOTION),
+            board,
+        };
+        Ok((Arc::new(steward), office.flatten()))
+    }
+
+    pub fn condition(&self) -> watch::Receiver<Condition> {
+        self.condition.subscribe()
+    }
+
+    pub fn demotion(&self) -> Duration {
+        self.hooks.demotion()
+    }
+
+    pub fn set_vacancy(&self, after: Option<Epoch>) {
+        self.vacancy.send_if_modified(|old| std::mem::replace(old, after) != after);
+    }
+
+    /// Carries on a dead process's leadership, with no hook.
+    pub fn resume(&self, epoch: Epoch) {
+        self.update(|it| (it.promoted, it.probe_fails) = (Some(epoch), false));
+    }
+
+    /// Holds the leadership until `drain` or the fence ends it. Returns once it is demoted.
+    pub async fn lead(
+        self: Arc<Self>,
+        me: Incarnation,
+        epoch: Epoch,
+        drain: CancellationToken,
+        fence: Fence,
+    ) -> Mark {
+        let mut rests = self.turn.lock().await;
+        let post = self.board.post("not leading for a while, since the promotion failed");
+        let mut office = Office { incarnation: me, epoch, promoted: false };
+        let hold = async {
+            match self.promote(&mut office).await {
+                Ok(()) => rests.reset(),
+                Err(error) => {
+                    post.warn(error);
+                    self.update(|it| it.rests = true);
+                }
+            }
+            pending().await
+        };
+        tokio::select! {
+            biased;
+            () = fence.lapsed() => {}
+            () = drain.cancelled() => {}
+            () = hold => {}
+        }
+        let mark = if fence.holds() { Mark::Clean } else { Mark::Dirty };
+        self.demote(office).await;
+        if self.condition.borrow().rests {
+            tokio::spawn(Arc::clone(&self).rest(rests.next_pause(), post));
+        }
+        mark
+    }
+
+    async fn promote(&self, office: &mut Office) -> Result<()> {
+        let epoch = office.epoch;
+        if self.condition.borrow().promoted != Some(epoch) {
+            self.store(Some(office))?;
+            self.hooks.announce(Leadership::Promoted { epoch }).await?;
+        }
+        office.promoted = true;
+        self.store(Some(office))?;
+        self.update(|it| it.promoted = Some(epoch));
+        Ok(())
+    }
+
+    pub async fn demote(&self, office: Office) {
+        self.update(|it| it.promoted = None);
+        let (epoch, noted) =
+            (office.epoch, self.store(Some(&Office { promoted: false, ..office })));
+        let demoted = self.hooks.announce(Leadership::Demoted { epoch }).await;
+        if let Err(error) = demoted.and(noted).and(self.store(None)) {
+            tracing::error!(
+                "the demotion failed, and a successor will go ahead regardless: {error:#}"
+            );
+        }
+    }
+
+    async fn rest(self: Arc<Self>, pause: Duration, _notice: Post) {
+        sleep(pause).await;
+        self.update(|it| it.rests = false);
+    }
+
+    /// Probes, bids and follows, for as long as the member runs.
+    pub async fn attend(self: Arc<Self>, views: watch::Receiver<View>) {
+        tokio::join!(
+            self.keep_probing(views.clone()),
+            self.keep_bidding(),
+            self.keep_following(views)
+        );
+    }
+
+    async fn keep_probing(&self, views: watch::Receiver<View>) {
+        let Some(probe) = &self.hooks.settings.probe else { return };
+        let (post, mut failures) = (self.board.post("not a candidate, since the probe fails"), 0);
+        loop {
+            let next = Instant::now() + probe.interval;
+            let (leader, epoch) = {
+                let state = &views.borrow().state;
+                (
+                    state.leader.as_ref().map(|it| it.id.clone()).unwrap_or_default(),
+                    state.leadership_epoch(),
+                )
+            };
+            match self.hooks.probe(probe, &leader, epoch).await {
+                Ok(()) => {
+                    failures = 0;
+                    post.clear();
+                    self.update(|it| it.probe_fails = false);
+                }
+                Err(error) => {
+                    failures += 1;
+                    if failures >= probe.failures.get() || self.condition.borrow().probe_fails {
+                        post.warn(error);
+                        self.update(|it| (it.probe_fails, it.bid) = (true, None));
+                    }
+                }
+            }
+            sleep_until(next).await;
+        }
+    }
+
+    async fn keep_bidding(&self) {
+        let (mut vacancy, post) = (self.vacancy.subscribe(), self.board.post("rank"));
+        while !self.hooks.settings.rank.is_empty() {
+            let after = *vacancy.borrow_and_update();
+            tokio::select! {
+                _ = vacancy.changed() => {}
+                Some(()) = async { self.bid(after?, &post).await; Some(()) } => {}
+            }
+        }
+    }
+
+    async fn bid(&self, after: Epoch, post: &Post) {
+        self.wait_for(|it| !it.is_unfit()).await;
+        let rank = self.hooks.rank(after).await;
+        let rank = rank.inspect(|_| post.clear()).inspect_err(|error| post.warn(error)).ok();
+        self.update(|it| it.bid = Some(Bid { after, rank }));
+        sleep(RANK_INTERVAL).await;
+    }
+
+    /// Follows each new primary, and the same one again after the service has been down.
+    async fn keep_following(&self, mut views: watch::Receiver<View>) {
+        loop {
+            self.wait_for(|it| !it.probe_fails).await;
+            let primary = views.borrow().state.primary.clone();
+            let follow = async {
+                if let Some(primary) = primary.as_ref().filter(|it| it.id != self.hooks.member) {
+                    self.follow(primary).await;
+                }
+                pending().await
+            };
+            tokio::select! {
+                biased;
+                _ = views.wait_for(|view| view.state.primary != primary) => {}
+                () = self.wait_for(|it| it.probe_fails) => {}
+                () = follow => {}
+            }
+        }
+    }
+
+    async fn follow(&self, Primary { id, address, epoch, .. }: &Primary) {
+        let change =
+            Leadership::Following { leader: id.clone(), address: address.clone(), epoch: *epoch };
+        let (post, mut backoff) =
+            (self.board.post(format_args!("following {id}")), AFTER_FAILED_FOLLOW);
+        let _turn = self.turn.lock().await;
+        while let Err(error) = self.hooks.announce(change.clone()).await {
+            post.warn(error);
+            backoff.pause().await;
+        }
+        post.clear();
+    }
+
+    async fn wait_for(&self, holds: impl FnMut(&Condition) -> bool) {
+        let _ = self.condition().wait_for(holds).await;
+    }
+
+    fn update(&self, edit: impl FnOnce(&mut Condition)) {
+        self.condition.send_if_modified(|condition| {
+            let before = *condition;
+            edit(condition);
+            before != *condition
+        });
+    }
+
+    fn store(&self, office: Option<&Office>) -> Result<()> {
+        let stored = self.state_file.iter().try_for_each(|file| file.store(office));
+        anyhow::Context::context(stored, "cannot write leadership.state_file")
+    }
+}

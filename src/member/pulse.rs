@@ -1,0 +1,72 @@
+//! Sums up each second for the member's report, from which the status and the web page are drawn.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+use prometheus::Histogram;
+use tokio::time::{Instant, sleep};
+
+use super::Parts;
+use crate::plan::Pulse;
+use crate::telemetry::Metrics;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+const STUCK_KEYS_SHOWN: usize = 5;
+
+pub async fn keep_taking(parts: Arc<Parts>) {
+    let telemetry = &parts.telemetry;
+    let metrics = &telemetry.metrics;
+    let (mut routed, mut handled) =
+        (Flow::of(&metrics.route_latency), Flow::of(&metrics.handle_latency));
+    loop {
+        sleep(INTERVAL).await;
+        let mut stuck_keys = telemetry.board.stuck_keys();
+        metrics.stuck_keys.set(stuck_keys.iter().map(|stuck| stuck.keys as i64).sum());
+        stuck_keys.sort_by_key(|stuck| Reverse(stuck.seconds));
+        stuck_keys.truncate(STUCK_KEYS_SHOWN);
+        let (routed_per_second, route_latency_us) = routed.advance(&metrics.route_latency);
+        let (handled_per_second, handle_latency_us) = handled.advance(&metrics.handle_latency);
+        let pulse = Pulse {
+            routed_per_second,
+            handled_per_second,
+            route_latency_us,
+            handle_latency_us,
+            dead_lettered: Metrics::total(&metrics.dead_lettered),
+            recoveries: Metrics::total(&metrics.recovery_duration),
+            stuck_keys,
+            busiest_keys: telemetry.tally.busiest(),
+        };
+        // It goes with the next heartbeat. A standalone member has none.
+        parts.report.send_if_modified(|report| {
+            report.pulse = Some(pulse);
+            parts.standalone
+        });
+    }
+}
+
+/// A latency histogram's totals at one time.
+struct Flow {
+    messages: u64,
+    seconds: f64,
+    at: Instant,
+}
+
+impl Flow {
+    fn of(latency: &Histogram) -> Self {
+        Self {
+            messages: latency.get_sample_count(),
+            seconds: latency.get_sample_sum(),
+            at: Instant::now(),
+        }
+    }
+
+    /// The messages a second since the last reading, and their mean latency in microseconds.
+    fn advance(&mut self, latency: &Histogram) -> (u64, Option<u64>) {
+        let before = std::mem::replace(self, Self::of(latency));
+        let messages = (self.messages - before.messages) as f64;
+        let mean =
+            (messages > 0.0).then(|| (1e6 * (self.seconds - before.seconds) / messages) as u64);
+        ((messages / (self.at - before.at).as_secs_f64()).round() as u64, mean)
+    }
+}

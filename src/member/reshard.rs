@@ -1,0 +1,198 @@
+//! The leader's part in a reshard: look at the nsqds, and store the step that follows.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Parts, Survey};
+use crate::clock::Fence;
+use crate::config::Layout;
+use crate::plan::{Finding, Incarnation, Reshard, Role, Settling, State, Step};
+
+/// Short, since it adds to the pause.
+const DRAIN_POLL: Duration = Duration::from_millis(10);
+const SETTLE_POLL: Duration = Duration::from_millis(100);
+
+/// Runs for as long as `me` leads and a reshard is under way.
+pub async fn supervise(parts: Arc<Parts>, me: Incarnation, fence: Fence) {
+    let (mut views, mut halted) = (parts.cluster.view(), None);
+    loop {
+        let under_way = views.wait_for(|view| view.state.reshard_step().is_some()).await;
+        let Some(reshard) = under_way.ok().and_then(|view| view.state.reshard.clone()) else {
+            return;
+        };
+        tracing::info!(step = ?reshard.step, "resharding to {} shards", reshard.to.shard_count);
+        halted = halted.filter(|&(requested_ms, _)| requested_ms == reshard.requested_ms);
+        let supervisor = Supervisor { parts: &parts, reshard: &reshard, fence: &fence };
+        let finding = match reshard.step {
+            Step::Settling => supervisor.settle().await,
+            Step::Draining | Step::Releasing => {
+                supervisor
+                    .drain(halted.get_or_insert((reshard.requested_ms, Instant::now())).1)
+                    .await
+            }
+            Step::Cleaning | Step::Done | Step::Failed => {
+                Ok(Finding::Cleaned(supervisor.clean().await))
+            }
+        };
+        let finding = finding.unwrap_or_else(|cause| Finding::GaveUp(format!("{cause:#}")));
+        let change = {
+            let view = views.borrow();
+            reshard.advance(&view.state, &me, &finding).map(|change| view.prepare(change))
+        };
+        // If it was not stored, the step is simply looked at again.
+        let _ = parts.cluster.clone().commit(Vec::from_iter(change)).await;
+    }
+}
+
+struct Supervisor<'a> {
+    parts: &'a Parts,
+    reshard: &'a Reshard,
+    fence: &'a Fence,
+}
+
+impl Supervisor<'_> {
+    fn patience(&self) -> Duration {
+        Duration::from_millis(self.reshard.timeout_ms)
+    }
+
+    async fn settle(&self) -> Result<Finding> {
+        let (started, mut settling, mut has_topics) = (Instant::now(), Settling::default(), false);
+        loop {
+            let look = async {
+                // Now rather than in the pause, and a new home that is down is found in time.
+                if !has_topics {
+                    self.create_topics(&self.reshard.to).await?;
+                    has_topics = true;
+                }
+                self.survey().await
+            };
+            let survey = look.await;
+            let now = started.elapsed();
+            if survey.as_ref().is_ok_and(|it| settling.is_small(it.backlog, it.finished, now)) {
+                return Ok(Finding::Ready);
+            }
+            if settling.stalled_for(now) > self.patience() {
+                return Err(self.obstacle(&survey?));
+            }
+            sleep(SETTLE_POLL).await;
+        }
+    }
+
+    async fn drain(&self, halted_at: Instant) -> Result<Finding> {
+        let mut deadline = halted_at + self.patience();
+        if !self.reshard.abandoned.is_empty() {
+            // The router, and then the owners, use up their drains on the dead home.
+            deadline += 2 * self.parts.config().drain_timeout;
+        }
+        let mut views = self.parts.cluster.view();
+        let released = views.wait_for(|view| self.reshard.awaited(&view.state).is_none());
+        let _ = timeout(deadline - Instant::now(), released).await.map(drop);
+        if let Some(role) = self.reshard.awaited(&views.borrow().state) {
+            bail!("the {role} was not released in time");
+        }
+        // Twice, since a message that is moving inside nsqd can be missed once.
+        let mut was_empty = false;
+        loop {
+            let survey = self.survey().await;
+            let is_empty = survey.as_ref().is_ok_and(|it| it.backlog == 0);
+            if is_empty && was_empty {
+                return Ok(Finding::Ready);
+            } else if !is_empty && deadline <= Instant::now() {
+                return Err(self.obstacle(&survey?));
+            } else if !is_empty && survey.is_ok() && self.reshard.step == Step::Releasing {
+                return Ok(Finding::NotEmpty);
+            }
+            was_empty = is_empty;
+            sleep(if survey.is_ok() { DRAIN_POLL } else { SETTLE_POLL }).await;
+        }
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        let Reshard { from, abandoned, .. } = self.reshard;
+        Survey::read(&self.parts.http, from, abandoned, self.parts.handler.is_none()).await
+    }
+
+    async fn create_topics(&self, layout: &Layout) -> Result<()> {
+        for home in &layout.homes {
+            let here = layout.places().filter(|(at, _)| *at == home);
+            let channels: Vec<_> =
+                here.map(|(_, topic)| (topic, layout.shard_channel.clone())).collect();
+            let created = self.parts.http.ensure(home, &channels).await;
+            created
+                .with_context(|| format!("cannot create the shard topics on the home {home}"))?;
+        }
+        Ok(())
+    }
+
+    fn obstacle(&self, survey: &Survey) -> anyhow::Error {
+        let Some((backlog, shard, channel)) = &survey.largest else {
+            return anyhow!("it ran out of time");
+        };
+        let why = why_waiting(&self.parts.cluster.view().borrow().state, *shard);
+        anyhow!("shard {shard} still has a backlog of {backlog} on the channel {channel}: {why}")
+    }
+
+    /// Deletes the topics that are no longer used, if they are empty. Returns what it left.
+    async fn clean(&self) -> String {
+        let mut left = Vec::new();
+        if let Err(error) = self.delete_unused(&mut left).await {
+            left.push(format!("{error:#}"));
+        }
+        let more = if left.len() > 5 {
+            format!("; and {} more", left.split_off(5).len())
+        } else {
+            String::new()
+        };
+        left.join("; ") + &more
+    }
+
+    async fn delete_unused(&self, left: &mut Vec<String>) -> Result<()> {
+        let (Reshard { from, to, abandoned, .. }, http) = (self.reshard, &self.parts.http);
+        let unchecked = "unused topics may be left";
+        // One nsqd may be in the two layouts under two names.
+        let mut identities = Vec::new();
+        for home in &to.homes {
+            identities.push(http.identity(home).await.context(unchecked)?);
+        }
+        let used: BTreeSet<_> =
+            to.shards().map(|shard| (&identities[to.home_index(shard)], to.topic(shard))).collect();
+        for home in from.homes.iter().filter(|home| !abandoned.contains(home)) {
+            let identity = http.identity(home).await.context(unchecked)?;
+            // Had it restarted between the two readings, it would pass for another nsqd.
+            let in_use = |topic: &String| {
+                used.contains(&(&identity, topic.clone()))
+                    || to.places().any(|it| it == (home, topic.clone()))
+            };
+            let here = from.places().filter(|(at, _)| *at == home).map(|(_, topic)| topic);
+            for topic in here.filter(|topic| !in_use(topic)) {
+                let stats = http.topic(home, &topic).await.context(unchecked)?;
+                ensure!(self.fence.holds(), unchecked);
+                match stats.worst_backlog() {
+                    _ if stats.topic_name.is_empty() => {}
+                    0 => http.delete_topic(home, &topic).await.context(unchecked)?,
+                    backlog => left.push(format!(
+                        "{topic} on {home} is kept, with a backlog of {backlog} on the channel {}",
+                        stats.slowest_channel().unwrap_or("-")
+                    )),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn why_waiting(state: &State, shard: u32) -> String {
+    let Some(owner) = state.owner(Role::Shard(shard)).map(|claim| &claim.holder.id) else {
+        return "no member consumes it, and no outside consumer has emptied it".to_owned();
+    };
+    let pulse = state.members[owner].report.pulse.iter();
+    match pulse.flat_map(|pulse| &pulse.stuck_keys).find(|stuck| stuck.shard == shard) {
+        _ if state.controls.pauses(shard) => "it is paused".to_owned(),
+        Some(stuck) => format!("key {:?} is stuck {}", stuck.key, stuck.detail()),
+        None => format!("its owner {owner} did not finish it in time"),
+    }
+}

@@ -1,0 +1,124 @@
+//! What an operator has asked of the cluster, and the commands that change it.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::*;
+use crate::config::{Config, MAX_MEMBERS};
+use crate::key::Shard;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Controls {
+    pub cordoned: BTreeSet<String>,
+    /// Stops routing, dispatch and jobs.
+    pub paused: bool,
+    pub paused_shards: BTreeSet<Shard>,
+    /// Stops routing alone.
+    pub draining: bool,
+    pub transfer: Option<Transfer>,
+}
+
+/// Ends the leadership of epoch `after`, and is spent once another has begun.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Transfer {
+    pub after: Epoch,
+    pub to: Option<String>,
+}
+
+impl Controls {
+    pub fn pauses(&self, shard: Shard) -> bool {
+        self.paused || self.paused_shards.contains(&shard)
+    }
+}
+
+/// From the command line, or as the body of `POST /v1/steer`.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Command {
+    Cordon { member: String },
+    Uncordon { member: String },
+    Pause { shard: Option<Shard> },
+    Resume { shard: Option<Shard> },
+    Drain {},
+    TransferLeader { to: Option<String> },
+    RunJob { name: String },
+}
+
+impl Command {
+    /// The change that carries it out, or why it is refused.
+    pub fn plan(&self, state: &State, config: &Config, unix_ms: u64) -> Result<Change> {
+        let mut controls = state.controls.clone();
+        match self {
+            Self::Cordon { member } => {
+                if controls.cordoned.insert(member.clone()) {
+                    require_member(state, member)?;
+                }
+                let has_room = controls.cordoned.len() <= MAX_MEMBERS;
+                ensure!(
+                    has_room,
+                    "{MAX_MEMBERS} ids are cordoned already; uncordon those that are gone"
+                );
+            }
+            Self::Uncordon { member } => {
+                if !controls.cordoned.remove(member) {
+                    require_member(state, member)?;
+                }
+            }
+            Self::Pause { shard: None } => controls.paused = true,
+            Self::Pause { shard: Some(shard) } => {
+                require_shard(state, *shard)?;
+                controls.paused_shards.insert(*shard);
+            }
+            Self::Resume { shard: None } => {
+                (controls.paused, controls.draining) = (false, false);
+                controls.paused_shards.clear();
+            }
+            Self::Resume { shard: Some(shard) } => {
+                require_shard(state, *shard)?;
+                ensure!(!controls.paused, "the whole cluster is paused; resume it with no shard");
+                controls.paused_shards.remove(shard);
+            }
+            Self::Drain {} => {
+                ensure!(state.layout.is_some(), "the cluster has no shards");
+                controls.draining = true;
+            }
+            Self::TransferLeader { to } => controls.transfer = transfer(state, to)?,
+            Self::RunJob { name } => return jobs::request(state, config, name, unix_ms),
+        }
+        Ok(Change::unguarded([Edit::Controls(Some(controls))]))
+    }
+}
+
+fn transfer(state: &State, to: &Option<String>) -> Result<Option<Transfer>> {
+    let leader = &state.leader.as_ref().context("there is no leader")?.id;
+    let unable = "cordoned, leaving or unfit";
+    match to {
+        Some(to) if to == leader => return Ok(None),
+        Some(to) => {
+            require_member(state, to)?;
+            ensure!(state.is_candidate(to), "{to} cannot lead: it is {unable}");
+        }
+        None => ensure!(
+            state.members.keys().any(|id| id != leader && state.is_candidate(id)),
+            "no member but {leader} can lead: any other is {unable}"
+        ),
+    }
+    Ok(Some(Transfer { after: state.leadership_epoch(), to: to.clone() }))
+}
+
+fn require_member(state: &State, id: &str) -> Result<()> {
+    match Vec::from_iter(state.members.keys().map(String::as_str)) {
+        ids if ids.contains(&id) => Ok(()),
+        ids if ids.is_empty() => bail!("there is no member {id:?}, nor any other"),
+        ids => bail!("there is no member {id:?}; the members are {}", ids.join(", ")),
+    }
+}
+
+fn require_shard(state: &State, shard: Shard) -> Result<()> {
+    let shards = state.layout.as_ref().context("the cluster has no shards")?.shards();
+    ensure!(shards.contains(&shard), "there is no shard {shard}; the last is {}", shards.end - 1);
+    Ok(())
+}

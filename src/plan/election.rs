@@ -1,0 +1,144 @@
+//! Who may campaign, and when a leader steps down.
+
+use std::cmp::Reverse;
+
+use super::*;
+
+/// The last leadership's epoch, if there is no leader and that one has been demoted for certain.
+pub fn vacancy(state: &State, facts: &Facts<'_>) -> Option<Epoch> {
+    let is_vacant = state.leader.is_none() && facts.left(state, Role::Leadership).is_some();
+    is_vacant.then(|| state.leadership_epoch())
+}
+
+pub(super) fn campaign(state: &State, facts: &Facts<'_>) -> Option<Change> {
+    let (me, after) = (facts.me, vacancy(state, facts)?);
+    if facts.leaving || !state.is_present(me) || !favourites(state, facts, after).contains(&&*me.id)
+    {
+        return None;
+    }
+    let claim = facts.grant(state, Role::Leadership, me)?;
+    Some(Change {
+        guards: vec![Guard::Present(me.clone())],
+        edits: vec![Edit::Leader(Some(me.clone())), Edit::Claim(Role::Leadership, Some(claim))],
+    })
+}
+
+/// The members that may campaign now. The first to write wins.
+fn favourites<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a str> {
+    let settings = &facts.config.leadership;
+    let mut field: Vec<_> = state.members.keys().map(String::as_str).collect();
+    field.retain(|id| state.is_candidate(id));
+    let previous = state.claims.get(&Role::Leadership).map(|claim| claim.holder.id.as_str());
+
+    if let Some(transfer) = state.controls.transfer.as_ref().filter(|it| it.after == after) {
+        if let Some(&heir) = field.iter().find(|&&id| transfer.to.as_deref() == Some(id)) {
+            return vec![heir];
+        }
+        if field.len() > 1 {
+            field.retain(|&id| Some(id) != previous);
+        }
+    } else if facts.vacant_for < settings.grace
+        && facts.left(state, Role::Leadership) == Some(Mark::Dirty)
+    {
+        field.retain(|&id| Some(id) == previous);
+        return field;
+    }
+    if settings.rank.is_empty() {
+        return field;
+    }
+
+    let bid = |id: &str| state.members[id].report.bid.filter(|bid| bid.after == after);
+    if facts.vacant_for < settings.rank_timeout && field.iter().any(|id| bid(id).is_none()) {
+        return Vec::new();
+    }
+    let ranked = field.into_iter().filter_map(|id| Some((bid(id)?.rank?, Reverse(id))));
+    ranked.max().map(|(_, Reverse(id))| id).into_iter().collect()
+}
+
+pub(super) fn step_down(state: &State, facts: &Facts<'_>) -> Option<Change> {
+    let transfer = state.controls.transfer.as_ref();
+    let must = facts.leaving
+        || !state.is_candidate(&facts.me.id)
+        || transfer.is_some_and(|transfer| transfer.after == state.leadership_epoch());
+    must.then(|| Change::by_leader(facts.me, [Edit::Leader(None), Edit::Primary(None)]))
+}
+
+/// Tells followers and applications that the leader's promotion has succeeded.
+pub(super) fn announce(state: &State, facts: &Facts<'_>) -> Option<Change> {
+    let epoch = facts.promoted.filter(|&epoch| epoch == state.leadership_epoch())?;
+    let (me, address) = (facts.me, facts.config.leadership.advertise.clone());
+    let primary = Some(Primary { id: me.id.clone(), address, epoch, lease: me.lease });
+    (state.primary != primary).then(|| Change::by_leader(me, [Edit::Primary(primary)]))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::config::Config;
+    use crate::plan::controls::Transfer;
+    use crate::testing::{facts, incarnation, led_by_a};
+
+    const IDS: [&str; 3] = ["a", "b", "c"];
+
+    /// `a` has led, and left its leadership like this.
+    fn vacated(mark: Mark) -> State {
+        let mut state = led_by_a(&IDS);
+        state.leader = None;
+        state.claims.get_mut(&Role::Leadership).unwrap().tenure = Tenure::Released { mark };
+        state
+    }
+
+    fn report<'a>(state: &'a mut State, id: &str) -> &'a mut Report {
+        &mut state.members.get_mut(id).unwrap().report
+    }
+
+    /// Who campaigns after a vacancy of `seconds`.
+    fn field(state: &State, settings: &str, seconds: u64) -> String {
+        let yaml = format!("cluster: c\netcd: {{endpoints: ['e:1']}}\nleadership: {{{settings}}}");
+        let (config, vacant_for) =
+            (Config::parse("test", &yaml, []).unwrap(), Duration::from_secs(seconds));
+        let campaigns = |id: &&str| {
+            campaign(state, &Facts { vacant_for, ..facts(&incarnation(id, 1), &config) }).is_some()
+        };
+        IDS.into_iter().filter(campaigns).collect()
+    }
+
+    #[test]
+    fn nobody_campaigns_before_the_last_leader_is_demoted() {
+        let mut state = led_by_a(&IDS);
+        state.leader = None;
+        assert_eq!(field(&state, "", 60), "");
+        assert_eq!(field(&vacated(Mark::Clean), "", 0), "abc");
+    }
+
+    #[test]
+    fn the_highest_fit_member_wins_and_a_silent_one_delays_that_for_a_while() {
+        let (mut state, ranked) = (vacated(Mark::Clean), "rank: [x]");
+        let after = state.leadership_epoch();
+        report(&mut state, "a").bid = Some(Bid { after: after - 1, rank: Some(99) });
+        report(&mut state, "b").bid = Some(Bid { after, rank: Some(5) });
+        report(&mut state, "c").bid = Some(Bid { after, rank: Some(7) });
+        assert_eq!([1, 2].map(|seconds| field(&state, ranked, seconds)), ["", "c"]);
+        report(&mut state, "a").bid = Some(Bid { after, rank: None });
+        report(&mut state, "c").unfit = true;
+        assert_eq!(field(&state, ranked, 0), "b");
+    }
+
+    #[test]
+    fn grace_is_for_a_leader_that_lost_its_lease() {
+        assert_eq!([4, 5].map(|at| field(&vacated(Mark::Dirty), "grace: 5s", at)), ["a", "abc"]);
+        assert_eq!(field(&vacated(Mark::Clean), "grace: 5s", 0), "abc");
+    }
+
+    #[test]
+    fn a_transfer_goes_to_its_heir_or_to_any_other() {
+        let mut state = vacated(Mark::Clean);
+        let after = state.leadership_epoch();
+        state.controls.transfer = Some(Transfer { after, to: Some("c".to_owned()) });
+        assert_eq!(field(&state, "rank: [x]", 0), "c");
+        state.controls.cordoned.insert("c".to_owned());
+        assert_eq!(field(&state, "", 0), "b");
+    }
+}

@@ -1,0 +1,148 @@
+//! The cluster's recent events, told from the differences between one state and a later one.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::*;
+use crate::key::Shard;
+
+const SLOTS: u64 = 100;
+const MAX_EVENT_CHARS: usize = 500;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Event {
+    pub number: u64,
+    pub at_ms: u64,
+    /// `election`, `member`, `move`, `failover`, `recovery`, `reshard` or `control`.
+    pub kind: String,
+    pub text: String,
+}
+
+/// Every member keeps one, so that a new leader can tell of what happened while there was none.
+#[derive(Default)]
+pub struct Chronicle {
+    seen: Option<State>,
+    untold: Vec<Event>,
+}
+
+impl Chronicle {
+    /// Takes note of `state`. On the leader, returns the events that it does not hold yet.
+    pub fn observe(&mut self, state: &State, me: &Incarnation, unix_ms: u64) -> Option<Change> {
+        let before = self.seen.replace(state.clone())?;
+        if state.leader.as_ref().is_some_and(|leader| leader != me) {
+            self.untold.clear();
+            return None;
+        }
+        let is_told = |event: &Event| {
+            state.events.values().any(|told| (told.at_ms, &told.text) == (event.at_ms, &event.text))
+        };
+        self.untold.retain(|event| !is_told(event));
+        self.untold.extend(differences(&before, state).into_iter().map(|(kind, text)| Event {
+            number: 0,
+            at_ms: unix_ms,
+            kind: kind.to_owned(),
+            text: text.chars().take(MAX_EVENT_CHARS).collect(),
+        }));
+        self.untold.drain(..self.untold.len().saturating_sub(SLOTS as usize));
+
+        let next = state.events.values().map(|event| event.number + 1).max().unwrap_or(0);
+        let edit = |(number, event): (u64, &Event)| {
+            Edit::Event(number % SLOTS, Some(Arc::new(Event { number, ..event.clone() })))
+        };
+        let edits: Vec<_> = (next..).zip(&self.untold).map(edit).collect();
+        (state.leads(me) && !edits.is_empty()).then(|| Change::by_leader(me, edits))
+    }
+}
+
+fn differences(before: &State, after: &State) -> Vec<(&'static str, String)> {
+    let mut events = Vec::new();
+    for (one, other, verb) in [(before, after, "left"), (after, before, "joined")] {
+        let only_here =
+            one.members.iter().filter(|(_, member)| !other.is_present(&member.incarnation));
+        events.extend(
+            listed(only_here.map(|(id, _)| id)).map(|ids| ("member", format!("{ids} {verb}"))),
+        );
+    }
+    if let Some(leader) = &after.leader
+        && after.leadership_epoch() != before.leadership_epoch()
+    {
+        let previous = before.claims.get(&Role::Leadership).map(|claim| &claim.holder.id);
+        let following = previous.map(|id| format!(", after {id}")).unwrap_or_default();
+        events.push(("election", format!("{} was elected leader{following}", leader.id)));
+    }
+    events.extend(grants(before, after, false).map(|text| ("move", text)));
+    events
+        .extend(grants(before, after, true).map(|text| ("failover", text + ", with no handover")));
+
+    let recoveries = |member: &Member| member.report.pulse.as_ref().map_or(0, |it| it.recoveries);
+    let recovered = after
+        .members
+        .iter()
+        .filter(|(id, member)| recoveries(member) > before.members.get(*id).map_or(0, recoveries));
+    let recovered = listed(recovered.map(|(id, _)| id));
+    events.extend(recovered.map(|ids| ("recovery", format!("order recovery ran on {ids}"))));
+
+    if let Some(reshard) = after.reshard.as_ref().filter(|_| after.reshard != before.reshard) {
+        let what = format!(
+            "the reshard from {} to {} shards",
+            reshard.from.shard_count, reshard.to.shard_count
+        );
+        events.extend(match reshard.step {
+            Step::Done => Some(("reshard", format!("{what} is done"))),
+            Step::Failed => Some(("reshard", format!("{what} failed: {}", reshard.detail))),
+            _ => before.reshard_step().is_none().then(|| ("reshard", format!("{what} began"))),
+        });
+    }
+    events.extend(controls(&before.controls, &after.controls).map(|text| ("control", text)));
+    events
+}
+
+fn grants(before: &State, after: &State, dirty: bool) -> Option<String> {
+    let (mut shards, mut givers, mut takers) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
+    for (role, claim) in &after.claims {
+        let last = before.claims.get(role);
+        if let (Role::Shard(shard), Tenure::Held { inherited }) = (role, claim.tenure)
+            && (inherited == Mark::Dirty) == dirty
+            && last.is_none_or(|last| last.epoch != claim.epoch)
+        {
+            shards.push(*shard);
+            givers.extend(last.map(|last| &last.holder.id));
+            takers.insert(&claim.holder.id);
+        }
+    }
+    let (takers, from) = (listed(takers)?, listed(givers).map(|ids| format!(" from {ids}")));
+    let noun = if shards.len() == 1 { "shard" } else { "shards" };
+    Some(format!("{noun} {} went{} to {takers}", ranges(&shards), from.unwrap_or_default()))
+}
+
+fn controls(before: &Controls, after: &Controls) -> impl Iterator<Item = String> {
+    let in_force = |controls: &Controls| {
+        let whole = [(controls.paused, "the pause"), (controls.draining, "the drain")];
+        let whole = whole.into_iter().filter(|(is_on, _)| *is_on).map(|(_, what)| what.to_owned());
+        whole
+            .chain(controls.cordoned.iter().map(|id| format!("the cordon of {id}")))
+            .chain(controls.paused_shards.iter().map(|shard| format!("the pause of shard {shard}")))
+            .collect::<BTreeSet<_>>()
+    };
+    let (before, after) = (in_force(before), in_force(after));
+    let ended = (&before - &after).into_iter().map(|what| format!("{what} ended"));
+    ended.chain((&after - &before).into_iter().map(|what| format!("{what} began")))
+}
+
+fn listed<'a>(ids: impl IntoIterator<Item = &'a String>) -> Option<String> {
+    match Vec::from_iter(ids.into_iter().map(String::as_str)) {
+        ids if ids.len() > 5 => Some(format!("{} members", ids.len())),
+        ids => (!ids.is_empty()).then(|| ids.join(", ")),
+    }
+}
+
+/// `[0, 1, 2, 5]` reads as `0-2,5`.
+pub fn ranges(shards: &[Shard]) -> String {
+    let runs = shards.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    runs.collect::<Vec<_>>().join(",")
+}

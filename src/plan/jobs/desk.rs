@@ -1,0 +1,151 @@
+//! One process's side of the jobs: which tickets to take, start and hand back.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use super::ledger::Ledger;
+use super::records::*;
+use crate::config::LeaderConsumes;
+use crate::plan::{Change, Epoch, Facts, Guard, Incarnation, State};
+
+/// All tickets of a run are in one record, which etcd limits to 1.5 MiB.
+const MAX_TICKETS: usize = 1024;
+
+/// A command to start.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Task {
+    pub job: String,
+    pub item: u32,
+    pub items: Option<u32>,
+    pub fire_time: i64,
+    pub epoch: Epoch,
+}
+
+impl Task {
+    fn new(job: &str, run: &Run, ticket: &Ticket) -> Self {
+        let Ticket { item, epoch, .. } = *ticket;
+        Self { job: job.to_owned(), item, items: run.items, fire_time: run.fire.at, epoch }
+    }
+}
+
+/// It outlives a lost lease, so that what was finished under that is still reported.
+pub struct Desk {
+    process: u32,
+    /// What has been started, with its ending once it has one, until its ticket is gone.
+    started: BTreeMap<Task, Option<Ending>>,
+}
+
+impl Desk {
+    pub fn new(process: u32) -> Self {
+        Self { process, started: BTreeMap::new() }
+    }
+
+    /// The tickets of `me` that `state` shows for the first time.
+    pub fn new_tasks(&mut self, state: &State, me: &Incarnation) -> Vec<Task> {
+        let (mut known, mut new) = (std::mem::take(&mut self.started), Vec::new());
+        for (name, run) in
+            state.jobs.iter().filter_map(|(name, job)| Some((name, job.run.as_ref()?)))
+        {
+            for ticket in
+                run.tickets.iter().filter(|it| self.process == it.process && me.id == it.holder.id)
+            {
+                let task = Task::new(name, run, ticket);
+                if let Some(ending) = known.remove(&task) {
+                    self.started.insert(task, ending);
+                } else if ticket.holder == *me {
+                    self.started.insert(task.clone(), None);
+                    new.push(task);
+                }
+            }
+        }
+        new
+    }
+
+    pub fn ended(&mut self, task: &Task, ending: Ending) {
+        if let Some(slot) = self.started.get_mut(task) {
+            *slot = Some(ending);
+        }
+    }
+
+    /// At most one change for each job, which hands back, schedules and takes in one write.
+    pub fn changes(&self, state: &State, facts: &Facts<'_>) -> Vec<Change> {
+        let me = facts.me;
+        let is_able = !facts.leaving && !state.is_cordoned(&me.id);
+        // Not before its promotion, since a job may rely on what `on_promote` does.
+        let leads = is_able && state.leads(me) && facts.promoted == Some(state.leadership_epoch());
+        let takes_items = is_able && !(leads && facts.leader_consumes == LeaderConsumes::Never);
+
+        let names = facts.config.jobs.iter().map(|job| &job.name).chain(state.jobs.keys());
+        let change = |name: &String| {
+            let mut ledger = Ledger::open(state, facts, name);
+            if let Some(run) = state.jobs.get(name).and_then(|job| job.run.as_ref()) {
+                ledger.collect(|ticket| {
+                    self.ending(state, facts, Task::new(name, run, ticket), ticket)
+                });
+            }
+            if leads {
+                ledger.schedule();
+            }
+            let has_items = ledger.record.run.as_ref().is_some_and(|run| run.items.is_some());
+            if !state.controls.paused && if has_items { takes_items } else { leads } {
+                self.take(&mut ledger, facts);
+            }
+            ledger.into_change(if leads { Guard::Leads } else { Guard::Present }(me.clone()))
+        };
+        BTreeSet::from_iter(names).into_iter().filter_map(change).collect()
+    }
+
+    fn ending(
+        &self,
+        state: &State,
+        facts: &Facts<'_>,
+        task: Task,
+        ticket: &Ticket,
+    ) -> Option<Ending> {
+        if let Some(ending) = self.started.get(&task) {
+            return ending.clone();
+        }
+        let holder = &ticket.holder;
+        let is_orphan = match holder == facts.me {
+            true => ticket.process != self.process,
+            false => {
+                state.leads(facts.me)
+                    && !state.is_present(holder)
+                    && (facts.has_stopped)(holder, Duration::ZERO)
+            }
+        };
+        is_orphan.then(|| Ending::interrupted(&holder.id, ticket.item))
+    }
+
+    /// Takes only as many items as it can start at once, so that a slow one holds up no other.
+    fn take(&self, ledger: &mut Ledger<'_>, facts: &Facts<'_>) {
+        let (Some(job), JobRecord { run: Some(run), epoch, .. }) = (ledger.job, &mut ledger.record)
+        else {
+            return;
+        };
+        let busy = run.tickets.iter().filter(|ticket| ticket.holder == *facts.me).count();
+        let free = job
+            .concurrency
+            .get()
+            .saturating_sub(busy)
+            .min(MAX_TICKETS.saturating_sub(run.tickets.len()));
+        let new_epoch = facts.epoch_after(*epoch);
+        for _ in 0..free {
+            let item = match run.returned.pop() {
+                Some(item) => item,
+                None if run.next == run.items.unwrap_or(1) => break,
+                None => {
+                    run.next += 1;
+                    run.next - 1
+                }
+            };
+            *epoch = new_epoch;
+            run.tickets.push(Ticket {
+                item,
+                epoch: new_epoch,
+                holder: facts.me.clone(),
+                process: self.process,
+            });
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! The edits to one job's record and history.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::records::*;
+use crate::clock::millis;
+use crate::config::{Job, OnMissed};
+use crate::plan::{Change, Edit, Facts, Guard, State};
+
+const HISTORY_SLOTS: u64 = 20;
+/// A longer row of missed fires is recorded as this many.
+const MAX_MISSED_COUNTED: usize = 10_000;
+/// A fire that falls into a planned change of leader is late, not missed.
+const HANDOVER_MS: u64 = 1000;
+
+pub(super) struct Ledger<'a> {
+    state: &'a State,
+    facts: &'a Facts<'a>,
+    name: &'a str,
+    /// `None` if this member's file does not have it.
+    pub job: Option<&'a Job>,
+    pub record: JobRecord,
+    written: BTreeMap<u64, Entry>,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn open(state: &'a State, facts: &'a Facts<'a>, name: &'a str) -> Self {
+        let record = state.jobs.get(name).cloned().unwrap_or_default();
+        Self { state, facts, name, job: facts.config.job(name), record, written: BTreeMap::new() }
+    }
+
+    /// Takes back each ticket for which `ending` has one, and closes the run if that was the last.
+    pub fn collect(&mut self, ending: impl Fn(&Ticket) -> Option<Ending>) {
+        let Some(run) = &mut self.record.run else { return };
+        let mut endings = Vec::new();
+        run.tickets.retain(|ticket| ending(ticket).map(|it| endings.push(it)).is_none());
+        for ending in endings {
+            if ending.outcome == Outcome::Interrupted && run.items.is_some() {
+                run.returned.push(ending.item);
+                run.reissued += 1;
+                continue;
+            }
+            let has_failed = ending.outcome != Outcome::Succeeded;
+            if run.failed == 0 {
+                run.telling = Some(ending);
+            }
+            run.failed += u32::from(has_failed);
+        }
+        if let Some(run) = self.record.run.take_if(|run| run.remaining() == 0) {
+            self.close(run);
+        }
+    }
+
+    fn close(&mut self, run: Run) {
+        let outcome = match &run.telling {
+            Some(ending) if run.remaining() == 0 => ending.outcome,
+            _ => Outcome::Interrupted,
+        };
+        if outcome == Outcome::Interrupted && self.job.is_some_and(|job| job.rerun_interrupted) {
+            self.record.owe(Fire { cause: Cause::Rerun, ..run.fire });
+        }
+        self.append(Entry {
+            duration_ms: self.facts.unix_ms.saturating_sub(run.started_ms),
+            ending: run.telling,
+            items: run.items,
+            failed_items: run.items.map_or(0, |_| run.failed),
+            reissued_items: run.reissued,
+            ..self.entry(run.fire, outcome)
+        });
+    }
+
+    /// The leader's part: accounts for the fires that are due, and opens a run if it can.
+    pub fn schedule(&mut self) {
+        let now = (self.facts.unix_ms / 1000) as i64;
+        let schedule =
+            self.job.map(|job| job.schedule().map(|it| it.to_string()).unwrap_or_default());
+        if self.record.schedule != schedule {
+            (self.record.schedule, self.record.cursor) = (schedule, self.record.cursor.max(now));
+        }
+        let Some(job) = self.job else {
+            self.record.owed.clear();
+            let abandoned = self.record.run.take_if(|run| run.tickets.is_empty());
+            return abandoned.into_iter().for_each(|run| self.close(run));
+        };
+        let obstacle = match &self.record.run {
+            Some(_) => Some("the last run was still going"),
+            None => self.state.controls.paused.then_some("the cluster was paused"),
+        };
+        let on_time = self.account_for_fires(job, obstacle, now);
+        if obstacle.is_some() {
+            return;
+        }
+        let owed = &mut self.record.owed;
+        // One run makes up for all that were missed, and a run on time serves as that.
+        owed.retain(|owed| on_time.is_none() || owed.cause != Cause::MadeUp);
+        owed.extend(on_time);
+        self.record.run = (!owed.is_empty()).then(|| Run {
+            fire: owed.remove(0),
+            started_ms: self.facts.unix_ms,
+            items: job.items.map(u32::from),
+            next: 0,
+            returned: Vec::new(),
+            tickets: Vec::new(),
+            failed: 0,
+            reissued: 0,
+            telling: None,
+        });
+    }
+
+    /// Moves the cursor to the latest fire. Returns that if it can start, and records the rest.
+    fn account_for_fires(&mut self, job: &Job, obstacle: Option<&str>, now: i64) -> Option<Fire> {
+        let schedule = job.schedule()?;
+        let first = schedule.next_after(self.record.cursor).filter(|&first| first <= now)?;
+        let latest = schedule.latest_by(now).map_or(first, |latest| latest.max(first));
+        self.record.cursor = latest;
+        let fires = std::iter::successors(Some(first), |&at| schedule.next_after(at));
+        let due = fires.take_while(|&at| at <= latest).take(MAX_MISSED_COUNTED).count() as u64;
+
+        let leads_since =
+            self.facts.unix_ms.saturating_sub(millis(self.facts.led_for) + HANDOVER_MS);
+        let had_leader = |at: i64| at * 1000 >= leads_since as i64;
+        let starts = obstacle.is_none()
+            && had_leader(latest)
+            && self.record.owed.iter().all(|it| it.cause == Cause::MadeUp);
+        if due > u64::from(starts) {
+            let why = match obstacle {
+                _ if !had_leader(first) => "there was no leader",
+                Some(obstacle) => obstacle,
+                None => "another run came first",
+            };
+            self.miss(first, due - u64::from(starts), why);
+        }
+        if !starts && job.on_missed == OnMissed::RunOnce {
+            self.record.owe(Fire { at: latest, cause: Cause::MadeUp });
+        }
+        starts.then_some(Fire { at: latest, cause: Cause::Schedule })
+    }
+
+    fn miss(&mut self, first: i64, fires: u64, why: &str) {
+        let slot = self.record.entries.wrapping_sub(1) % HISTORY_SLOTS;
+        let stored = self.state.history.get(&(self.name.to_owned(), slot)).map(Arc::as_ref);
+        match self
+            .written
+            .get(&slot)
+            .or(stored)
+            .filter(|it| it.missed_because.as_deref() == Some(why))
+        {
+            Some(row) => {
+                let longer = Entry { missed_fires: row.missed_fires + fires, ..row.clone() };
+                self.written.insert(slot, longer);
+            }
+            None => self.append(Entry {
+                missed_fires: fires,
+                missed_because: Some(why.to_owned()),
+                ..self.entry(Fire { at: first, cause: Cause::Schedule }, Outcome::Missed)
+            }),
+        }
+    }
+
+    fn entry(&self, fire: Fire, outcome: Outcome) -> Entry {
+        Entry {
+            number: self.record.entries,
+            fire,
+            outcome,
+            duration_ms: 0,
+            ending: None,
+            items: None,
+            failed_items: 0,
+            reissued_items: 0,
+            missed_fires: 0,
+            missed_because: None,
+        }
+    }
+
+    fn append(&mut self, entry: Entry) {
+        self.record.entries += 1;
+        self.written.insert(entry.number % HISTORY_SLOTS, entry);
+    }
+
+    pub fn into_change(self, guard: Guard) -> Option<Change> {
+        if self.record == *self.state.jobs.get(self.name).unwrap_or(&JobRecord::default()) {
+            return None;
+        }
+        let history = self.written.into_iter();
+        let history =
+            history.map(|(slot, it)| Edit::History(self.name.to_owned(), slot, Some(Arc::new(it))));
+        let edits = history.chain([Edit::Job(self.name.to_owned(), Some(self.record))]).collect();
+        Some(Change { guards: vec![guard], edits })
+    }
+}

@@ -1,0 +1,163 @@
+//! The steps of a reshard. Each is stored, so any leader can take the next.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use super::*;
+use crate::config::{Layout, Nsqd};
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Reshard {
+    /// Also tells it from an earlier try at the same generation.
+    pub requested_ms: u64,
+    pub from: Layout,
+    pub to: Layout,
+    /// Homes that are not waited for.
+    pub abandoned: Vec<Nsqd>,
+    pub timeout_ms: u64,
+    pub step: Step,
+    /// Why it failed, or what cleaning left.
+    pub detail: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Step {
+    /// Routing goes on until the backlog is small.
+    Settling,
+    /// Routing has stopped, and the shards run empty.
+    Draining,
+    /// The owners let go, so that none works under the old layout once the new one is stored.
+    Releasing,
+    /// The new layout is in force, and unused topics are deleted.
+    Cleaning,
+    Done,
+    /// The old layout is in force.
+    Failed,
+}
+
+impl Step {
+    pub fn halts_routing(self) -> bool {
+        matches!(self, Self::Draining | Self::Releasing)
+    }
+
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Done | Self::Failed)
+    }
+}
+
+/// What the leader found on the nsqds, in a reading begun while [`Reshard::awaited`] was `None`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Finding {
+    /// The backlog is small enough for this step: empty, once routing has stopped.
+    Ready,
+    NotEmpty,
+    GaveUp(String),
+    Cleaned(String),
+}
+
+impl Reshard {
+    pub fn request(&self, state: &State) -> Result<Change> {
+        let controls = &state.controls;
+        ensure!(state.reshard_step().is_none(), "another reshard is under way");
+        ensure!(
+            state.layout.as_ref() == Some(&self.from),
+            "the layout has just changed; try again"
+        );
+        ensure!(!state.members.is_empty(), "no member is running, so no shard could drain");
+        let flows = !controls.paused && controls.paused_shards.is_empty();
+        ensure!(flows, "a paused shard cannot drain; run `nsqshard resume` first");
+        Ok(Change::unguarded([Edit::Reshard(Some(Arc::new(self.clone())))]))
+    }
+
+    /// A role that must be released before a reading of the shards means anything.
+    pub fn awaited(&self, state: &State) -> Option<Role> {
+        let mut held =
+            state.claims.iter().filter(|(_, claim)| claim.is_held()).map(|(role, _)| *role);
+        held.find(|role| match role {
+            Role::Leadership => false,
+            Role::Router => self.step.halts_routing(),
+            Role::Shard(_) => self.step == Step::Releasing,
+        })
+    }
+
+    /// The next step, unless `state` has moved on since the reading.
+    pub fn advance(&self, state: &State, me: &Incarnation, finding: &Finding) -> Option<Change> {
+        if state.reshard.as_deref() != Some(self) || !state.leads(me) {
+            return None;
+        }
+        let (step, detail) = match (finding, self.step) {
+            (Finding::GaveUp(cause), _) => (Step::Failed, cause.as_str()),
+            (Finding::Cleaned(left), _) => (Step::Done, left.as_str()),
+            (Finding::NotEmpty, _) | (Finding::Ready, Step::Settling) => (Step::Draining, ""),
+            (Finding::Ready, Step::Draining) => (Step::Releasing, ""),
+            (Finding::Ready, Step::Releasing) => (Step::Cleaning, ""),
+            (Finding::Ready, _) => return None,
+        };
+        let next = Self { step, detail: detail.to_owned(), ..self.clone() };
+        let mut change = Change::by_leader(me, [Edit::Reshard(Some(Arc::new(next)))]);
+        if step == Step::Cleaning {
+            let epochs = state.claims.values().map(|claim| claim.epoch + 1);
+            let min_epoch = epochs.fold(self.from.min_epoch, u64::max);
+            change.edits.push(Edit::Layout(Some(Layout { min_epoch, ..self.to.clone() })));
+        }
+        Some(change)
+    }
+}
+
+/// Judges when the backlog is small enough to stop routing.
+#[derive(Default)]
+pub struct Settling {
+    /// The time and the count of finished messages, at the first reading.
+    first: Option<(Duration, u64)>,
+    /// The lowest backlog, and when it was read.
+    lowest: Option<(u64, Duration)>,
+}
+
+impl Settling {
+    /// The pause that is aimed for.
+    const PAUSE: Duration = Duration::from_millis(250);
+
+    /// Whether the owners would soon finish `backlog`. While it does not shrink, waiting gains
+    /// nothing, so an ever longer pause is accepted.
+    pub fn is_small(&mut self, backlog: u64, finished: u64, now: Duration) -> bool {
+        let (since, finished_before) = *self.first.get_or_insert((now, finished));
+        if self.lowest.is_none_or(|(lowest, _)| backlog < lowest) {
+            self.lowest = Some((backlog, now));
+        }
+        let rate = finished.saturating_sub(finished_before) as f64
+            / (now - since).as_secs_f64().max(0.001);
+        backlog as f64 <= rate * (Self::PAUSE + self.stalled_for(now) / 2).as_secs_f64()
+    }
+
+    /// `now` counts from the start of the step.
+    pub fn stalled_for(&self, now: Duration) -> Duration {
+        now - self.lowest.map_or(Duration::ZERO, |(_, at)| at)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The second at which routing stops, with 1,000 messages finished in each.
+    fn settles_at(backlog: impl Fn(u64) -> u64, rate: u64) -> Option<u64> {
+        let mut settling = Settling::default();
+        (0..30).find(|&at| settling.is_small(backlog(at), at * rate, Duration::from_secs(at)))
+    }
+
+    #[test]
+    fn routing_goes_on_while_the_backlog_shrinks() {
+        assert_eq!(settles_at(|_| 0, 0), Some(0));
+        assert_eq!(settles_at(|at| 10_000 - 500 * at, 1000), Some(20));
+    }
+
+    #[test]
+    fn a_level_backlog_is_drained_in_a_pause_and_a_stuck_one_never() {
+        assert_eq!(settles_at(|_| 3000, 1000), Some(6));
+        assert_eq!(settles_at(|_| 1, 0), None);
+    }
+}

@@ -1,0 +1,69 @@
+//! Finds the busiest keys from a sample, in bounded memory.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::plan::BusyKey;
+
+const MAX_KEYS: usize = 1024;
+const KEYS_SHOWN: usize = 5;
+const MAX_KEY_CHARS: usize = 200;
+
+/// As much of a key as travels in a heartbeat.
+pub fn shortened(key: &str) -> String {
+    key.chars().take(MAX_KEY_CHARS).collect()
+}
+
+#[derive(Clone, Default)]
+pub struct Tally(Arc<Mutex<HashMap<String, f64>>>);
+
+impl Tally {
+    /// Counts a sample that stands for `weight` messages.
+    pub fn count(&self, key: &str, weight: usize) {
+        let mut counts = self.0.lock();
+        if let Some(count) = counts.get_mut(key) {
+            *count += weight as f64;
+        } else if counts.len() < MAX_KEYS {
+            *counts.entry(shortened(key)).or_default() += weight as f64;
+        }
+    }
+
+    /// To be called each second. It halves the counts, so that each settles at its key's rate.
+    pub fn busiest(&self) -> Vec<BusyKey> {
+        let mut counts = self.0.lock();
+        let mut ranked: Vec<_> = counts.drain().map(|(key, count)| (key, count / 2.0)).collect();
+        ranked.retain(|(_, rate)| *rate >= 0.25);
+        ranked.sort_by(|a, b| b.1.total_cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
+        ranked.truncate(MAX_KEYS / 2);
+        let busy = |(key, rate): &(String, f64)| BusyKey {
+            key: key.clone(),
+            per_second: rate.ceil() as u64,
+        };
+        let busiest = ranked.iter().take(KEYS_SHOWN).map(busy).collect();
+        counts.extend(ranked);
+        busiest
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hot_key_stands_out_among_many_and_fades_when_it_stops() {
+        let (tally, mut busiest) = (Tally::default(), Vec::new());
+        for second in 0..10 {
+            for n in 0..5000 {
+                tally.count(
+                    &if n % 50 == 0 { "hot".to_owned() } else { format!("{second}-{n}") },
+                    1,
+                );
+            }
+            busiest = tally.busiest();
+        }
+        assert_eq!(busiest[0], BusyKey { key: "hot".to_owned(), per_second: 100 });
+        assert_eq!((0..10).map(|_| tally.busiest()).last(), Some(Vec::new()));
+    }
+}

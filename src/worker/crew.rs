@@ -1,0 +1,43 @@
+//! What all of a member's shards share.
+
+use std::sync::Arc;
+
+use tokio::sync::Semaphore;
+
+use super::Skips;
+use crate::config::Live;
+use crate::handler::{AnyHandler, Health};
+
+#[derive(Clone)]
+pub struct Crew {
+    pub handler: AnyHandler,
+    pub health: Health,
+    pub(super) skips: Skips,
+    /// One permit per running call. Waiters are served in turn, so no shard starves.
+    pub(super) slots: Arc<Semaphore>,
+}
+
+impl Crew {
+    /// It has no slots until [`Self::follow_concurrency`] runs.
+    pub fn new(handler: AnyHandler, skips: Skips) -> Self {
+        Self { handler, health: Health::default(), skips, slots: Arc::new(Semaphore::new(0)) }
+    }
+
+    /// Keeps the slots at `handler.concurrency`. A lower value takes effect as calls end.
+    pub async fn follow_concurrency(self, mut config: Live) {
+        let mut slots = 0;
+        loop {
+            let wanted = config.borrow_and_update().handler.concurrency.get();
+            self.slots.add_permits(wanted.saturating_sub(slots));
+            slots = slots.max(wanted);
+            tokio::select! {
+                Ok(()) = config.changed() => {}
+                Ok(surplus) = self.slots.acquire_many((slots - wanted) as u32), if slots > wanted => {
+                    surplus.forget();
+                    slots = wanted;
+                }
+                else => return,
+            }
+        }
+    }
+}
