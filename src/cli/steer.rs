@@ -62,8 +62,8 @@ pub enum Steer {
 pub async fn run(config: &Config, steer: Steer) -> Result<()> {
     let remote = Remote::open(config).await?;
     let hooks = &config.leadership;
-let hooks = hooks.demote_timeout + hooks.rank_timeout + hooks.timeout;
-let patience = config.drain_timeout + config.lease_ttl() + hooks + HANDOVER_ALLOWANCE;
+    let hooks = hooks.demote_timeout + hooks.rank_timeout + hooks.timeout;
+    let patience = config.drain_timeout + config.lease_ttl() + hooks + HANDOVER_ALLOWANCE;
     let scope =
         |shard: Option<Shard>| shard.map_or("the cluster".to_owned(), |it| format!("shard {it}"));
     print(match steer {

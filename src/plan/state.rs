@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::*;
-use crate::config::Layout;
+use crate::config::{HandlerKind, Layout};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct State {
@@ -112,13 +112,12 @@ impl State {
         self.members.get(id).is_some_and(is_able) && !self.is_cordoned(id)
     }
 
-    /// The epoch of the present or latest leader, or 0.
     /// A program with a handler of its own consumes whatever `handler.type` says.
-    pub fn has_outside_consumers(&self, handler: crate::config::HandlerKind) -> bool {
-        handler == crate::config::HandlerKind::None
-            && !self.members.values().any(|it| it.report.consumes)
+    pub fn has_outside_consumers(&self, handler: HandlerKind) -> bool {
+        handler == HandlerKind::None && !self.members.values().any(|it| it.report.consumes)
     }
 
+    /// The epoch of the present or latest leader, or 0.
     pub fn leadership_epoch(&self) -> Epoch {
         self.claims.get(&Role::Leadership).map_or(0, |claim| claim.epoch)
     }
