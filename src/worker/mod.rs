@@ -12,6 +12,7 @@ use std::time::Duration;
 use futures_util::stream::{FuturesUnordered, unfold};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::call::Call;
@@ -28,7 +29,7 @@ use crate::role::Context;
 use crate::slot::completion;
 use crate::telemetry::{Post, Stage, observe_ages, shortened};
 
-/// Calls started in one turn, so that a handler that never waits still lets other tasks run.
+/// Calls started in one turn, so that a handler that never waits still lets heartbeats out.
 const BURST: usize = 256;
 /// How long running calls get once a drain is cut short.
 const GRACE: Duration = Duration::from_secs(2);
@@ -179,7 +180,9 @@ impl Worker<'_> {
                 },
                 Some(first) = self.calls.next() => self.settle_all(first),
                 permit = completion(&mut slot) => {
-                    self.start_calls(permit);
+                    if self.start_calls(permit) == BURST {
+                        yield_now().await;
+                    }
                 }
             }
             self.finish_handled();
@@ -225,19 +228,22 @@ impl Worker<'_> {
         self.dead_letters.send(letters);
     }
 
-    fn start_calls(&mut self, permit: OwnedSemaphorePermit) {
+    /// Returns how many it started.
+    fn start_calls(&mut self, permit: OwnedSemaphorePermit) -> usize {
         let (now, fence) = (Instant::now(), &self.context.nsq.fence);
         if self.is_paused() {
-            return;
+            return 0;
         }
         let mut spare = Some(permit);
-        for _ in 0..BURST {
+        for started in 0..BURST {
             let Some(permit) =
                 spare.take().or_else(|| Arc::clone(&self.crew.slots).try_acquire_owned().ok())
             else {
-                return;
+                return started;
             };
-            let Some(job) = fence.holds().then(|| self.dispatcher.pop()).flatten() else { return };
+            let Some(job) = fence.holds().then(|| self.dispatcher.pop()).flatten() else {
+                return started;
+            };
             let mut call = self.crew.handler.handle(Delivery {
                 shard: self.shard,
                 epoch: self.epoch,
@@ -254,6 +260,7 @@ impl Worker<'_> {
                 self.calls.push(Call { job: Some(job), answer: call, _slot: permit });
             }
         }
+        BURST
     }
 
     fn settle_all(&mut self, first: (Job, Result<(), Failure>)) {
