@@ -64,6 +64,7 @@ mod tests {
             busiest = tally.busiest();
         }
         assert_eq!(busiest[0], BusyKey { key: "hot".to_owned(), per_second: 100 });
-        assert_eq!((0..10).map(|_| tally.busiest()).last(), Some(Vec::new()));
+        (0..9).for_each(|_| _ = tally.busiest());
+        assert_eq!(tally.busiest(), []);
     }
 }

@@ -153,8 +153,7 @@ pub fn serve_http(address: &str, routes: Router) -> Runtime {
 /// Ends mutual TLS at `address` in front of `backend`, until the runtime is dropped.
 pub fn tls_proxy(scratch: &Scratch, address: &str, backend: &str) -> Runtime {
     let certificate = |name| CertificateDer::from_pem_file(scratch.path(name)).unwrap();
-    let (provider, mut roots) =
-        (Arc::new(rustls::crypto::ring::default_provider()), RootCertStore::empty());
+    let (provider, mut roots) = (Arc::new(provider()), RootCertStore::empty());
     roots.add(certificate("our-ca.pem")).unwrap();
     let clients = WebPkiClientVerifier::builder_with_provider(roots.into(), Arc::clone(&provider));
     let key = PrivateKeyDer::from_pem_file(scratch.path("our-server.key")).unwrap();
@@ -177,4 +176,9 @@ pub fn tls_proxy(scratch: &Scratch, address: &str, backend: &str) -> Runtime {
         }
     });
     runtime
+}
+
+#[allow(deprecated, reason = "the product uses this one")]
+pub fn provider() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
 }

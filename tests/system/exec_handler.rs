@@ -57,7 +57,7 @@ fn a_standalone_member_skips_a_key_that_its_child_never_answers() {
     let solo = with_child("cat >/dev/null", "timeout: 100ms");
     let member = solo.run(Stdio::null());
     solo.output(&["load", "--count", "1"]);
-    member.wait_for_log("no answer within 100ms");
+    member.wait_for_log(r#"key "key-0" is stuck"#);
     solo.output(&["skip", "key-0"]);
     assert_eq!(solo.nsqd.backlog("test.dead"), 1);
 }
@@ -78,7 +78,7 @@ fn a_delivery_that_timed_out_is_written_again_only_to_a_new_child() {
 #[test]
 fn no_child_is_left_behind() {
     let solo =
-        with_child("trap '' TERM; sleep 20 & echo $$ $! >pids.new; mv pids.new pids; wait", "");
+        with_child("trap '' TERM; sleep 100 & echo $$ $! >pids.new; mv pids.new pids; wait", "");
     let is_gone = |pid: &String| {
         fs::read_to_string(format!("/proc/{pid}/stat")).map_or(true, |it| it.contains(") Z"))
     };
@@ -89,13 +89,10 @@ fn no_child_is_left_behind() {
         let pids: Vec<_> = pids.split_whitespace().map(str::to_owned).collect();
         if killed {
             member.kill();
-            wait_until("the child to end", || is_gone(&pids[0]));
-            assert!(!is_gone(&pids[1]), "the child ended only because its own child did");
-            std::process::Command::new("kill").args(["-9", &pids[1]]).status().unwrap();
         } else {
             assert!(member.terminate().success());
-            wait_until("both to end", || is_gone(&pids[0]) && is_gone(&pids[1]));
         }
+        wait_until("both to end", || is_gone(&pids[0]) && is_gone(&pids[1]));
     }
 }
 
