@@ -4,6 +4,7 @@
 
 mod failover;
 mod handlers;
+mod jobs;
 mod latency;
 mod stand;
 #[path = "../../tests/support/mod.rs"]
@@ -17,7 +18,7 @@ fn main() {
         return handlers::sleeper(config);
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
-    let sections: [(&str, fn()); 9] = [
+    let sections: [(&str, fn()); _] = [
         ("routing", throughput::routing),
         ("variations", throughput::variations),
         ("memory", throughput::memory),
@@ -27,6 +28,8 @@ fn main() {
         ("failing", handlers::every_key_failing),
         ("failover", failover::pauses),
         ("recovery", failover::large_backlog),
+        ("jobs, uneven", jobs::uneven_items),
+        ("jobs, many", jobs::many_items),
     ];
     println!("| Measure | nsqshard | Peer | Ratio | Target | |\n|---|---|---|---|---|---|");
     sections.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, run)| run());

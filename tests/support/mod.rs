@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 pub mod history;
+pub mod job_cluster;
 pub mod process;
 pub mod producer;
 pub mod proxy;
@@ -48,7 +49,7 @@ pub fn unix_nanos() -> u64 {
 }
 
 static HTTP: LazyLock<Client> = LazyLock::new(|| {
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    let _ = secure::provider().install_default();
     Client::builder()
         .tls_certs_only([])
         .no_proxy()

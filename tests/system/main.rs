@@ -7,6 +7,7 @@ mod crashes;
 mod etcd_faults;
 mod exec_handler;
 mod http_handler;
+mod jobs;
 mod library;
 mod moves;
 mod nsq_handler;
