@@ -5,7 +5,7 @@ use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join;
+use futures_util::future::{FutureExt, join};
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -108,10 +108,11 @@ pub async fn run(
     };
     let (both, stdout) = (Tail::default(), Tail::default());
     let pipes = family.child.stdout.take().zip(family.child.stderr.take()).expect("both are piped");
-    let readers = tokio::spawn(join(
-        copy(pipes.0, vec![both.clone(), stdout.clone()]),
-        copy(pipes.1, vec![both.clone()]),
-    ));
+    let readers =
+        join(copy(pipes.0, vec![both.clone(), stdout.clone()]), copy(pipes.1, vec![both.clone()]))
+            .shared();
+    // Shared, so that the last words are read below even if this task is kept waiting for a core.
+    tokio::spawn(readers.clone());
     let end = tokio::select! {
         biased;
         Ok(status) = family.child.wait() => End::Exited(status),

@@ -149,9 +149,10 @@ impl Member {
         Self { key_function: Some(Arc::new(function)), ..self }
     }
 
-    /// Calls `listener` on each change of leadership, one at a time, after the matching hook and
-    /// under its time limit. A failed promotion gives the leadership up, and a failure to follow is
-    /// tried again. A call is dropped when a later change overtakes it.
+    /// Calls `listener` on each change of leadership, one at a time, under the matching hook's time
+    /// limit: after `on_promote` and `on_follow`, and together with `on_demote`. A failed promotion
+    /// gives the leadership up, and a failure to follow is tried again. A call is dropped when a
+    /// later change overtakes it.
     ///
     /// ```
     /// # use nsqshard::{Leadership, Member};

@@ -55,11 +55,18 @@ impl Membership {
             let view = timeout(ttl, views.wait_for(|view| view.is_whole)).await.ok()?.ok()?;
             let leads =
                 me.id == self.id && view.state.leads(&me) && view.state.leadership_epoch() == epoch;
-            leads.then(|| view.member_revision(&me.id))?
+            // A successor would allow only as long for the demotion as the old record says.
+            (leads && me.demote_ms >= self.demote_ms).then(|| view.member_revision(&me.id))?
         };
         let fence = Fence::until(uptime() + trusted_part(ttl));
         let mut heartbeats = Heartbeats { etcd, me, fence, report: self.report.clone(), revision };
-        heartbeats.beat().await.ok()?.then(|| heartbeats.start())
+        while heartbeats.fence.holds() {
+            match heartbeats.beat().await {
+                Ok(is_mine) => return is_mine.then(|| heartbeats.start()),
+                Err(_) => sleep(PAUSE_AFTER_FAILURE).await,
+            }
+        }
+        None
     }
 
     /// Waits for as long as it takes. Returns once the view shows the new incarnation.

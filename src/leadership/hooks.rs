@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use crate::child::{self, End, Kind, Variables};
 use crate::config::{self, Probe};
 use crate::handler::{Answer, guard};
-use crate::plan::Epoch;
+use crate::plan::{Epoch, Primary};
 
 /// A change in who leads, as one member sees it. The epoch rises with each election.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -48,51 +48,45 @@ pub(super) struct Hooks {
 }
 
 impl Hooks {
-    /// Runs the hook for `change` and then the listener, within one time limit.
-    pub async fn announce(&self, change: Leadership) -> Result<()> {
-        let (settings, me) = (&self.settings, self.member.as_str());
-        let (name, words, limit, leader, address, epoch) = match &change {
-            Leadership::Promoted { epoch } => (
-                "on_promote",
-                &settings.on_promote,
-                settings.timeout,
-                me,
-                &settings.advertise,
-                epoch,
-            ),
-            Leadership::Demoted { epoch } => {
-                ("on_demote", &settings.on_demote, settings.demote_timeout, "", &None, epoch)
-            }
-            Leadership::Following { leader, address, epoch } => (
-                "on_follow",
-                &settings.on_follow,
-                settings.timeout,
-                leader.as_str(),
-                address,
-                epoch,
-            ),
-        };
-        let deadline = Instant::now() + limit;
-        if !words.is_empty() {
-            let mut variables = child::variables(me, leader, *epoch);
-            variables.push(("NSQSHARD_LEADER_ADDRESS", address.clone().unwrap_or_default()));
-            tracing::info!(epoch, "running {name}");
-            run(words, &variables, sleep_until(deadline)).await.context(name)?;
-        }
-        if let Some(listener) = &self.listener {
-            let called = guard(Some(deadline - Instant::now()), async { listener(change).await });
-            called.await.map_err(|failure| anyhow!("on_leadership: {:?}", failure.reason))?;
-        }
-        Ok(())
+    pub async fn promote(&self, epoch: Epoch) -> Result<()> {
+        let config::Leadership { on_promote, advertise, timeout, .. } = &self.settings;
+        let (variables, deadline) =
+            (self.variables(&self.member, advertise.as_deref(), epoch), Instant::now() + *timeout);
+        hook("on_promote", on_promote, &variables, deadline).await?;
+        self.tell(Leadership::Promoted { epoch }, deadline).await
+    }
+
+    /// The service has stayed promoted, but a restarted program does not know that it leads.
+    pub async fn resume(&self, epoch: Epoch) -> Result<()> {
+        self.tell(Leadership::Promoted { epoch }, Instant::now() + self.settings.timeout).await
+    }
+
+    /// Hook and listener run together, so that a fault in one cannot keep the other leading.
+    pub async fn demote(&self, epoch: Epoch) -> Result<()> {
+        let (variables, deadline) =
+            (self.variables("", None, epoch), Instant::now() + self.settings.demote_timeout);
+        let (ran, told) = tokio::join!(
+            hook("on_demote", &self.settings.on_demote, &variables, deadline),
+            self.tell(Leadership::Demoted { epoch }, deadline)
+        );
+        ran.and(told)
+    }
+
+    pub async fn follow(&self, primary: &Primary) -> Result<()> {
+        let Primary { id: leader, address, epoch, .. } = primary.clone();
+        let variables = self.variables(&leader, address.as_deref(), epoch);
+        let deadline = Instant::now() + self.settings.timeout;
+        hook("on_follow", &self.settings.on_follow, &variables, deadline).await?;
+        self.tell(Leadership::Following { leader, address, epoch }, deadline).await
     }
 
     pub async fn probe(&self, probe: &Probe, leader: &str, epoch: Epoch) -> Result<()> {
-        let variables = child::variables(&self.member, leader, epoch);
+        let variables = self.variables(leader, None, epoch);
         run(&probe.run, &variables, sleep(probe.timeout)).await.map(drop)
     }
 
     pub async fn rank(&self, after: Epoch) -> Result<i64> {
-        let variables = child::variables(&self.member, "", after);
+        let variables = self.variables("", None, after);
         let printed =
             run(&self.settings.rank, &variables, sleep(self.settings.rank_timeout)).await?;
         printed.trim().parse().map_err(|_| anyhow!("it printed {printed:?}, not a whole number"))
@@ -103,6 +97,36 @@ impl Hooks {
         let has_any = !self.settings.on_demote.is_empty() || self.listener.is_some();
         if has_any { self.settings.demote_timeout } else { Duration::ZERO }
     }
+
+    async fn tell(&self, change: Leadership, deadline: Instant) -> Result<()> {
+        let Some(listener) = &self.listener else { return Ok(()) };
+        let called = guard(Some(deadline - Instant::now()), async { listener(change).await });
+        called.await.map_err(|failure| anyhow!("on_leadership: {:?}", failure.reason))
+    }
+
+    fn variables(
+        &self,
+        leader: &str,
+        address: Option<&str>,
+        epoch: Epoch,
+    ) -> Vec<(&'static str, String)> {
+        let mut variables = child::variables(&self.member, leader, epoch);
+        variables.push(("NSQSHARD_LEADER_ADDRESS", address.unwrap_or_default().to_owned()));
+        variables
+    }
+}
+
+async fn hook(
+    name: &'static str,
+    words: &[String],
+    variables: &Variables,
+    deadline: Instant,
+) -> Result<()> {
+    if !words.is_empty() {
+        tracing::info!("running {name}");
+        run(words, variables, sleep_until(deadline)).await.context(name)?;
+    }
+    Ok(())
 }
 
 /// Returns the command's stdout.

@@ -51,7 +51,8 @@ pub struct Steward {
     state_file: Option<StateFile>,
     condition: watch::Sender<Condition>,
     vacancy: watch::Sender<Option<Epoch>>,
-    /// Held by `on_follow`, and from promotion to demotion. It keeps the pause after a failure.
+    /// Held by `rank` and `on_follow`, and from promotion to demotion, so that they never overlap.
+    /// It keeps the pause after a failed promotion.
     turn: Mutex<Backoff>,
     board: Board,
 }
@@ -134,9 +135,11 @@ impl Steward {
 
     async fn promote(&self, office: &mut Office) -> Result<()> {
         let epoch = office.epoch;
-        if self.condition.borrow().promoted != Some(epoch) {
+        if self.condition.borrow().promoted == Some(epoch) {
+            self.hooks.resume(epoch).await?;
+        } else {
             self.store(Some(office))?;
-            self.hooks.announce(Leadership::Promoted { epoch }).await?;
+            self.hooks.promote(epoch).await?;
         }
         office.promoted = true;
         self.store(Some(office))?;
@@ -148,7 +151,7 @@ impl Steward {
         self.update(|it| it.promoted = None);
         let (epoch, noted) =
             (office.epoch, self.store(Some(&Office { promoted: false, ..office })));
-        let demoted = self.hooks.announce(Leadership::Demoted { epoch }).await;
+        let demoted = self.hooks.demote(epoch).await;
         if let Err(error) = demoted.and(noted).and(self.store(None)) {
             tracing::error!(
                 "the demotion failed, and a successor will go ahead regardless: {error:#}"
@@ -213,7 +216,10 @@ impl Steward {
 
     async fn bid(&self, after: Epoch, post: &Post) {
         self.wait_for(|it| !it.is_unfit()).await;
-        let rank = self.hooks.rank(after).await;
+        let rank = {
+            let _turn = self.turn.lock().await;
+            self.hooks.rank(after).await
+        };
         let rank = rank.inspect(|_| post.clear()).inspect_err(|error| post.warn(error)).ok();
         self.update(|it| it.bid = Some(Bid { after, rank }));
         sleep(RANK_INTERVAL).await;
@@ -239,13 +245,11 @@ impl Steward {
         }
     }
 
-    async fn follow(&self, Primary { id, address, epoch, .. }: &Primary) {
-        let change =
-            Leadership::Following { leader: id.clone(), address: address.clone(), epoch: *epoch };
+    async fn follow(&self, primary: &Primary) {
         let (post, mut backoff) =
-            (self.board.post(format_args!("following {id}")), AFTER_FAILED_FOLLOW);
+            (self.board.post(format_args!("following {}", primary.id)), AFTER_FAILED_FOLLOW);
         let _turn = self.turn.lock().await;
-        while let Err(error) = self.hooks.announce(change.clone()).await {
+        while let Err(error) = self.hooks.follow(primary).await {
             post.warn(error);
             backoff.pause().await;
         }

@@ -30,12 +30,13 @@ fn favourites<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a 
     field.retain(|id| state.is_candidate(id));
     let previous = state.claims.get(&Role::Leadership).map(|claim| claim.holder.id.as_str());
 
-    if let Some(transfer) = state.controls.transfer.as_ref().filter(|it| it.after == after) {
+    let transfer = state.controls.transfer.as_ref().filter(|it| it.after == after);
+    // The leader that was asked to go comes back only if no other can lead.
+    let is_welcome = |id: &str| transfer.is_none() || Some(id) != previous;
+
+    if let Some(transfer) = transfer {
         if let Some(&heir) = field.iter().find(|&&id| transfer.to.as_deref() == Some(id)) {
             return vec![heir];
-        }
-        if field.len() > 1 {
-            field.retain(|&id| Some(id) != previous);
         }
     } else if facts.vacant_for < settings.grace
         && facts.left(state, Role::Leadership) == Some(Mark::Dirty)
@@ -44,6 +45,9 @@ fn favourites<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a 
         return field;
     }
     if settings.rank.is_empty() {
+        if field.len() > 1 {
+            field.retain(|id| is_welcome(id));
+        }
         return field;
     }
 
@@ -51,8 +55,9 @@ fn favourites<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a 
     if facts.vacant_for < settings.rank_timeout && field.iter().any(|id| bid(id).is_none()) {
         return Vec::new();
     }
-    let ranked = field.into_iter().filter_map(|id| Some((bid(id)?.rank?, Reverse(id))));
-    ranked.max().map(|(_, Reverse(id))| id).into_iter().collect()
+    let ranked =
+        field.into_iter().filter_map(|id| Some((is_welcome(id), bid(id)?.rank?, Reverse(id))));
+    ranked.max().map(|(.., Reverse(id))| id).into_iter().collect()
 }
 
 pub(super) fn step_down(state: &State, facts: &Facts<'_>) -> Option<Change> {
@@ -140,5 +145,16 @@ mod tests {
         assert_eq!(field(&state, "rank: [x]", 0), "c");
         state.controls.cordoned.insert("c".to_owned());
         assert_eq!(field(&state, "", 0), "b");
+    }
+
+    #[test]
+    fn a_transfer_falls_back_on_the_old_leader_only_if_no_other_has_a_rank() {
+        let mut state = vacated(Mark::Clean);
+        let after = state.leadership_epoch();
+        state.controls.transfer = Some(Transfer { after, to: None });
+        report(&mut state, "a").bid = Some(Bid { after, rank: Some(9) });
+        assert_eq!(field(&state, "rank: [x]", 2), "a");
+        report(&mut state, "b").bid = Some(Bid { after, rank: Some(1) });
+        assert_eq!(field(&state, "rank: [x]", 2), "b");
     }
 }
