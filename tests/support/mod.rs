@@ -4,6 +4,7 @@
 #![allow(dead_code)]
 
 pub mod history;
+pub mod hooked;
 pub mod job_cluster;
 pub mod process;
 pub mod producer;

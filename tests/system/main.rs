@@ -8,6 +8,7 @@ mod etcd_faults;
 mod exec_handler;
 mod http_handler;
 mod jobs;
+mod leadership;
 mod library;
 mod moves;
 mod nsq_handler;
