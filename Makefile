@@ -3,9 +3,10 @@ FUZZ_SECONDS ?= 180
 PYTHON := .tools/python/bin
 SCRIPTS := .ci/run $(filter-out scripts/servers,$(wildcard scripts/*))
 SCRIPTS += deploy/image/make-rootfs tests/deploy/run
+SCRIPTS += tests/data/hook.sh $(wildcard examples/mariadb/hooks/*)
 
 .PHONY: build servers demo up down test test-python chaos bench fuzz lint
-.PHONY: test-deploy audit
+.PHONY: test-deploy audit mariadb
 
 build:
 	cargo build --locked --release
@@ -43,6 +44,15 @@ $(PYTHON)/installed-deploy: tests/deploy/requirements.txt $(PYTHON)/installed
 	$(PYTHON)/pip install --quiet --requirement $<
 	touch $@
 
+# The failover drill of docs/leadership.md. Needs MariaDB, and takes NSQSHARD_BINARY=PATH too.
+mariadb: servers $(PYTHON)/installed-mariadb $(if $(NSQSHARD_BINARY),,build)
+	@$(PYTHON)/python -B examples/mariadb/drill.py --rounds $(or $(ROUNDS),1) \
+	  $(or $(NSQSHARD_BINARY),target/release/nsqshard) .tools/bin/etcd
+
+$(PYTHON)/installed-mariadb: examples/mariadb/requirements.txt $(PYTHON)/installed
+	$(PYTHON)/pip install --quiet --requirement $<
+	touch $@
+
 # Needs cargo-deny, which fetches the advisories.
 audit:
 	cargo deny --locked check
@@ -63,7 +73,7 @@ fuzz:
 	  cargo fuzz run --sanitizer none $$target -- -dict=fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 
-lint: $(PYTHON)/installed $(PYTHON)/installed-deploy
+lint: $(PYTHON)/installed $(PYTHON)/installed-deploy $(PYTHON)/installed-mariadb
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
