@@ -8,11 +8,15 @@ use parking_lot::Mutex;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
 use crate::config::{self, Address, Nsqd};
 use crate::tls;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
+/// Otherwise a thousand shards that start together would each open, and keep, a connection.
+const READS_PER_SERVER: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 #[error("no valid answer from {}{path}: {cause}", server.url())]
@@ -104,6 +108,8 @@ pub struct Http {
     has_tls: bool,
     /// For each HTTP port that requires TLS, the HTTPS port that it named.
     upgrades: Arc<Mutex<BTreeMap<Address, Address>>>,
+    /// For each server that is being read.
+    turns: Arc<Mutex<BTreeMap<Address, Arc<Semaphore>>>>,
 }
 
 impl Http {
@@ -115,6 +121,7 @@ impl Http {
             tls,
             has_tls: settings.tls.is_some(),
             upgrades: Arc::default(),
+            turns: Arc::default(),
         }
     }
 
@@ -218,8 +225,22 @@ impl Http {
         path: &'static str,
         query: &[(&str, &str)],
     ) -> Result<T, HttpError> {
+        let turns = self.turns_at(server);
+        let _turn = timeout(TIMEOUT, turns.acquire()).await.map_err(|_| HttpError {
+            server: server.clone(),
+            path,
+            cause: "operation timed out".to_owned(),
+            status: None,
+        })?;
         let response = self.request(Method::GET, server, path, query).await?;
         response.json().await.map_err(|error| HttpError::new(server, path, error))
+    }
+
+    fn turns_at(&self, server: &Address) -> Arc<Semaphore> {
+        let mut turns = self.turns.lock();
+        turns.retain(|_, it| Arc::strong_count(it) > 1);
+        let fresh = || Arc::new(Semaphore::new(READS_PER_SERVER));
+        Arc::clone(turns.entry(server.clone()).or_insert_with(fresh))
     }
 
     async fn request(

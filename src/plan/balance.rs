@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use crate::key::Shard;
 
 /// How a shard is tied to a member.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tie<'a> {
     /// The member is consuming it, so any other choice is a move.
     Owned(&'a str),
@@ -19,9 +19,9 @@ pub enum Tie<'a> {
 ///
 /// If `c` joins `a: [0, 1, 2]` and `b: [3, 4, 5]`, it takes one shard from each.
 pub fn balance<'a>(workers: &[&'a str], ties: &[Tie<'_>]) -> BTreeMap<&'a str, Vec<Shard>> {
-    let tied = |tie: Tie<'_>| -> Vec<Shard> {
-        (0..).zip(ties).filter(|(_, other)| **other == tie).map(|(shard, _)| shard).collect()
-    };
+    let mut by_tie = BTreeMap::<Tie<'_>, Vec<Shard>>::new();
+    (0..).zip(ties).for_each(|(shard, &tie)| by_tie.entry(tie).or_default().push(shard));
+    let tied = |tie: Tie<'_>| by_tie.get(&tie).cloned().unwrap_or_default();
     let mut seats: Vec<_> =
         workers.iter().map(|&id| (id, tied(Tie::Owned(id)), tied(Tie::Former(id)))).collect();
     // The odd shards stay with those who have the most.

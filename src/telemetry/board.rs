@@ -46,7 +46,9 @@ impl Board {
         };
         let post = Post(Arc::new(Mutex::new(entry)));
         let mut entries = self.0.lock();
-        entries.retain(|entry| entry.strong_count() > 0);
+        if entries.len() == entries.capacity() {
+            entries.retain(|entry| entry.strong_count() > 0);
+        }
         entries.push(Arc::downgrade(&post.0));
         post
     }

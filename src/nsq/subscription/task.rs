@@ -86,7 +86,7 @@ impl Task {
         Self {
             client_id: format!("{}/{:08x}", client.name, fastrand::u32(..)),
             post: client.telemetry.board.post(&subject),
-            share: client.budget.share(),
+            share: client.budget.share(stage),
             order: Order::new(subject, stage, client, caller),
             client: client.clone(),
             channel,
@@ -390,9 +390,10 @@ impl Task {
             let must_recover = match start {
                 // Before `SUB`, which may create the channel and set the backlog moving.
                 Some(start) => {
-                    let (census, memory) =
-                        tokio::try_join!(census, client.http.mem_queue_size(&channel.nsqd))?;
-                    census.calls_for_recovery(start, memory > 0)
+                    let census = census.await?;
+                    let has_spilled =
+                        census.on_disk && client.http.mem_queue_size(&channel.nsqd).await? > 0;
+                    census.calls_for_recovery(start, has_spilled)
                 }
                 None => false,
             };
