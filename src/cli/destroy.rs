@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::{fmt, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::output::print;
 use crate::cluster::Cluster;
@@ -74,9 +74,11 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     let Some(layout) = &state.layout else { return Ok(Vec::new()) };
     // Without the layout, nothing would say where those messages belong.
     if let Some((backlog, shard, channel)) = Survey::read(http, layout, &[], true).await?.largest {
-        anyhow::bail!(
-            "shard {shard} has a backlog of {backlog} on the channel {channel}; start a member, and `drain` first"
-        );
+        let remedy = match channel == layout.shard_channel {
+            true => "start a member, and `drain` first",
+            false => "let its consumers finish, or delete that channel",
+        };
+        bail!("shard {shard} has a backlog of {backlog} on the channel {channel}; {remedy}");
     }
     let (sources, failures) = find_sources(config, &layout.homes, http).await;
     failures.iter().for_each(|error| tracing::warn!("channels may be left: {error}"));

@@ -69,8 +69,10 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     to.former_homes = former_homes(&http, &to).await?;
     let backlog = Survey::read(&http, &from, &abandoned, outside).await?.backlog;
+    // The last one may have been asked for by a host whose clock is ahead.
+    let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
     let reshard = Reshard {
-        requested_ms: millis(unix_time()),
+        requested_ms: millis(unix_time()).max(after_the_last),
         from,
         to,
         abandoned,
@@ -80,6 +82,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     };
     print(preview(&reshard, backlog))?;
     if options.dry_run {
+        reshard.request(&state).context("it would be refused")?;
         return print("a dry run: nothing was changed");
     }
     cluster.update(|state| reshard.request(state)).await?;
@@ -122,12 +125,11 @@ async fn abandoned_homes(
 async fn former_homes(http: &Http, to: &Layout) -> Result<Vec<Nsqd>> {
     let mut identities = Vec::new();
     for home in &to.homes {
-        let advice = || {
-            format!(
-                "the home {home} does not answer; if it is gone for good, take it out of the file and use --abandon {home}"
-            )
-        };
-        identities.push(http.identity(home).await.with_context(advice)?);
+        let identity = http.identity(home).await.map_err(|it| Survey::silent_home(home, &it))?;
+        if let Some(same) = identities.iter().position(|it| *it == identity) {
+            bail!("nsq.nsqd lists one nsqd twice, as {} and as {home}", to.homes[same]);
+        }
+        identities.push(identity);
     }
     let mut former = Vec::new();
     for home in &to.former_homes {
@@ -188,7 +190,7 @@ fn announce(reshard: &Reshard) -> Result<()> {
         Step::Settling => "waiting for a small backlog, with routing on; closing this command does not stop the reshard".to_owned(),
         Step::Draining => "routing has stopped, and the shards drain".to_owned(),
         Step::Releasing => "the shards are empty, and their owners let go".to_owned(),
-        Step::Cleaning => "routing on the new layout, and deleting unused topics".to_owned(),
+        Step::Cleaning => "the new layout is in force, and unused topics are deleted".to_owned(),
         Step::Done if detail.is_empty() => format!("done: {} shards", reshard.to.shard_count),
         Step::Done => format!("done: {} shards; {detail}", reshard.to.shard_count),
         Step::Failed => bail!("the reshard was given up, and the old layout has resumed: {detail}"),

@@ -161,12 +161,12 @@ impl Supervisor<'_> {
         let used: BTreeSet<_> =
             to.shards().map(|shard| (&identities[to.home_index(shard)], to.topic(shard))).collect();
         for home in from.homes.iter().filter(|home| !abandoned.contains(home)) {
-            let identity = http.identity(home).await.context(unchecked)?;
-            // Had it restarted between the two readings, it would pass for another nsqd.
-            let in_use = |topic: &String| {
-                used.contains(&(&identity, topic.clone()))
-                    || to.places().any(|it| it == (home, topic.clone()))
+            // Not read twice: had it restarted in between, it would pass for another nsqd.
+            let identity = match to.homes.iter().position(|it| it == home) {
+                Some(index) => identities[index].clone(),
+                None => http.identity(home).await.context(unchecked)?,
             };
+            let in_use = |topic: &String| used.contains(&(&identity, topic.clone()));
             let here = from.places().filter(|(at, _)| *at == home).map(|(_, topic)| topic);
             for topic in here.filter(|topic| !in_use(topic)) {
                 let stats = http.topic(home, &topic).await.context(unchecked)?;

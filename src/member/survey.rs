@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 
 use crate::config::{Layout, Nsqd};
 use crate::key::Shard;
-use crate::nsq::Http;
+use crate::nsq::{Http, HttpError};
 
 #[derive(Default)]
 pub struct Survey {
@@ -31,9 +31,7 @@ impl Survey {
         let shards: HashMap<_, _> = layout.places().zip(layout.shards()).collect();
         let mut survey = Self::default();
         for (home, topics) in homes.into_iter().zip(answers) {
-            let topics = topics.map_err(|error| {
-                anyhow!("the home {home} does not answer ({error}); if it is gone for good, take it out of the file and use --abandon {home}")
-            })?;
+            let topics = topics.map_err(|error| Self::silent_home(home, &error))?;
             for topic in topics {
                 let Some(&shard) = shards.get(&(home, topic.topic_name.clone())) else { continue };
                 let channel = topic
@@ -50,5 +48,12 @@ impl Survey {
             }
         }
         Ok(survey)
+    }
+
+    pub fn silent_home(home: &Nsqd, error: &HttpError) -> anyhow::Error {
+        anyhow!(
+            "the home {home} does not answer ({error}); if it is gone for good, take it out of the \
+             file and run `nsqshard reshard N --abandon {home}`"
+        )
     }
 }
