@@ -51,7 +51,8 @@ pub enum Violation {
     Overtook(u64),
     /// Its call began while another of its key was running under the same epoch.
     Overlap(u64),
-    /// Its call began after one under a higher epoch, or another member used the same epoch.
+    /// Its call began after one of its shard or key under a higher epoch, or another member used
+    /// the same epoch. A key's epoch must rise even when a reshard moves it.
     StaleOwner(u64),
 }
 
@@ -94,13 +95,15 @@ fn overlaps(calls: &[Call]) -> Vec<Violation> {
 }
 
 fn stale_owners(calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
-    let mut owners = BTreeMap::new();
+    let (mut owners, mut key_epochs) = (BTreeMap::new(), [0; KEYS as usize]);
     let is_stale = |call: &&Call| {
         let owner = owners.entry(call.shard).or_insert((call.epoch, call.member));
         if call.epoch > owner.0 {
             *owner = (call.epoch, call.member);
         }
-        *owner != (call.epoch, call.member)
+        let key_epoch = &mut key_epochs[(call.n % KEYS) as usize];
+        *key_epoch = call.epoch.max(*key_epoch);
+        *owner != (call.epoch, call.member) || call.epoch < *key_epoch
     };
     calls
         .iter()

@@ -1,9 +1,10 @@
 //! A member whose handler logs the start and end of each call to stdout, for the history checker.
 //!
-//! Usage: `recorder CONFIG ID GATE`. A call waits for as long as the file `GATE` exists. With the
-//! `http` or `nsq` handler set, the process is also that handler's server or consumer, so that a
-//! signal hits both, as in a pod.
+//! Usage: `recorder CONFIG ID GATE`. A call waits for as long as the file `GATE` exists, unless
+//! that names another message's number. With the `http` or `nsq` handler set, the process is also
+//! that handler's server or consumer, so that a signal hits both, as in a pod.
 
+use std::fs::read_to_string;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -33,7 +34,8 @@ impl Recorder {
         let Body { n, at } = serde_json::from_slice(body).unwrap();
         let call = format!("{shard} {epoch} {n} {at} {start}");
         println!("{call} 0");
-        while self.gate.exists() {
+        while read_to_string(&self.gate).is_ok_and(|only| only.is_empty() || only == n.to_string())
+        {
             sleep(Duration::from_millis(20)).await;
         }
         println!("{call} {}", now());

@@ -16,6 +16,7 @@ use super::servers::{self, Etcd, Server};
 use super::{get, wait_for, wait_until};
 
 pub const SHARD_TOPICS: &str = "test.shard.";
+pub const ROOMY: &str = "--mem-queue-size=200000";
 
 #[derive(Clone, Copy)]
 pub struct Setup {
@@ -63,11 +64,37 @@ pub fn metric(admin: &str, name: &str) -> f64 {
     series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }
 
+/// A command that runs beside the test.
+pub struct Launched {
+    pub process: Process,
+    stdout: PathBuf,
+}
+
+impl Launched {
+    pub fn printed(&self) -> String {
+        fs::read_to_string(&self.stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn output(mut self) -> String {
+        assert!(self.process.exit().success(), "{}{}", self.printed(), self.process.log());
+        self.printed()
+    }
+
+    #[track_caller]
+    pub fn error(mut self) -> String {
+        assert_eq!(self.process.exit().code(), Some(1), "{}", self.printed());
+        self.process.log()
+    }
+}
+
 pub struct Rig {
     pub members: BTreeMap<String, Member>,
     producer: Option<Producer>,
     pub home_proxy: Proxy,
     pub home: Server,
+    /// Those that [`Self::add_home`] started.
+    pub more_homes: Vec<Server>,
     pub source: Server,
     pub lookupd: Server,
     pub etcd: Etcd,
@@ -87,10 +114,9 @@ impl Rig {
         let scratch = Scratch::new();
         let etcd = Etcd::start(&scratch, setup.etcd_nodes);
         let lookupd = servers::lookupd(&scratch, "lookupd");
-        let roomy = "--mem-queue-size=200000";
         let source =
-            servers::nsqd(&scratch, "source", &[roomy, "--lookupd-tcp-address", &lookupd.tcp]);
-        let home = servers::nsqd(&scratch, "home", &[&[roomy], setup.home_flags].concat());
+            servers::nsqd(&scratch, "source", &[ROOMY, "--lookupd-tcp-address", &lookupd.tcp]);
+        let home = servers::nsqd(&scratch, "home", &[&[ROOMY], setup.home_flags].concat());
         let home_proxy = Proxy::to(&home.tcp);
         let config = format!(
             "cluster: test\netcd: {{endpoints: {:?}, lease_ttl: {}s}}\n\
@@ -111,6 +137,7 @@ impl Rig {
             producer: None,
             home_proxy,
             home,
+            more_homes: Vec::new(),
             source,
             lookupd,
             etcd,
@@ -127,13 +154,30 @@ impl Rig {
     /// A settled cluster that `a` leads, with `b`, `c` and so on, under a steady load.
     pub fn running(setup: Setup, members: usize) -> Self {
         let mut rig = Self::new(setup);
-        rig.start("a");
-        rig.settle();
-        ('b'..).take(members - 1).for_each(|id| rig.start(&id.to_string()));
-        rig.settle();
-        rig.produce(1000);
-        rig.wait_for_flow();
+        rig.run(members);
         rig
+    }
+
+    /// The same, on servers that the test has arranged.
+    pub fn run(&mut self, members: usize) {
+        self.start("a");
+        self.settle();
+        ('b'..).take(members - 1).for_each(|id| self.start(&id.to_string()));
+        self.settle();
+        self.produce(1000);
+        self.wait_for_flow();
+    }
+
+    /// Starts an nsqd and lists it last in the file.
+    pub fn add_home(&mut self) {
+        let name = format!("home{}", self.more_homes.len() + 1);
+        let home = servers::nsqd(&self.scratch, &name, &[ROOMY]);
+        self.edit_config("], lookupd", &format!(", {}], lookupd", home.as_yaml()));
+        self.more_homes.push(home);
+    }
+
+    pub fn homes(&self) -> impl Iterator<Item = &Server> {
+        [&self.home].into_iter().chain(&self.more_homes)
     }
 
     pub fn start(&mut self, id: &str) {
@@ -173,6 +217,52 @@ impl Rig {
         command
     }
 
+    /// The stdout of a command that must succeed.
+    #[track_caller]
+    pub fn output(&self, arguments: &[&str]) -> String {
+        self.launch(&mut self.command(arguments)).output()
+    }
+
+    /// The stderr of a command that must fail.
+    #[track_caller]
+    pub fn error(&self, arguments: &[&str]) -> String {
+        self.launch(&mut self.command(arguments)).error()
+    }
+
+    pub fn launch(&self, command: &mut Command) -> Launched {
+        let name = format!("command-{:08x}", fastrand::u32(..));
+        let stdout = self.scratch.path(&format!("{name}.out"));
+        command.stdout(File::create(&stdout).unwrap());
+        Launched { process: Process::start(command, stdout.with_extension("log")), stdout }
+    }
+
+    /// Changes the config file, in one step.
+    #[track_caller]
+    pub fn edit_config(&self, old: &str, new: &str) {
+        let config = fs::read_to_string(&self.config).unwrap();
+        assert!(config.contains(old), "no {old:?} in {config}");
+        fs::rename(self.scratch.write("next.yaml", config.replace(old, new)), &self.config)
+            .unwrap();
+    }
+
+    /// Returns what the command printed.
+    #[track_caller]
+    pub fn reshard(&mut self, shards: usize, flags: &[&str]) -> String {
+        let printed = self.output(&[&["reshard", &shards.to_string()], flags].concat());
+        self.await_reshard();
+        assert_eq!(self.setup.shards, shards);
+        printed
+    }
+
+    /// Waits until no reshard is under way, and takes the count that is then stored.
+    #[track_caller]
+    pub fn await_reshard(&mut self) {
+        wait_until("the reshard to end", || {
+            matches!(self.etcd.record("reshard")["step"].as_str(), None | Some("done" | "failed"))
+        });
+        self.setup.shards = self.etcd.record("layout")["shard_count"].as_u64().unwrap() as usize;
+    }
+
     #[track_caller]
     pub fn stop(&mut self, id: &str) {
         assert!(self.members.remove(id).unwrap().process.terminate().success());
@@ -198,6 +288,11 @@ impl Rig {
     /// Makes a member's handler calls wait, until [`Self::unblock`].
     pub fn block(&self, id: &str) {
         fs::write(self.gate(id), "").unwrap();
+    }
+
+    /// The same for the call of message `n` alone.
+    pub fn block_message(&self, id: &str, n: u64) {
+        fs::rename(self.scratch.write("next.gate", n.to_string()), self.gate(id)).unwrap();
     }
 
     pub fn unblock(&self, id: &str) {
@@ -324,7 +419,9 @@ impl Rig {
     pub fn run_dry(&mut self) {
         self.stop_producing();
         // Twice, since a message that is moving inside nsqd can be missed once.
-        let is_empty = || self.source.backlog("in") + self.home.backlog(SHARD_TOPICS) == 0;
+        let is_empty = || {
+            self.source.backlog("in") == 0 && self.homes().all(|it| it.backlog(SHARD_TOPICS) == 0)
+        };
         wait_until("every message to be finished", || is_empty() && is_empty());
     }
 

@@ -1,5 +1,6 @@
 //! nsqd, nsqlookupd and etcd, each able to restart on the same addresses and data.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -48,6 +49,15 @@ pub fn lookupd(scratch: &Scratch, name: &str) -> Server {
 pub fn nsqd(scratch: &Scratch, name: &str, flags: &[&str]) -> Server {
     let data = format!("--data-path={}", scratch.path(name).display());
     nsq_server("nsqd", scratch.path(name), &[&[data.as_str(), "--https-address="], flags].concat())
+}
+
+/// An nsqd that starts with the shard topics. Creating each would rewrite its metadata file.
+pub fn home_of(scratch: &Scratch, shards: usize, flags: &[&str]) -> Server {
+    let topic = |n| json!({"name": format!("test.shard.{n}"), "channels": [{"name": "workers"}]});
+    std::fs::create_dir(scratch.path("home")).unwrap();
+    let topics = Vec::from_iter((0..shards).map(topic));
+    scratch.write("home/nsqd.dat", json!({"topics": topics}).to_string());
+    nsqd(scratch, "home", flags)
 }
 
 fn nsq_server(program: &str, data: PathBuf, flags: &[&str]) -> Server {
@@ -112,6 +122,10 @@ fn over_channels(topic: &Value, counter: &str) -> u64 {
         .sum()
 }
 
+fn decoded(base64: &Value) -> String {
+    String::from_utf8(BASE64_STANDARD.decode(base64.as_str().unwrap()).unwrap()).unwrap()
+}
+
 pub struct Etcd {
     pub nodes: Vec<Server>,
 }
@@ -156,6 +170,32 @@ impl Etcd {
         let decode =
             |value| serde_json::from_slice(&BASE64_STANDARD.decode(value).unwrap()).unwrap();
         found["kvs"][0]["value"].as_str().map_or(Value::Null, decode)
+    }
+
+    /// Every record of the cluster `test` in a folder such as `members`, by name.
+    pub fn records(&self, folder: &str) -> BTreeMap<String, Value> {
+        let start = format!("/nsqshard/test/{folder}/");
+        let end = BASE64_STANDARD.encode(format!("/nsqshard/test/{folder}0"));
+        let range = json!({"key": BASE64_STANDARD.encode(&start), "range_end": end});
+        let record = |pair: &Value| {
+            let name = decoded(&pair["key"]).split_off(start.len());
+            (name, serde_json::from_str(&decoded(&pair["value"])).unwrap())
+        };
+        self.call("kv/range", &range)["kvs"].as_array().into_iter().flatten().map(record).collect()
+    }
+
+    /// Every key in etcd, and how often it has been written.
+    pub fn versions(&self) -> BTreeMap<String, u64> {
+        let all = json!({"key": "AA==", "range_end": "AA==", "keys_only": true});
+        let version = |pair: &Value| {
+            (decoded(&pair["key"]), pair["version"].as_str().unwrap().parse().unwrap())
+        };
+        self.call("kv/range", &all)["kvs"].as_array().into_iter().flatten().map(version).collect()
+    }
+
+    pub fn put(&self, key: &str, value: &str) {
+        let [key, value] = [key, value].map(|text| BASE64_STANDARD.encode(text));
+        self.call("kv/put", &json!({"key": key, "value": value}));
     }
 
     pub fn revoke_every_lease(&self) {

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use crate::support::let_pass;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, Setup};
+use crate::support::{let_pass, wait_until};
 
 const FAULTS_PER_ROUND: usize = 12;
 
@@ -37,11 +37,13 @@ fn round(rng: &mut Rng) {
         strike(&mut rig, rng);
         // Often the next fault lands while the cluster is still recovering from this one.
         if rng.u8(..3) == 0 {
+            rig.await_reshard();
             rig.wait_for_flow();
         } else {
             let_pass(rng.f64() * 3.0);
         }
     }
+    rig.await_reshard();
     rig.wait_for_flow();
     let calls = rig.verify().len() as u64;
     println!("  passed: {} messages, {} repeated calls", rig.position(), calls - rig.position());
@@ -54,7 +56,7 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
     let announce = |fault: &str| {
         println!("  {fault} (member {id}, etcd node {node}, {link:?}, {seconds:.1} s)")
     };
-    match rng.u8(..9) {
+    match rng.u8(..14) {
         0 => {
             announce("kill a member that holds messages");
             rig.block(&id);
@@ -107,9 +109,60 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
             let_pass(seconds);
             rig.etcd.nodes[node].restart();
         }
-        _ => {
+        8 => {
             announce("revoke every lease");
             rig.etcd.revoke_every_lease();
         }
+        9 => {
+            announce("pause");
+            insist(rig, &["pause"]);
+            let_pass(seconds);
+            insist(rig, &["resume"]);
+        }
+        10 => {
+            announce("cordon a member");
+            attempt(rig, &["cordon", &id]);
+            let_pass(seconds);
+            insist(rig, &["uncordon", &id]);
+        }
+        11 => {
+            announce("transfer the leadership");
+            attempt(rig, &["transfer-leader", &id]);
+        }
+        _ => {
+            let shards = rng.usize(1..=16);
+            announce(&format!("reshard to {shards}"));
+            begin_reshard(rig, shards);
+            rig.setup.shards = rig.setup.shards.max(shards);
+            // Its steps are over in a moment, so the next fault must come at once to meet them.
+            strike(rig, rng);
+        }
     }
+}
+
+/// A command may be refused, as when the last fault has left no leader.
+fn attempt(rig: &Rig, arguments: &[&str]) -> bool {
+    let output = rig.command(arguments).output().unwrap();
+    assert!(matches!(output.status.code(), Some(0 | 1)), "{output:?}");
+    if !output.status.success() {
+        print!("    {}", String::from_utf8_lossy(&output.stderr));
+    }
+    output.status.success()
+}
+
+fn insist(rig: &Rig, arguments: &[&str]) {
+    wait_until("a command to succeed", || attempt(rig, arguments));
+}
+
+/// Returns once it is stored or refused.
+fn begin_reshard(rig: &Rig, shards: usize) {
+    let requested = || rig.etcd.record("reshard")["requested_ms"].clone();
+    let before = requested();
+    let mut command =
+        rig.launch(&mut rig.command(&["reshard", &shards.to_string(), "--timeout=8s"]));
+    wait_until("the request", || {
+        requested() != before
+            || !command.process.is_running()
+            || command.printed().contains("already")
+    });
 }

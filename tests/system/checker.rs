@@ -39,4 +39,6 @@ fn each_kind_of_violation_is_found() {
     assert_eq!(judge(lenient(), |calls| calls.push(Call { start: 32, ..calls[3] })), [Overlap(3)]);
     assert_eq!(judge(lenient(), |calls| calls[3].epoch = 4), [StaleOwner(3)]);
     assert_eq!(judge(lenient(), |calls| calls[3].member = 1), [StaleOwner(3)]);
+    let moved = |call| Call { shard: 1, epoch: 4, ..again_at_the_end(call) };
+    assert_eq!(judge(lenient(), |calls| calls.push(moved(calls[3]))), [StaleOwner(3)]);
 }
