@@ -6,6 +6,8 @@ mod failover;
 mod handlers;
 mod jobs;
 mod latency;
+mod reshard;
+mod scale;
 mod stand;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -30,6 +32,8 @@ fn main() {
         ("recovery", failover::large_backlog),
         ("jobs, uneven", jobs::uneven_items),
         ("jobs, many", jobs::many_items),
+        ("reshard", reshard::pauses),
+        ("scale", scale::all),
     ];
     println!("| Measure | nsqshard | Peer | Ratio | Target | |\n|---|---|---|---|---|---|");
     sections.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, run)| run());

@@ -1,0 +1,136 @@
+//! What more shards, members and sources cost.
+
+use std::time::Instant;
+
+use crate::stand::{CHANNEL, IN_MEMORY, Stand};
+use crate::support::crowd::{Crowd, moved};
+use crate::support::rig::{Rig, Setup, metric};
+use crate::support::{let_pass, servers, wait_until};
+use crate::{Target, median, row};
+
+const SHARDS: usize = 1024;
+const MEMBERS: usize = 50;
+const BACKLOG: u64 = 300_000;
+
+pub fn all() {
+    membership();
+    new_source();
+    routing();
+    idle();
+}
+
+fn seconds(work: impl FnOnce()) -> f64 {
+    let started = Instant::now();
+    work();
+    started.elapsed().as_secs_f64()
+}
+
+fn membership() {
+    let mut crowd = Crowd::new(SHARDS, 5);
+    let start = seconds(|| {
+        (0..MEMBERS).for_each(|n| crowd.start(&format!("m{n}")));
+        crowd.settle();
+    });
+    let measure = format!("From starting {MEMBERS} members to {SHARDS} shards owned, s");
+    row(&measure, start, None, Target::AtMost(10.0));
+
+    let leaver = crowd.a_follower();
+    one_change(&mut crowd, "joins", |crowd| crowd.start("new"));
+    one_change(&mut crowd, "leaves", |crowd| crowd.stop(&leaver));
+}
+
+fn one_change(crowd: &mut Crowd, verb: &str, change: impl FnOnce(&mut Crowd)) {
+    let (before, mut took) = (crowd.settle(), 0.0);
+    let writes = crowd.writes_of(|crowd| {
+        took = seconds(|| {
+            change(crowd);
+            crowd.settle();
+        });
+    });
+    let moved = moved(&before, &crowd.settle()).len();
+    let share = Target::AtMost(SHARDS.div_ceil(MEMBERS + 1) as f64);
+    row(&format!("One member {verb}: time to settle, s"), took, None, Target::AtMost(5.0));
+    row(&format!("One member {verb}: shards moved"), moved as f64, None, share);
+    row(&format!("One member {verb}: etcd writes"), writes as f64, None, Target::None);
+}
+
+fn new_source() {
+    let rig = Rig::running(Setup::STEADY, 1);
+    let until_read = |n| {
+        let flags = ["--lookupd-tcp-address", &rig.lookupd.tcp];
+        let source = servers::nsqd(&rig.scratch, &format!("new{n}"), &flags);
+        seconds(|| {
+            source.order("/topic/create?topic=in");
+            wait_until("a reader", || source.total("in", "client_count") == 1);
+        })
+    };
+    let longest = (0..5).map(until_read).fold(0.0, f64::max);
+    row("Longest wait until a new source is read, s", longest, None, Target::AtMost(5.0));
+}
+
+/// The rate and the peak memory of the router, or with `None` of the peer.
+///
+/// The home is an nsqd of its own, since nsqd gives every topic and channel a whole memory queue,
+/// and the source's size for a thousand shards would measure its garbage collector.
+fn route(shards: Option<usize>) -> (f64, f64) {
+    let mut stand = Stand::new(IN_MEMORY);
+    let lookupd = servers::lookupd(&stand.scratch, "lookupd");
+    let queue = |size| format!("--mem-queue-size={size}");
+    let flags = [&queue(IN_MEMORY), "--lookupd-tcp-address", &lookupd.tcp];
+    let first = std::mem::replace(&mut stand.nsqd, servers::nsqd(&stand.scratch, "source", &flags));
+    stand.nsqd.create("in", CHANNEL);
+    let count = shards.unwrap_or(1);
+    let home = servers::home_of(&stand.scratch, count, &[&queue(3 * BACKLOG as usize / count)]);
+    let homes = format!("{}], lookupd: ['{}'", home.as_yaml(), lookupd.http);
+    reconfigure(&stand, &first.as_yaml(), &homes);
+    reconfigure(&stand, "count: 6", &format!("count: {count}"));
+    drop(first);
+
+    let to_home = ["--destination-nsqd-tcp-address", &home.tcp, "--destination-topic=test.shard.0"];
+    let process = match shards {
+        Some(_) => stand.member(&[]),
+        None => stand.tool("nsq_to_nsq", &to_home),
+    };
+    stand.fill(BACKLOG, 200);
+    (stand.time(BACKLOG, || BACKLOG - stand.nsqd.backlog("in")), process.memory("VmHWM"))
+}
+
+fn reconfigure(stand: &Stand, old: &str, new: &str) {
+    let config = std::fs::read_to_string(stand.scratch.path("config.yaml")).unwrap();
+    assert!(config.contains(old));
+    stand.scratch.write("config.yaml", config.replace(old, new));
+}
+
+fn routing() {
+    let contestants = [None, Some(6), Some(64), Some(SHARDS)];
+    let rounds = [(); 3].map(|()| contestants.map(route));
+    let rate = |n: usize| median(rounds.iter().map(|round| round[n].0));
+    let memory = |n: usize| median(rounds.iter().map(|round| round[n].1));
+    for (n, shards) in (1..).zip(contestants.into_iter().flatten()) {
+        row(
+            &format!("Routing to {shards} shards, messages/s"),
+            rate(n),
+            Some(rate(0)),
+            Target::None,
+        );
+        let measure = format!("Router peak memory at {shards} shards, MiB");
+        row(&measure, memory(n), Some(memory(0)), Target::None);
+    }
+}
+
+fn idle() {
+    let mut stand = Stand::new(0);
+    let first = std::mem::replace(&mut stand.nsqd, servers::home_of(&stand.scratch, SHARDS, &[]));
+    reconfigure(&stand, &first.as_yaml(), &stand.nsqd.as_yaml());
+    reconfigure(&stand, "count: 6", &format!("count: {SHARDS}"));
+    let member = stand.member(&[("TYPE", "discard")]);
+    wait_until("the shards", || metric(&stand.admin, "shards_owned") == SHARDS as f64);
+    let_pass(2.0);
+    let before = member.cpu_seconds();
+    let_pass(10.0);
+    let subject = format!("Idle member that owns {SHARDS} shards");
+    let percent = (member.cpu_seconds() - before) * 10.0;
+    row(&format!("{subject}, % of a core"), percent, None, Target::None);
+    row(&format!("{subject}, peak memory, MiB"), member.memory("VmHWM"), None, Target::None);
+    row(&format!("{subject}, open files"), member.open_files() as f64, None, Target::None);
+}
