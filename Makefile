@@ -6,7 +6,7 @@ SCRIPTS += deploy/image/make-rootfs tests/deploy/run
 SCRIPTS += tests/data/hook.sh $(wildcard examples/mariadb/hooks/*)
 
 .PHONY: build servers demo up down test test-python chaos bench fuzz lint
-.PHONY: test-deploy audit mariadb
+.PHONY: test-web test-deploy audit mariadb
 
 build:
 	cargo build --locked --release
@@ -35,12 +35,18 @@ $(PYTHON)/installed: tests/python/requirements.txt
 	$(PYTHON)/pip install --quiet --requirement $<
 	touch $@
 
+# The web page, in the `chromium` on the PATH or the browser that CHROMIUM names.
+test-web: servers $(PYTHON)/installed-web
+	$(if $(NSQSHARD_BINARY),,cargo build --locked)
+	NSQSHARD_BINARY=$(or $(NSQSHARD_BINARY),target/debug/nsqshard) PYTHONPATH=tests/python \
+	  $(PYTHON)/python -B -m pytest -p no:cacheprovider tests/web
+
 # The image, the chart, Compose and the alerts. docs/deploy.md lists what it needs.
 # NSQSHARD_BINARY=PATH tests that binary instead of a new release build.
 test-deploy: servers $(PYTHON)/installed-deploy $(if $(NSQSHARD_BINARY),,build)
 	NSQSHARD_BINARY=$(or $(NSQSHARD_BINARY),target/release/nsqshard) tests/deploy/run
 
-$(PYTHON)/installed-deploy: tests/deploy/requirements.txt $(PYTHON)/installed
+$(PYTHON)/installed-%: tests/%/requirements.txt $(PYTHON)/installed
 	$(PYTHON)/pip install --quiet --requirement $<
 	touch $@
 
@@ -73,13 +79,14 @@ fuzz:
 	  cargo fuzz run --sanitizer none $$target -- -dict=fuzz/words.dict -max_total_time=$(FUZZ_SECONDS) || exit; \
 	done
 
-lint: $(PYTHON)/installed $(PYTHON)/installed-deploy $(PYTHON)/installed-mariadb
+lint: $(PYTHON)/installed $(PYTHON)/installed-deploy $(PYTHON)/installed-web $(PYTHON)/installed-mariadb
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 	for module in examples/go-consumer benches/peer; do go -C $$module vet . || exit; done
 	test -z "$$(gofmt -l examples benches)"
-	$(PYTHON)/ruff check --no-cache examples tests/python tests/deploy
-	$(PYTHON)/ruff format --no-cache --check examples tests/python tests/deploy
-	$(PYTHON)/mypy --strict --cache-dir .tools/mypy examples tests/deploy
+	$(PYTHON)/ruff check --no-cache examples tests/python tests/deploy tests/web
+	$(PYTHON)/ruff format --no-cache --check examples tests/python tests/deploy tests/web
+	$(PYTHON)/mypy --strict --cache-dir .tools/mypy examples tests/deploy tests/python/processes.py
+	$(PYTHON)/mypy --strict --cache-dir .tools/mypy tests/web tests/python/processes.py

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::extract::State;
+use axum::extract::rejection::JsonRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
@@ -19,26 +20,37 @@ use crate::plan::{self, Command, Role};
 /// Dead letters are held in memory while they are listed.
 const LETTERS_SHOWN: usize = 100;
 
-pub struct Refusal(StatusCode, String);
+pub struct Refusal {
+    status: StatusCode,
+    pub why: String,
+}
 
 impl Refusal {
     pub fn new(status: StatusCode, why: &str) -> Self {
-        Self(status, why.to_owned())
+        Self { status, why: why.to_owned() }
     }
 }
 
 impl From<anyhow::Error> for Refusal {
     fn from(error: anyhow::Error) -> Self {
-        Self(StatusCode::CONFLICT, format!("{error:#}"))
+        Self::new(StatusCode::CONFLICT, &format!("{error:#}"))
+    }
+}
+
+impl From<JsonRejection> for Refusal {
+    fn from(rejection: JsonRejection) -> Self {
+        Self::new(rejection.status(), &rejection.body_text())
     }
 }
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        (self.0, Json(json!({"error": self.1}))).into_response()
+        (self.status, Json(json!({"error": self.why}))).into_response()
     }
 }
 
+/// A bad body is refused in JSON, like everything else.
+type Body<T> = Result<Json<T>, JsonRejection>;
 type Answer<T> = Result<Json<T>, Refusal>;
 
 #[derive(Serialize, Deserialize)]
@@ -67,25 +79,19 @@ impl Place {
     }
 }
 
-pub async fn steer(State(parts): State<Arc<Parts>>, Json(command): Json<Command>) -> Answer<Value> {
-    let config = parts.config();
+pub async fn steer(State(parts): State<Arc<Parts>>, body: Body<Command>) -> Answer<Value> {
+    let (command, config) = (body?, parts.config());
     parts.cluster.update(|state| command.plan(state, &config, millis(unix_time()))).await?;
     Ok(Json(json!({})))
 }
 
-pub async fn skip(
-    State(parts): State<Arc<Parts>>,
-    Json(KeyRequest { key }): Json<KeyRequest>,
-) -> Answer<Value> {
-    Ok(Json(json!({"skipped": parts.cluster.skip(&key).await?})))
+pub async fn skip(State(parts): State<Arc<Parts>>, body: Body<KeyRequest>) -> Answer<Value> {
+    Ok(Json(json!({"skipped": parts.cluster.skip(&body?.key).await?})))
 }
 
-pub async fn locate(
-    State(parts): State<Arc<Parts>>,
-    Json(KeyRequest { key }): Json<KeyRequest>,
-) -> Answer<Place> {
+pub async fn locate(State(parts): State<Arc<Parts>>, body: Body<KeyRequest>) -> Answer<Place> {
     let state = parts.cluster.state();
-    let place = Place::of(&key, layout(&state)?);
+    let place = Place::of(&body?.key, layout(&state)?);
     let owner = state.owner(Role::Shard(place.shard)).map(|claim| claim.holder.id.clone());
     Ok(Json(Place { owner, ..place }))
 }

@@ -1,9 +1,10 @@
-//! The HTTP API that every member serves.
+//! The HTTP API and the web page that every member serves.
 
 mod access;
 mod commands;
 mod lookup;
 mod metrics;
+mod page;
 mod status;
 
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
+use serde::Serialize;
 use serde_json::json;
 use tokio::net::TcpListener;
 
@@ -36,6 +38,7 @@ pub async fn serve(listener: TcpListener, parts: Arc<Parts>) {
         .route("/metrics", get(metrics::metrics))
         .route("/lookup", get(lookup::lookup))
         .route("/v1/status", get(status))
+        .merge(page::routes())
         .layer(Extension(gate));
     if let Err(error) = axum::serve(listener, routes.with_state(parts)).await {
         tracing::error!("the admin API has stopped: {error}");
@@ -77,13 +80,39 @@ async fn leader(State(parts): State<Arc<Parts>>) -> (StatusCode, Json<serde_json
     (if leads { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
 }
 
+#[derive(Serialize)]
+struct ServedStatus {
+    #[serde(flatten)]
+    status: Status,
+    served_by: ServedBy,
+}
+
+#[derive(Serialize)]
+struct ServedBy {
+    id: String,
+    standalone: bool,
+    /// If not, the status is the last that it knew.
+    joined: bool,
+    takes_token: bool,
+    /// Why the status is redacted.
+    refusal: Option<String>,
+}
+
 async fn status(
     State(parts): State<Arc<Parts>>,
     Extension(gate): Extension<Gate>,
     headers: HeaderMap,
-) -> Json<Status> {
+) -> Json<ServedStatus> {
+    let served_by = ServedBy {
+        id: parts.id.clone(),
+        standalone: parts.standalone,
+        joined: *parts.standing.borrow() != Standing::Joining,
+        takes_token: parts.config().admin.token.is_some(),
+        refusal: gate.check(&headers).err().map(|refusal| refusal.why),
+    };
     let status = status_of(&parts).await;
-    Json(if gate.check(&headers).is_ok() { status } else { status.redact() })
+    let status = if served_by.refusal.is_some() { status.redact() } else { status };
+    Json(ServedStatus { status, served_by })
 }
 
 async fn status_of(parts: &Parts) -> Status {

@@ -16,14 +16,12 @@ use crate::clock::{millis, unix_time, uptime};
 use crate::cluster::{Prepared, Rollback, Session, View};
 use crate::config::{Config, LeaderConsumes};
 use crate::leadership::Condition;
-use crate::plan::{self, Change, Duties, Epoch, Facts, Incarnation, Report, State};
+use crate::plan::{self, Duties, Epoch, Facts, Incarnation, Report, State};
 use crate::slot::completion;
 use crate::telemetry::Post;
 
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
 const TICK: Duration = Duration::from_secs(1);
-/// Changes that come closer together are told as one event.
-const CHRONICLE_INTERVAL: Duration = Duration::from_millis(500);
 
 /// When every lease is lost at once, the first member back waits this long for the others before it
 /// plans, so that they can regain their shards. It is a little over the longest reconnect pause.
@@ -42,7 +40,6 @@ pub struct Term<'a> {
     leading: Option<(Duration, AbortOnDropHandle<()>)>,
     vacancy: Option<(Epoch, Duration)>,
     plans_from: Duration,
-    chronicle_due: Duration,
     layout_post: Post,
     limit_post: Post,
 }
@@ -59,7 +56,6 @@ impl<'a> Term<'a> {
             leading: None,
             vacancy: None,
             plans_from: if regroups { uptime() + REGROUP } else { Duration::ZERO },
-            chronicle_due: Duration::ZERO,
             layout_post: board.post("the stored layout is used, and the file disagrees"),
             limit_post: board.post("the open-file limit is too low"),
             career,
@@ -201,7 +197,7 @@ impl<'a> Term<'a> {
             }
             changes.extend(self.career.jobs.changes(state, &facts));
         }
-        changes.extend(self.chronicle(state, &facts, now));
+        changes.extend(self.career.chronicle.observe(state, &me, facts.unix_ms));
         if self.leading.is_some() && !config.jobs.is_empty() {
             // Schedules have whole seconds.
             alarm.has_passed(now + Duration::from_millis(1000 - facts.unix_ms % 1000));
@@ -220,14 +216,6 @@ impl<'a> Term<'a> {
         alarm.has_passed(since + config.leadership.grace);
         alarm.has_passed(since + config.leadership.rank_timeout);
         alarm.now - since
-    }
-
-    fn chronicle(&mut self, state: &State, facts: &Facts<'_>, now: Duration) -> Option<Change> {
-        if now < self.chronicle_due {
-            return None;
-        }
-        self.chronicle_due = now + CHRONICLE_INTERVAL;
-        self.career.chronicle.observe(state, facts.me, facts.unix_ms)
     }
 
     fn set_leads(&mut self, leads: bool) {

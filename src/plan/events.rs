@@ -10,6 +10,8 @@ use crate::key::Shard;
 
 const SLOTS: u64 = 100;
 const MAX_EVENT_CHARS: usize = 500;
+/// Changes that come closer together are told as one event.
+const INTERVAL_MS: u64 = 500;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
@@ -20,26 +22,41 @@ pub struct Event {
     pub text: String,
 }
 
-/// Every member keeps one, so that a new leader can tell of what happened while there was none.
+/// Every member keeps one, so that a new leader can tell what the last one had no time to, and what
+/// happened while there was none.
 #[derive(Default)]
 pub struct Chronicle {
+    /// On a follower, the state as it was when the leader last told of anything.
     seen: Option<State>,
+    compared_ms: u64,
     untold: Vec<Event>,
 }
 
 impl Chronicle {
     /// Takes note of `state`. On the leader, returns the events that it does not hold yet.
     pub fn observe(&mut self, state: &State, me: &Incarnation, unix_ms: u64) -> Option<Change> {
-        let before = self.seen.replace(state.clone())?;
+        let seen = self.seen.get_or_insert_with(|| state.clone());
         if state.leader.as_ref().is_some_and(|leader| leader != me) {
-            self.untold.clear();
+            if next_number(seen) != next_number(state) {
+                seen.clone_from(state);
+                self.untold.clear();
+            }
             return None;
         }
+        if unix_ms.abs_diff(self.compared_ms) < INTERVAL_MS {
+            return None;
+        }
+        self.compared_ms = unix_ms;
+        let before = std::mem::replace(seen, state.clone());
         let is_told = |event: &Event| {
             state.events.values().any(|told| (told.at_ms, &told.text) == (event.at_ms, &event.text))
         };
         self.untold.retain(|event| !is_told(event));
-        self.untold.extend(differences(&before, state).into_iter().map(|(kind, text)| Event {
+        // The last leader's final events may arrive together with its end.
+        let (mut news, since) = (differences(&before, state), next_number(&before));
+        let latest = || state.events.values().filter(|told| told.number >= since);
+        news.retain(|(_, text)| !latest().any(|told| told.text == *text));
+        self.untold.extend(news.into_iter().map(|(kind, text)| Event {
             number: 0,
             at_ms: unix_ms,
             kind: kind.to_owned(),
@@ -47,13 +64,16 @@ impl Chronicle {
         }));
         self.untold.drain(..self.untold.len().saturating_sub(SLOTS as usize));
 
-        let next = state.events.values().map(|event| event.number + 1).max().unwrap_or(0);
         let edit = |(number, event): (u64, &Event)| {
             Edit::Event(number % SLOTS, Some(Arc::new(Event { number, ..event.clone() })))
         };
-        let edits: Vec<_> = (next..).zip(&self.untold).map(edit).collect();
+        let edits: Vec<_> = (next_number(state)..).zip(&self.untold).map(edit).collect();
         (state.leads(me) && !edits.is_empty()).then(|| Change::by_leader(me, edits))
     }
+}
+
+fn next_number(state: &State) -> u64 {
+    state.events.values().map(|event| event.number + 1).max().unwrap_or(0)
 }
 
 fn differences(before: &State, after: &State) -> Vec<(&'static str, String)> {
@@ -77,10 +97,10 @@ fn differences(before: &State, after: &State) -> Vec<(&'static str, String)> {
         .extend(grants(before, after, true).map(|text| ("failover", text + ", with no handover")));
 
     let recoveries = |member: &Member| member.report.pulse.as_ref().map_or(0, |it| it.recoveries);
-    let recovered = after
-        .members
-        .iter()
-        .filter(|(id, member)| recoveries(member) > before.members.get(*id).map_or(0, recoveries));
+    // A member that comes back brings its old count along.
+    let recovered = after.members.iter().filter(|(id, member)| {
+        before.members.get(*id).is_some_and(|earlier| recoveries(member) > recoveries(earlier))
+    });
     let recovered = listed(recovered.map(|(id, _)| id));
     events.extend(recovered.map(|ids| ("recovery", format!("order recovery ran on {ids}"))));
 
@@ -106,6 +126,8 @@ fn grants(before: &State, after: &State, dirty: bool) -> Option<String> {
         if let (Role::Shard(shard), Tenure::Held { inherited }) = (role, claim.tenure)
             && (inherited == Mark::Dirty) == dirty
             && last.is_none_or(|last| last.epoch != claim.epoch)
+            // After a reshard, most shards go back to their owners.
+            && (dirty || last.is_none_or(|last| last.holder.id != claim.holder.id))
         {
             shards.push(*shard);
             givers.extend(last.map(|last| &last.holder.id));
@@ -145,4 +167,90 @@ pub fn ranges(shards: &[Shard]) -> String {
         _ => run[0].to_string(),
     });
     runs.collect::<Vec<_>>().join(",")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{incarnation, led_by_a};
+
+    /// Two members' chronicles, which look at one state a second apart.
+    struct Pair {
+        state: State,
+        chronicles: [(&'static str, Chronicle); 2],
+        unix_ms: u64,
+    }
+
+    impl Pair {
+        fn new() -> Self {
+            let chronicles = ["a", "b"].map(|id| (id, Chronicle::default()));
+            let mut pair = Self { state: led_by_a(&["a", "b"]), chronicles, unix_ms: 0 };
+            pair.look("ab");
+            pair
+        }
+
+        fn look(&mut self, ids: &str) {
+            self.unix_ms += 1000;
+            for (id, chronicle) in self.chronicles.iter_mut().filter(|(id, _)| ids.contains(id)) {
+                let change = chronicle.observe(&self.state, &incarnation(id, 1), self.unix_ms);
+                for edit in change.into_iter().flat_map(|change| change.edits) {
+                    self.state.apply(edit);
+                }
+            }
+        }
+
+        fn grant(&mut self, role: Role, id: &str, inherited: Mark) {
+            let (holder, epoch) = (incarnation(id, 1), self.unix_ms);
+            self.state
+                .claims
+                .insert(role, Claim { holder, epoch, tenure: Tenure::Held { inherited } });
+        }
+
+        fn told(&self) -> Vec<String> {
+            self.state.events.values().map(|it| format!("{}: {}", it.kind, it.text)).collect()
+        }
+    }
+
+    #[test]
+    fn a_new_leader_tells_what_the_last_did_not_and_repeats_nothing() {
+        for (at_the_pause, at_the_cordon) in [("ab", "b"), ("a", "")] {
+            let mut pair = Pair::new();
+            pair.state.controls.paused = true;
+            pair.look(at_the_pause);
+            pair.state.controls.cordoned.insert("a".to_owned());
+            pair.look(at_the_cordon);
+            pair.state.leader = Some(incarnation("b", 1));
+            pair.grant(Role::Leadership, "b", Mark::Clean);
+            pair.look("ab");
+            pair.look("ab");
+            let told = [
+                "control: the pause began",
+                "election: b was elected leader, after a",
+                "control: the cordon of a began",
+            ];
+            assert_eq!(pair.told(), told);
+        }
+    }
+
+    #[test]
+    fn a_grant_is_a_move_or_a_failover_or_no_news() {
+        let mut pair = Pair::new();
+        for (id, mark) in [("a", Mark::Fresh), ("a", Mark::Clean), ("b", Mark::Dirty)] {
+            [0, 1, 3].into_iter().for_each(|shard| pair.grant(Role::Shard(shard), id, mark));
+            pair.look("ab");
+        }
+        let failover = "failover: shards 0-1,3 went from a to b, with no handover";
+        assert_eq!(pair.told(), ["move: shards 0-1,3 went to a", failover]);
+    }
+
+    #[test]
+    fn the_history_keeps_the_latest_events() {
+        let mut pair = Pair::new();
+        for _ in 0..SLOTS + 30 {
+            pair.state.controls.paused ^= true;
+            pair.look("ab");
+        }
+        let numbers = BTreeSet::from_iter(pair.state.events.values().map(|it| it.number));
+        assert_eq!(numbers, BTreeSet::from_iter(30..SLOTS + 30));
+    }
 }

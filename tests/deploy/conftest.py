@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 from kube import ApiServer, Release
-from rig import HOSTS, Image, Rig, run
+from processes import run
+from rig import HOSTS, Image, Rig
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from rig import CHART, Arg, Container, Failed, Image, Rig, run, wait_for
+from processes import Arg, Failed, run, wait_for
+from rig import CHART, Container, Image, Rig
 
 
 class ApiServer:

@@ -4,7 +4,8 @@ from typing import Any
 
 import pytest
 from kube import Release
-from rig import CHART, Failed, run
+from processes import Failed, run
+from rig import CHART
 
 
 @pytest.mark.parametrize("environment", ["dev", "staging", "prod"])

@@ -3,19 +3,8 @@
 import json
 
 import pytest
-from rig import (
-    ROOT,
-    SERVERS,
-    Container,
-    Failed,
-    Image,
-    Rig,
-    assert_each_once_in_order,
-    run,
-    wait_for,
-    wait_until_settled,
-    wait_until_up,
-)
+from processes import ROOT, SERVERS, Failed, run, wait_for, wait_until_up
+from rig import Container, Image, Rig, assert_each_once_in_order, wait_until_settled
 
 
 def test_image_has_a_shell_and_certificates_and_no_root(rig: Rig, image: Image) -> None:

@@ -6,16 +6,8 @@ import secrets
 from pathlib import Path
 
 from kube import Release
-from rig import (
-    ETCD_NAMES,
-    Image,
-    Rig,
-    assert_each_once_in_order,
-    http,
-    run,
-    wait_for,
-    wait_until_settled,
-)
+from processes import http, run, wait_for
+from rig import ETCD_NAMES, Image, Rig, assert_each_once_in_order, wait_until_settled
 
 
 def test_losing_the_servers_fails_readiness_but_not_liveness(

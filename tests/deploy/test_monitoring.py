@@ -7,17 +7,8 @@ from urllib.parse import urlencode
 
 import yaml
 from kube import Pod, Release
-from rig import (
-    CHART,
-    ROOT,
-    Image,
-    Rig,
-    http,
-    run,
-    wait_for,
-    wait_until_settled,
-    wait_until_up,
-)
+from processes import ROOT, http, run, wait_for, wait_until_up
+from rig import CHART, Image, Rig, wait_until_settled
 
 ALERTS = CHART / "files/alerts.yaml"
 CASES = ROOT / "tests/deploy/alerts-test.yaml"

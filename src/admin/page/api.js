@@ -1,0 +1,31 @@
+// The member's routes. Paths are relative, so the page also works behind a proxy's prefix.
+
+const TOKEN = "nsqshard token";
+// Each is above what the member itself may wait for nsqd, etcd or a shard's owner.
+const STATUS_TIMEOUT_MS = 8_000;
+const COMMAND_TIMEOUT_MS = 120_000;
+
+/** The token lasts as long as the tab. */
+export const token = {
+  get: () => sessionStorage.getItem(TOKEN),
+  set: (value) => sessionStorage.setItem(TOKEN, value),
+  forget: () => sessionStorage.removeItem(TOKEN),
+};
+
+export const getStatus = () => request("status", STATUS_TIMEOUT_MS, {});
+
+export function post(route, body = {}) {
+  const headers = { "Content-Type": "application/json" };
+  return request(route, COMMAND_TIMEOUT_MS, { method: "POST", headers, body: JSON.stringify(body) });
+}
+
+async function request(route, timeout, options) {
+  const headers = { ...options.headers, ...(token.get() && { Authorization: `Bearer ${token.get()}` }) };
+  const signal = AbortSignal.timeout(timeout);
+  const response = await fetch(`v1/${route}`, { ...options, headers, signal }).catch(() => {
+    throw new Error("the member did not answer");
+  });
+  const answer = await response.json().catch(() => null);
+  if (response.ok && answer) return answer;
+  throw new Error(answer?.error ?? `the answer was HTTP ${response.status}, with no JSON`);
+}

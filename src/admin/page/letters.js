@@ -1,0 +1,53 @@
+// Dead letters. They are read only on request, since that takes them in flight for a moment.
+
+import { post } from "./api.js";
+import { byId, h, note, show } from "./dom.js";
+import { clock, counted, exact, keyText, printable, sum } from "./format.js";
+
+const BODY_CHARS = 2000;
+
+/** Null, or one of `{reading}`, `{error}` and the route's answer with its time. */
+let listing = null;
+
+export function showLetters(status, usable) {
+  if (status.redacted) listing = null;
+  const mayList = usable && !listing?.reading;
+  const list = async () => {
+    listing = { reading: true };
+    showLetters(status, usable);
+    listing = await post("dead-letters").then(
+      (answer) => ({ ...answer, at: Date.now() }),
+      (error) => ({ error }),
+    );
+  };
+  byId("list-letters").setAttribute("aria-disabled", !mayList);
+  byId("list-letters").onclick = mayList ? list : null;
+  const made = sum(status.members.map((member) => member.dead_lettered));
+  const tally = `The running members have set aside ${counted(made, "message")}.`;
+  show(byId("letter-list"), listing ? letters(listing) : note(tally));
+}
+
+function letters({ reading, error, letters, total, failures, at }) {
+  if (reading) return note("Reading…");
+  if (error) return h("p", { class: "bad" }, `They could not be read: ${printable(error.message)}`);
+  const part = total > letters.length ? ` These are the oldest ${exact(letters.length)}.` : "";
+  return [
+    note(`${counted(total, "dead letter")} at ${clock(at)}.${part}`),
+    failures.map((failure) => h("p", { class: "bad" }, printable(failure))),
+    h("ul", { class: "rows" }, letters.map(letter)),
+  ];
+}
+
+function letter({ id, nsqd, timestamp, key, why, body, body_base64 }) {
+  const summary = h(
+    "summary",
+    {},
+    h("time", {}, clock(timestamp / 1e6)),
+    " ",
+    key !== null && [h("code", {}, keyText(key)), " "],
+    h("span", { class: "muted" }, printable(why ?? "cause unknown")),
+  );
+  const origin = note(`${id} on ${nsqd}${body === undefined ? ", in base64" : ""}`);
+  const text = h("pre", {}, printable(body ?? body_base64, BODY_CHARS));
+  return h("li", { "data-key": `${nsqd} ${id}` }, h("details", {}, summary, text, origin));
+}

@@ -1,0 +1,54 @@
+// The members, and cordons that have outlived theirs.
+
+import { button, cordon, promote, uncordon } from "./actions.js";
+import { badge, byId, h, note, show, table } from "./dom.js";
+import { compact, exact } from "./format.js";
+
+export const canLead = (member) => !member.cordoned && !member.leaving && !member.unfit;
+
+export function showMembers(status, usable) {
+  const hasStream = status.shard_count > 0;
+  const figures = hasStream ? { Shards: "number", "Handled/s": "number" } : {};
+  const gone = status.cordoned.filter((id) => !status.members.some((it) => it.id === id));
+  const rows = [
+    ...status.members.map((member) => present(member, status, usable)),
+    ...gone.map((id) => absent(id, Object.keys(figures).length, usable)),
+  ];
+  const columns = { Member: "", Role: "", ...figures, Actions: "unseen" };
+  show(byId("member-list"), rows.length ? table(columns, rows) : note("No member is known."));
+}
+
+function present(member, status, usable) {
+  const { id } = member;
+  const leads = id === status.leader;
+  const troubles = ["cordoned", "leaving", "unfit"].filter((it) => member[it]);
+  const figures = status.shard_count > 0 ? [exact(member.shards.length), compact(member.handled_per_second)] : [];
+  const buttons = [
+    !leads && button(promote(id), usable && status.leader !== null && canLead(member)),
+    h("span", { "data-key": "cordon" }, button(member.cordoned ? uncordon(id) : cordon(id), usable)),
+  ];
+  return h(
+    "tr",
+    { "data-key": id },
+    h("th", { scope: "row" }, h("b", {}, id), note(member.admin)),
+    h(
+      "td",
+      {},
+      leads ? badge("leader", "accent") : badge("follower"),
+      troubles.map((it) => [" ", badge(it, "warn")]),
+      leads && status.leader_address && note(`at ${status.leader_address}`),
+    ),
+    figures.map((it) => h("td", { class: "number" }, it)),
+    h("td", {}, (!status.served_by.standalone || member.cordoned) && h("div", { class: "buttons" }, buttons)),
+  );
+}
+
+function absent(id, figures, usable) {
+  return h(
+    "tr",
+    { "data-key": id },
+    h("th", { scope: "row" }, h("b", {}, id)),
+    h("td", { colspan: 1 + figures }, badge("gone"), " ", badge("cordoned", "warn")),
+    h("td", {}, h("div", { class: "buttons" }, button(uncordon(id), usable))),
+  );
+}

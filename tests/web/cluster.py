@@ -1,0 +1,98 @@
+"""Real servers and members, on free loopback ports."""
+
+import json
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Any
+
+from processes import SERVERS, Process, Processes, http, run, wait_for, wait_until_up
+
+BINARY = os.path.abspath(os.environ["NSQSHARD_BINARY"])
+WORKER = [sys.executable, str(Path(__file__).with_name("worker.py"))]
+
+
+def free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+class Cluster(Processes):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self.file = folder / "nsqshard.yaml"
+        self.settings: dict[str, Any] = {"cluster": "orders"}
+        self.members: dict[str, Process] = {}
+        self.admins: dict[str, str] = {}
+
+    def add_etcd(self) -> None:
+        address = free_address()
+        self.etcd = self.start(
+            "etcd",
+            SERVERS / "etcd",
+            "--unsafe-no-fsync",
+            f"--listen-client-urls=http://{address}",
+            f"--advertise-client-urls=http://{address}",
+            f"--listen-peer-urls=http://{free_address()}",
+        )
+        wait_until_up(f"http://{address}/health")
+        self.settings["etcd"] = {"endpoints": [address]}
+
+    def add_stream(self, shards: int) -> None:
+        self.home = {"tcp": free_address(), "http": free_address()}
+        self.nsqd = self.start(
+            "nsqd",
+            SERVERS / "nsqd",
+            f"--tcp-address={self.home['tcp']}",
+            f"--http-address={self.home['http']}",
+            f"--https-address={free_address()}",
+            "--broadcast-address=127.0.0.1",
+            "--mem-queue-size=2000",
+            "--log-level=warn",
+        )
+        wait_until_up(f"http://{self.home['http']}/ping")
+        self.settings |= {
+            "nsq": {"nsqd": [self.home]},
+            "source": {"topics": ["orders"]},
+            "shards": {"count": shards},
+            "handler": {"type": "exec", "run": WORKER, "max_backoff": "1s"},
+            "recovery": {"messages": 2000},
+        }
+
+    def join(self, *names: str) -> None:
+        """Starts them in turn, so the first leads. With no etcd, it is standalone."""
+        self.file.write_text(json.dumps(self.settings))
+        mode = [] if "etcd" in self.settings else ["--standalone"]
+        for name in names:
+            admin = self.admins.setdefault(name, free_address())
+            options = ["--config", str(self.file), "--id", name, "--admin", admin]
+            self.members[name] = self.start(name, BINARY, "run", *options, *mode)
+            self.wait_for_leader(name)
+
+    def wait_for_leader(self, name: str) -> None:
+        wait_until_up(f"{self.url(name)}readyz")
+        wait_for("a leader", lambda: self.status(name)["leader_epoch"])
+
+    def wait_for_shares(self, **shares: int) -> None:
+        def counts() -> dict[str, int]:
+            members = self.status(next(iter(shares)))["members"]
+            return {it["id"]: len(it["shards"]) for it in members if it["shards"]}
+
+        wait_for(f"the shares {shares}", lambda: counts() == shares, 120)
+
+    def url(self, name: str) -> str:
+        return f"http://{self.admins[name]}/"
+
+    def status(self, name: str = "a") -> Any:
+        return json.loads(http(f"{self.url(name)}v1/status")[1])
+
+    def command(self, *words: str) -> str:
+        return run(BINARY, *words, "--config", self.file)
+
+    def publish(self, key: str, **answer: str) -> None:
+        body = {"ID": key, "answer": answer}
+        assert http(f"http://{self.home['http']}/pub?topic=orders", body)[0] == 200
+
+    def load(self, *options: str) -> Process:
+        return self.start("load", BINARY, "load", "--config", self.file, *options)
