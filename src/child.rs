@@ -1,6 +1,6 @@
 //! Child processes that do not outlive the member, however it ends.
 
-use std::io;
+use std::io::{self, PipeWriter, Write};
 use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,8 +12,9 @@ use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
 
-/// Leads the group, and kills it once the pipe from the member closes, as on `kill -9`.
-const GUARD: &str = r#"trap "" TERM INT HUP; read _; kill -KILL 0"#;
+/// Leads the group, and kills it once the pipe from the member closes, as on `kill -9`. It is sent
+/// the child's id, since a child such as `timeout` moves to a group of its own.
+const GUARD: &str = r#"trap "" TERM INT HUP; read child; read _; kill -KILL -$child; kill -KILL 0"#;
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 /// A process left in the background may keep the pipes open for ever.
@@ -25,24 +26,28 @@ const TAIL_LINES: usize = 10;
 pub struct Family {
     pub child: Child,
     guard: Child,
+    _lifeline: PipeWriter,
 }
 
 impl Family {
     /// Its own process group also keeps a terminal's Ctrl-C from ending it before the drain.
     pub fn spawn(words: &[String], variables: &Variables, stdin: Stdio) -> io::Result<Self> {
-        let mut guard = Command::new("/bin/sh");
-        guard.args(["-c", GUARD]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let ((far_end, mut lifeline), mut guard) = (io::pipe()?, Command::new("/bin/sh"));
+        guard.args(["-c", GUARD]).stdin(far_end).stdout(Stdio::null()).stderr(Stdio::null());
         let guard = guard.process_group(0).spawn()?;
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(variables.iter().cloned());
         command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let group = guard.id().expect("it has not been waited for");
-        Ok(Self { child: command.process_group(group as i32).spawn()?, guard })
+        let child = command.process_group(group as i32).spawn()?;
+        writeln!(lifeline, "{}", child.id().expect("nor has this"))?;
+        Ok(Self { child, guard, _lifeline: lifeline })
     }
 
-    /// Until the guard is waited for, its id cannot come to name another group.
+    /// Until a process is waited for, its id cannot come to name another group.
     fn signal(&self, signal: Signal) {
-        if let Some(group) = self.guard.id().and_then(|id| Pid::from_raw(id as i32)) {
+        let leaders = [self.child.id(), self.guard.id()].into_iter().flatten();
+        for group in leaders.filter_map(|id| Pid::from_raw(id as i32)) {
             let _ = kill_process_group(group, signal);
         }
     }
@@ -122,7 +127,8 @@ pub async fn run(
         (Kind::Hook, End::Exited(_)) => family.disband().await,
         (Kind::Job, End::Stopped) => {
             family.signal(Signal::TERM);
-            let _ = timeout(GRACE, family.child.wait()).await;
+            // A wrapper dies at once, but what it started holds the pipes until it is done.
+            let _ = timeout(GRACE, readers.clone().then(|_| family.child.wait())).await;
             drop(family);
         }
         _ => drop(family),
