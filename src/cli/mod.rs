@@ -93,9 +93,15 @@ pub fn main() -> ExitCode {
 
 fn run(Arguments { config, command }: Arguments) -> Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
+    let is_member = matches!(command, Command::Run { .. });
     let outcome = runtime.block_on(execute(&config, command));
-    // Long enough to drop the tasks, which kills their children. A name lookup may hang for longer.
-    runtime.shutdown_timeout(Duration::from_millis(200));
+    if is_member {
+        // Long enough to drop the tasks, which kills their children. A name lookup may hang.
+        runtime.shutdown_timeout(Duration::from_millis(200));
+    } else {
+        // Tasks that are dropped in no order would warn of each other's end.
+        std::mem::forget(runtime);
+    }
     outcome
 }
 
