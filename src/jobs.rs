@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
@@ -17,12 +18,22 @@ const MAX_BACKOFF: Duration = Duration::from_mins(5);
 pub struct Runner {
     desk: Desk,
     running: JoinSet<(Task, Ending)>,
+    retries: watch::Sender<Retries>,
     shutdown: CancellationToken,
+}
+
+/// What the operator's controls mean for an attempt after the first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Retries {
+    Go,
+    Wait,
+    GiveUp,
 }
 
 impl Runner {
     pub fn new(shutdown: CancellationToken) -> Self {
-        Self { desk: Desk::new(fastrand::u32(..)), running: JoinSet::new(), shutdown }
+        let retries = watch::Sender::new(Retries::Go);
+        Self { desk: Desk::new(fastrand::u32(..)), retries, running: JoinSet::new(), shutdown }
     }
 
     /// Starts the command of each ticket that `state` shows for the first time.
@@ -30,11 +41,17 @@ impl Runner {
         while let Some(ended) = self.running.try_join_next() {
             self.record(ended);
         }
+        self.retries.send_replace(match state.controls.paused {
+            _ if state.is_cordoned(&me.id) => Retries::GiveUp,
+            true => Retries::Wait,
+            false => Retries::Go,
+        });
         for task in self.desk.new_tasks(state, me) {
             let execution = Execution {
                 job: config.job(&task.job).cloned(),
                 member: me.id.clone(),
                 leader: state.leader.as_ref().map(|leader| leader.id.clone()).unwrap_or_default(),
+                retries: self.retries.subscribe(),
                 shutdown: self.shutdown.clone(),
                 drain_timeout: config.drain_timeout,
                 task,
@@ -80,6 +97,7 @@ struct Execution {
     job: Option<Job>,
     member: String,
     leader: String,
+    retries: watch::Receiver<Retries>,
     shutdown: CancellationToken,
     drain_timeout: Duration,
 }
@@ -101,11 +119,16 @@ impl Execution {
         let mut backoff = Backoff::new(job.backoff, MAX_BACKOFF.max(job.backoff));
         loop {
             self.attempt(job, ending).await;
-            let has_failed = matches!(ending.outcome, Outcome::Failed | Outcome::TimedOut);
+            let has_failed = !matches!(ending.outcome, Outcome::Succeeded | Outcome::Interrupted);
             if !has_failed || ending.attempts > job.retries {
                 return;
             }
-            if self.shutdown.run_until_cancelled(backoff.pause()).await.is_none() {
+            let may_retry = async {
+                backoff.pause().await;
+                let mut retries = self.retries.clone();
+                retries.wait_for(|it| *it != Retries::Wait).await.is_ok_and(|it| *it == Retries::Go)
+            };
+            if self.shutdown.run_until_cancelled(may_retry).await != Some(true) {
                 ending.outcome = Outcome::Interrupted;
                 return;
             }
@@ -137,7 +160,7 @@ impl Execution {
         (ending.outcome, ending.exit_status) = match finished.end {
             End::Exited(status) if status.success() => (Outcome::Succeeded, Some(0)),
             End::Exited(status) => (Outcome::Failed, status.code()),
-            End::NotStarted => (Outcome::Failed, None),
+            End::NotStarted => (Outcome::NotStarted, None),
             End::Stopped => (why_stopped, None),
         };
     }

@@ -73,6 +73,9 @@ fn find(status: Status, name: &str) -> Option<JobStatus> {
 pub fn overview(jobs: &[JobStatus]) -> String {
     let row = |job: &JobStatus| {
         let now = match &job.running {
+            Some(run) if run.members.is_empty() => {
+                format!("{} of {} items wait for a member", run.items_remaining, run.items)
+            }
             Some(run) if run.items > 1 => {
                 format!("{} of {} items remain", run.items_remaining, run.items)
             }
@@ -88,7 +91,9 @@ pub fn overview(jobs: &[JobStatus]) -> String {
             or_dash(last),
         ]
     };
+    let notice = |job: &JobStatus| Some(format!("\n! {}: {}", job.name, job.notice.as_ref()?));
     table(["JOB", "SCHEDULE", "NOW", "NEXT", "LAST"], jobs.iter().map(row))
+        + &String::from_iter(jobs.iter().filter_map(notice))
 }
 
 fn in_brief(run: &PastRun) -> String {
@@ -101,6 +106,7 @@ fn in_full(run: &PastRun) -> String {
         Some(in_brief(run)),
         run.missed_because.as_ref().map(|why| format!("fires: {}, {why}", run.missed_fires)),
         run.member.as_ref().map(|member| format!("on {member}, in {took}")),
+        run.item.filter(|_| run.failed_items > 0).map(|item| format!("first at item {item}")),
         run.exit_status.map(|status| format!("exit status {status}")),
         (run.attempts > 1).then(|| format!("{} attempts", run.attempts)),
         run.items.map(|items| {

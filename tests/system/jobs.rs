@@ -9,6 +9,7 @@ use crate::support::rig::{Rig, Setup};
 use crate::support::{wait_for, wait_until};
 
 const EVERY_SECOND: &str = "schedule: '* * * * * *'";
+const IN_ITS_OWN_GROUP: &str = "exec timeout 100 sh -c 'sleep 100 & echo $! >child; wait'";
 const RUN: &[&str] = &["jobs", "run", "work"];
 const RUN_AND_WAIT: &[&str] = &["jobs", "run", "work", "--wait"];
 
@@ -75,8 +76,28 @@ fn a_timeout_ends_the_whole_process_group() {
 }
 
 #[test]
+fn a_worker_under_a_wrapper_has_time_to_clean_up() {
+    let script =
+        r#"sh -c 'trap "sleep 0.2; echo tidy; exit" TERM; echo $$ >child; sleep 100 & wait'; :"#;
+    let mut cluster = JobCluster::new(5, &["a"], "", script);
+    cluster.order(RUN);
+    grandchild(&cluster);
+    assert!(cluster.members.remove("a").unwrap().process.terminate().success());
+    assert_eq!(cluster.wait_for_entry("interrupted")["output"], "tidy");
+}
+
+#[test]
+fn a_cordon_ends_the_retries() {
+    let cluster = JobCluster::new(5, &["a", "b"], "retries: 1000, backoff: 10ms", "exit 1");
+    cluster.order(RUN);
+    cluster.wait_for_starts(2);
+    cluster.order(&["cordon", "a"]);
+    assert_eq!(cluster.wait_for_entry("interrupted")["exit_status"], 1);
+}
+
+#[test]
 fn a_killed_member_leaves_no_child_and_its_run_is_not_repeated() {
-    let mut cluster = JobCluster::new(2, &["a", "b"], "", "sleep 100 & echo $! >child; wait");
+    let mut cluster = JobCluster::new(2, &["a", "b"], "", IN_ITS_OWN_GROUP);
     cluster.order(RUN);
     let child = grandchild(&cluster);
     assert_refused(&cluster, RUN, "runs never overlap");

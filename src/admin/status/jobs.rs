@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::clock::rfc3339;
 use crate::config::{Config, Job};
-use crate::plan::{Cause, Entry, Outcome, Run, State};
+use crate::plan::{Cause, Entry, FAR_AHEAD, Outcome, Run, State};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct JobStatus {
@@ -16,6 +16,8 @@ pub struct JobStatus {
     pub next_fire: Option<String>,
     /// Whether a fire waits to be started.
     pub due: bool,
+    /// What holds it up.
+    pub notice: Option<String>,
     pub running: Option<CurrentRun>,
     /// Newest first.
     pub history: Vec<PastRun>,
@@ -37,6 +39,8 @@ pub struct PastRun {
     pub outcome: Outcome,
     pub duration_ms: u64,
     pub member: Option<String>,
+    /// The item that the member, the exit status and the output are of: the first that failed.
+    pub item: Option<u32>,
     pub exit_status: Option<i32>,
     pub attempts: u32,
     pub output: String,
@@ -66,10 +70,19 @@ impl JobStatus {
         let entries = state.history.iter().filter(|((job, _), _)| job == name);
         let mut history: Vec<_> = entries.map(|(_, entry)| PastRun::of(entry)).collect();
         history.sort_by_key(|run| Reverse(run.number));
+        let cursor = record.map_or(now, |it| it.cursor.max(now));
+        let notice = (cursor >= now + FAR_AHEAD).then(|| {
+            format!(
+                "a leader's clock once read {}, and nothing fires before then; to start over, \
+                 change the schedule, or remove it and put it back",
+                rfc3339(cursor)
+            )
+        });
         Self {
             name: name.to_owned(),
             schedule: record.and_then(|it| it.schedule.clone()).filter(|it| !it.is_empty()),
-            next_fire: job.and_then(|job| job.schedule()?.next_after(now)).map(rfc3339),
+            next_fire: job.and_then(|job| job.schedule()?.next_after(cursor)).map(rfc3339),
+            notice,
             due: record.is_some_and(|it| !it.owed.is_empty()),
             running: record.and_then(|it| it.run.as_ref()).map(CurrentRun::of),
             history,
@@ -102,6 +115,7 @@ impl PastRun {
             outcome: entry.outcome,
             duration_ms: entry.duration_ms,
             member: ending.map(|it| it.member.clone()),
+            item: entry.items.and(ending).map(|it| it.item),
             exit_status: ending.and_then(|it| it.exit_status),
             attempts: ending.map_or(0, |it| it.attempts),
             output: ending.map(|it| it.output.clone()).unwrap_or_default(),

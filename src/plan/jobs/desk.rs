@@ -83,6 +83,9 @@ impl Desk {
                     self.ending(state, facts, Task::new(name, run, ticket), ticket)
                 });
             }
+            if let (None, Some(run)) = (ledger.job, &mut ledger.record.run) {
+                run.unable.extend(run.items.map(|_| me.id.clone()));
+            }
             if leads {
                 ledger.schedule();
             }
@@ -123,6 +126,9 @@ impl Desk {
         else {
             return;
         };
+        if run.unable.contains(&facts.me.id) {
+            return;
+        }
         let busy = run.tickets.iter().filter(|ticket| ticket.holder == *facts.me).count();
         let free = job
             .concurrency

@@ -1,18 +1,21 @@
 //! The edits to one job's record and history.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::records::*;
 use crate::clock::millis;
-use crate::config::{Job, OnMissed};
-use crate::plan::{Change, Edit, Facts, Guard, State};
+use crate::config::{Job, LeaderConsumes, OnMissed};
+use crate::plan::{Change, Edit, Facts, Guard, Mark, Role, State, Tenure};
 
 const HISTORY_SLOTS: u64 = 20;
 /// A longer row of missed fires is recorded as this many.
 const MAX_MISSED_COUNTED: usize = 10_000;
-/// A fire that falls into a planned change of leader is late, not missed.
-const HANDOVER_MS: u64 = 1000;
+/// An election, with no hook.
+const HANDOVER: Duration = Duration::from_secs(1);
+/// A cursor this many seconds ahead was set by a wrong clock, rather than a skewed one.
+pub const FAR_AHEAD: i64 = 3600;
 
 pub(super) struct Ledger<'a> {
     state: &'a State,
@@ -36,12 +39,16 @@ impl<'a> Ledger<'a> {
         let mut endings = Vec::new();
         run.tickets.retain(|ticket| ending(ticket).map(|it| endings.push(it)).is_none());
         for ending in endings {
-            if ending.outcome == Outcome::Interrupted && run.items.is_some() {
+            let is_undone = matches!(ending.outcome, Outcome::Interrupted | Outcome::NotStarted);
+            let goes_back = is_undone && run.items.is_some();
+            if goes_back {
                 run.returned.push(ending.item);
                 run.reissued += 1;
-                continue;
             }
-            let has_failed = ending.outcome != Outcome::Succeeded;
+            if ending.outcome == Outcome::NotStarted {
+                run.unable.insert(ending.member.clone());
+            }
+            let has_failed = !goes_back && ending.outcome != Outcome::Succeeded;
             if run.failed == 0 {
                 run.telling = Some(ending);
             }
@@ -53,18 +60,17 @@ impl<'a> Ledger<'a> {
     }
 
     fn close(&mut self, run: Run) {
-        let outcome = match &run.telling {
-            Some(ending) if run.remaining() == 0 => ending.outcome,
-            _ => Outcome::Interrupted,
-        };
+        let undone = run.remaining();
+        let ending = run.telling.filter(|it| undone == 0 || it.outcome != Outcome::Succeeded);
+        let outcome = ending.as_ref().map_or(Outcome::Interrupted, |it| it.outcome);
         if outcome == Outcome::Interrupted && self.job.is_some_and(|job| job.rerun_interrupted) {
             self.record.owe(Fire { cause: Cause::Rerun, ..run.fire });
         }
         self.append(Entry {
             duration_ms: self.facts.unix_ms.saturating_sub(run.started_ms),
-            ending: run.telling,
+            ending,
             items: run.items,
-            failed_items: run.items.map_or(0, |_| run.failed),
+            failed_items: run.items.map_or(0, |_| run.failed + undone),
             reissued_items: run.reissued,
             ..self.entry(run.fire, outcome)
         });
@@ -76,12 +82,17 @@ impl<'a> Ledger<'a> {
         let schedule =
             self.job.map(|job| job.schedule().map(|it| it.to_string()).unwrap_or_default());
         if self.record.schedule != schedule {
-            (self.record.schedule, self.record.cursor) = (schedule, self.record.cursor.max(now));
+            let kept = Some(self.record.cursor).filter(|at| (now..now + FAR_AHEAD).contains(at));
+            (self.record.schedule, self.record.cursor) = (schedule, kept.unwrap_or(now));
+        }
+        if self.record.run.as_ref().is_some_and(|run| self.is_stranded(run)) {
+            self.record.run.take().into_iter().for_each(|run| self.close(run));
         }
         let Some(job) = self.job else {
-            self.record.owed.clear();
-            let abandoned = self.record.run.take_if(|run| run.tickets.is_empty());
-            return abandoned.into_iter().for_each(|run| self.close(run));
+            for fire in std::mem::take(&mut self.record.owed) {
+                self.append(self.missed(fire, 1, "the leader's file does not have the job"));
+            }
+            return;
         };
         let obstacle = match &self.record.run {
             Some(_) => Some("the last run was still going"),
@@ -102,10 +113,33 @@ impl<'a> Ledger<'a> {
             next: 0,
             returned: Vec::new(),
             tickets: Vec::new(),
+            unable: BTreeSet::new(),
             failed: 0,
             reissued: 0,
             telling: None,
         });
+    }
+
+    /// Whether nothing of `run` is in progress, and no member could carry it on.
+    fn is_stranded(&self, run: &Run) -> bool {
+        let abstains = |id: &String| {
+            *id == self.facts.me.id && self.facts.leader_consumes == LeaderConsumes::Never
+        };
+        let none_is_able = !run.unable.is_empty()
+            && self.state.members.keys().all(|id| run.unable.contains(id) || abstains(id));
+        run.tickets.is_empty()
+            && if run.items.is_some() { none_is_able } else { self.job.is_none() }
+    }
+
+    /// A fire that is this much older than the leadership is late, not missed.
+    fn handover(&self) -> Duration {
+        let hooks = &self.facts.config.leadership;
+        match self.state.claims.get(&Role::Leadership).map(|claim| claim.tenure) {
+            Some(Tenure::Held { inherited: Mark::Clean }) => {
+                HANDOVER + hooks.demote_timeout + hooks.rank_timeout
+            }
+            _ => HANDOVER,
+        }
     }
 
     /// Moves the cursor to the latest fire. Returns that if it can start, and records the rest.
@@ -118,7 +152,7 @@ impl<'a> Ledger<'a> {
         let due = fires.take_while(|&at| at <= latest).take(MAX_MISSED_COUNTED).count() as u64;
 
         let leads_since =
-            self.facts.unix_ms.saturating_sub(millis(self.facts.led_for) + HANDOVER_MS);
+            self.facts.unix_ms.saturating_sub(millis(self.facts.led_for + self.handover()));
         let had_leader = |at: i64| at * 1000 >= leads_since as i64;
         let starts = obstacle.is_none()
             && had_leader(latest)
@@ -150,12 +184,15 @@ impl<'a> Ledger<'a> {
                 let longer = Entry { missed_fires: row.missed_fires + fires, ..row.clone() };
                 self.written.insert(slot, longer);
             }
-            None => self.append(Entry {
-                missed_fires: fires,
-                missed_because: Some(why.to_owned()),
-                ..self.entry(Fire { at: first, cause: Cause::Schedule }, Outcome::Missed)
-            }),
+            None => {
+                self.append(self.missed(Fire { at: first, cause: Cause::Schedule }, fires, why))
+            }
         }
+    }
+
+    fn missed(&self, first: Fire, missed_fires: u64, why: &str) -> Entry {
+        let missed_because = Some(why.to_owned());
+        Entry { missed_fires, missed_because, ..self.entry(first, Outcome::Missed) }
     }
 
     fn entry(&self, fire: Fire, outcome: Outcome) -> Entry {

@@ -13,6 +13,7 @@ mod tests;
 use anyhow::{Context, Result, ensure};
 
 pub use self::desk::{Desk, Task};
+pub use self::ledger::FAR_AHEAD;
 pub use self::records::*;
 use super::{Change, Edit, State};
 use crate::config::Config;

@@ -1,5 +1,6 @@
 //! What is stored of a job. Fire times are Unix seconds.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -10,7 +11,8 @@ use crate::plan::{Epoch, Incarnation};
 pub struct JobRecord {
     /// As the leader has it: empty for a job that is only run by hand, `None` for one that is gone.
     pub schedule: Option<String>,
-    /// Every fire up to this time has been started or recorded as missed. It never goes back.
+    /// Every fire up to this time has been started or recorded as missed. It goes back only if
+    /// the schedule is changed while this is far in the future.
     pub cursor: i64,
     /// Fires that start as soon as they can, at most one for each cause.
     pub owed: Vec<Fire>,
@@ -55,6 +57,8 @@ pub struct Run {
     /// Items that were interrupted, and are given out before any new one.
     pub returned: Vec<u32>,
     pub tickets: Vec<Ticket>,
+    /// Members that take no more items, since they lack the job or cannot start its program.
+    pub unable: BTreeSet<String>,
     pub failed: u32,
     pub reissued: u32,
     /// The ending that the history will show: the first failure, or else the latest.
@@ -101,6 +105,7 @@ pub enum Outcome {
     Succeeded,
     Failed,
     TimedOut,
+    NotStarted,
     Interrupted,
     Missed,
 }
@@ -111,6 +116,7 @@ impl fmt::Display for Outcome {
             Self::Succeeded => "succeeded",
             Self::Failed => "failed",
             Self::TimedOut => "timed out",
+            Self::NotStarted => "could not start",
             Self::Interrupted => "interrupted",
             Self::Missed => "missed",
         })

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::plan::{Facts, Incarnation, Role};
+use crate::plan::{Facts, Incarnation, Mark, Role, Tenure};
 use crate::testing::{facts, incarnation, led_by_a};
 
 /// Members `a`, the leader, and `b`, each with a desk, and a clock in seconds.
@@ -147,4 +147,55 @@ fn the_history_is_bounded() {
         office.finish(0, &task, Outcome::Succeeded);
     }
     assert_eq!(office.state.history.len(), 20);
+}
+
+#[test]
+fn a_fire_during_the_hooks_of_a_planned_handover_is_only_late() {
+    let mut office = Office::new("");
+    let claim = office.state.claims.get_mut(&Role::Leadership).unwrap();
+    claim.tenure = Tenure::Held { inherited: Mark::Clean };
+    office.leads_since = 14;
+    assert_eq!(office.turn(0, 14)[0].fire_time, 10);
+}
+
+#[test]
+fn a_change_of_schedule_undoes_a_wrong_clock_but_not_a_skewed_one() {
+    for (ahead, cursor) in [(60, 60), (10 * FAR_AHEAD, 2)] {
+        let mut office = Office::new("");
+        let record = office.state.jobs.get_mut("j").unwrap();
+        (record.cursor, record.schedule) = (ahead, Some(String::new()));
+        office.turn(0, 2);
+        assert_eq!(office.state.jobs["j"].cursor, cursor);
+    }
+}
+
+#[test]
+fn a_member_that_cannot_start_the_program_leaves_its_items_to_the_others() {
+    for (on_a, failed) in [(Outcome::Succeeded, 0), (Outcome::NotStarted, 2)] {
+        let mut office = Office::new("items: 2, concurrency: 1");
+        let mut tasks = office.turn(0, 10);
+        let refused = office.turn(1, 10).remove(0);
+        office.finish(1, &refused, Outcome::NotStarted);
+        assert_eq!(office.turn(1, 11), []);
+        while let Some(task) = tasks.pop() {
+            office.finish(0, &task, on_a);
+            tasks = office.turn(0, 12);
+        }
+        let entry = office.state.history.values().next().unwrap();
+        assert_eq!((entry.outcome, entry.failed_items), (on_a, failed));
+    }
+}
+
+#[test]
+fn a_run_goes_on_until_no_member_has_the_job() {
+    let mut office = Office::new("items: 3, concurrency: 1");
+    let task = office.turn(0, 10).remove(0);
+    office.finish(0, &task, Outcome::Succeeded);
+    office.config.jobs.clear();
+    office.turn(0, 11);
+    assert_eq!(office.history(), []);
+    office.turn(1, 11);
+    office.turn(0, 11);
+    let entry = office.state.history.values().next().unwrap();
+    assert_eq!((entry.outcome, entry.failed_items), (Outcome::Interrupted, 2));
 }
