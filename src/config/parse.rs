@@ -13,6 +13,8 @@ const TOP_LEVEL: [&str; 3] = ["cluster", "leader_consumes", "drain_timeout"];
 /// A file has all of these sections, or none.
 const STREAM: [&str; 4] = ["nsq", "source", "shards", "handler"];
 
+const NOT_A_SECTION: &str = "must hold `name: value` pairs, with a space after each colon";
+
 #[derive(Debug, thiserror::Error)]
 #[error("{origin}: {fault}")]
 pub struct ConfigError {
@@ -96,6 +98,13 @@ fn drop_empty(table: &mut Map<String, Value>) {
 
 fn explain(cause: Cause) -> Fault {
     let (setting, problem) = match cause {
+        // The text is not quoted, since `token:abc`, with no space, makes its section one.
+        Cause::Type { key, expected: "a map", .. } => {
+            (key.unwrap_or_default(), NOT_A_SECTION.to_owned())
+        }
+        Cause::At { error, key, .. } if wanted_a_section(&error) => {
+            (key.unwrap_or_default(), NOT_A_SECTION.to_owned())
+        }
         Cause::At { error, key, .. } => (key.unwrap_or_default(), error.to_string()),
         Cause::Type { key, unexpected, expected, .. } => {
             (key.unwrap_or_default(), format!("must be {expected}, not {unexpected}"))
@@ -110,6 +119,13 @@ fn explain(cause: Cause) -> Fault {
     // The config crate leaves out the dot after an index.
     let setting = setting.replace("].", "]").replace(']', "].").trim_end_matches('.').to_owned();
     explain_unknown_name(&setting, &problem).unwrap_or(Fault { setting, problem })
+}
+
+fn wanted_a_section(error: &Cause) -> bool {
+    let text = error.to_string();
+    let expected = text.rsplit_once(", expected ").map(|(_, expected)| expected);
+    text.starts_with("invalid type")
+        && expected.is_some_and(|it| it == "a map" || it.starts_with("struct "))
 }
 
 fn required_example(setting: &str) -> &'static str {
