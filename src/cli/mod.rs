@@ -2,6 +2,7 @@
 
 mod dead_letters;
 mod destroy;
+mod doctor;
 mod jobs;
 mod load;
 mod output;
@@ -58,6 +59,12 @@ enum Command {
         /// Show it again every second
         #[arg(long)]
         watch: bool,
+    },
+    /// Check the config, the servers and the cluster, and say what to do about each finding
+    Doctor {
+        /// Print the findings as one JSON object
+        #[arg(long)]
+        json: bool,
     },
     /// Show a key's shard, topic and owner
     Locate {
@@ -121,6 +128,7 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
         }
         Command::Status { json, watch: false } => status::show(&settings()?, json).await,
         Command::Status { json, watch: true } => status::watch(&settings()?, json).await,
+        Command::Doctor { json } => doctor::run(settings(), json).await,
         Command::Locate { key } => status::locate(&settings()?, &key).await,
         Command::Load(options) => load::run(&settings()?, options).await,
         Command::DeadLetters(options) => dead_letters::run(&settings()?, options).await,

@@ -3,6 +3,7 @@
 //! It lives in etcd, or for `--standalone` in memory behind the same view.
 
 mod etcd;
+mod health;
 mod keys;
 mod session;
 mod skip;
@@ -20,6 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 pub use self::etcd::Error;
 use self::etcd::Etcd;
+pub use self::health::{Health, health};
 pub use self::session::{Membership, Session};
 
 pub use self::view::{Prepared, Rollback, View};

@@ -35,11 +35,22 @@ impl HttpError {
     }
 }
 
+#[derive(Deserialize)]
+pub struct Stats {
+    /// `OK`, or why its latest write to disk failed.
+    #[serde(default)]
+    pub health: String,
+    #[serde(deserialize_with = "or_empty")]
+    pub topics: Vec<TopicStats>,
+}
+
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct TopicStats {
     pub topic_name: String,
     pub depth: u64,
     pub backend_depth: u64,
+    pub message_count: u64,
+    pub message_bytes: u64,
     pub paused: bool,
     #[serde(deserialize_with = "or_empty")]
     pub channels: Vec<ChannelStats>,
@@ -64,6 +75,7 @@ pub struct ChannelStats {
 pub struct ClientStats {
     pub client_id: String,
     pub remote_address: String,
+    pub user_agent: String,
     pub ready_count: i64,
     pub in_flight_count: i64,
 }
@@ -127,22 +139,22 @@ impl Http {
 
     /// Every topic on `nsqd`, without client lists.
     pub async fn topics(&self, nsqd: &Nsqd) -> Result<Vec<TopicStats>, HttpError> {
-        self.stats(nsqd, ("include_clients", "false")).await
+        Ok(self.stats(nsqd, ("include_clients", "false")).await?.topics)
+    }
+
+    /// Every topic on `nsqd` with its clients, and the health of its disk.
+    pub async fn everything(&self, nsqd: &Nsqd) -> Result<Stats, HttpError> {
+        self.stats(nsqd, ("include_clients", "true")).await
     }
 
     /// A topic that does not exist reads as empty.
     pub async fn topic(&self, nsqd: &Nsqd, topic: &str) -> Result<TopicStats, HttpError> {
-        Ok(self.stats(nsqd, ("topic", topic)).await?.pop().unwrap_or_default())
+        Ok(self.stats(nsqd, ("topic", topic)).await?.topics.pop().unwrap_or_default())
     }
 
-    async fn stats(&self, nsqd: &Nsqd, filter: (&str, &str)) -> Result<Vec<TopicStats>, HttpError> {
-        #[derive(Deserialize)]
-        struct Stats {
-            #[serde(deserialize_with = "or_empty")]
-            topics: Vec<TopicStats>,
-        }
+    async fn stats(&self, nsqd: &Nsqd, filter: (&str, &str)) -> Result<Stats, HttpError> {
         let query = [("format", "json"), ("include_mem", "false"), filter];
-        Ok(self.get::<Stats>(&nsqd.http, "/stats", &query).await?.topics)
+        self.get(&nsqd.http, "/stats", &query).await
     }
 
     /// The same for one nsqd under any of its names, and different for any other.

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use self::budget::{Budget, Load};
 pub use self::codec::{Message, MessageId};
-pub use self::http::{ChannelStats, Http, HttpError, TopicStats};
+pub use self::http::{ChannelStats, ClientStats, Http, HttpError, Stats, TopicStats};
 pub use self::publisher::{Body, Publisher, Receipt};
 pub use self::subscription::Subscription;
 use crate::clock::Fence;
@@ -69,6 +69,13 @@ impl Client {
             Fence::unlimited(),
             Telemetry::default(),
         )
+    }
+
+    /// Connects to the TCP port as a publisher would, and hangs up.
+    pub async fn handshake(&self, nsqd: &Nsqd) -> anyhow::Result<()> {
+        let opened = connection::Connection::open(self, &nsqd.tcp, &self.name, None).await;
+        // Its text has the cause already.
+        opened.map(drop).map_err(|error| anyhow::anyhow!("{error}"))
     }
 
     fn count_reconnect(&self) {

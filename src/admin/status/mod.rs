@@ -26,6 +26,8 @@ pub struct Status {
     pub leader_epoch: Option<Epoch>,
     /// 0 in a cluster with no stream.
     pub shard_count: u32,
+    /// As stored. `None` until a member with a stream has led.
+    pub layout: Option<Layout>,
     pub paused: bool,
     pub draining: bool,
     /// Whether a router may still be publishing.
@@ -126,6 +128,7 @@ impl Status {
             leader: state.leader.as_ref().map(|leader| leader.id.clone()),
             leader_address: state.primary.as_ref().and_then(|it| it.address.clone()),
             leader_epoch: state.primary.as_ref().map(|it| it.epoch),
+            layout: state.layout.clone(),
             paused: state.controls.paused,
             draining: state.controls.draining,
             routing: state.is_held(Role::Router),

@@ -1,0 +1,45 @@
+//! Turns an examination into findings. Nothing here does I/O.
+
+mod channels;
+mod cluster;
+mod etcd;
+mod servers;
+
+use super::examine::Examination;
+use super::finding::{Code, Finding};
+use crate::config::Config;
+
+/// Faults first.
+pub fn judge(config: &Config, examination: &Examination) -> Vec<Finding> {
+    let Examination { etcd: endpoints, cluster: records, stream } = examination;
+    let mut findings = etcd::judge(endpoints, records.is_ok());
+    match records {
+        Ok(records) => findings.extend(cluster::judge(config, records)),
+        Err(error) if config.etcd.is_none() => findings.push(Finding::fault(
+            Code::ClusterUnreadable,
+            format!("{error:#}"),
+            "Start it with `nsqshard run --standalone`, or correct admin.listen",
+        )),
+        Err(error) if endpoints.iter().any(Result::is_ok) => findings.push(Finding::fault(
+            Code::ClusterUnreadable,
+            format!("{error:#}"),
+            format!(
+                "Give etcd.user the right to read and write /nsqshard/{}/, and use the newest \
+                 nsqshard that has run this cluster",
+                config.cluster
+            ),
+        )),
+        // Each endpoint has its finding.
+        Err(_) => {}
+    }
+    if let Some(stream) = stream {
+        findings.extend(servers::judge(config, stream));
+        findings.extend(channels::judge(
+            config,
+            stream,
+            records.as_ref().ok().map(|it| &it.status),
+        ));
+    }
+    findings.sort_by_key(|it| (it.severity, it.code));
+    findings
+}
