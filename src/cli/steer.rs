@@ -113,13 +113,19 @@ async fn transfer(remote: &Remote<'_>, to: Option<String>, patience: Duration) -
     if let Some(to) = to.as_ref().filter(|_| to == before.leader) {
         return Ok(format!("{to} leads already"));
     }
-    let successor =
-        |status: Status| status.leader.filter(|_| status.leader_epoch > before.leader_epoch);
+    let successor = |status: Status| {
+        // With no epoch to go by, the old leader's own promotion must not pass for a new one.
+        let is_new = before.leader_epoch.is_some() || status.leader != before.leader;
+        status.leader.filter(|_| is_new && status.leader_epoch > before.leader_epoch)
+    };
     let leader = remote.wait_for(patience, successor).await?;
     let leader = leader.context("no new leader has been promoted yet; see `status`")?;
     match to {
         Some(to) if to != leader => {
             bail!("{to} did not take over, and {leader} leads; see `status`")
+        }
+        None if before.leader.as_ref() == Some(&leader) => {
+            bail!("no other member took over, and {leader} leads again; see `status`")
         }
         _ => Ok(format!("{leader} leads")),
     }
