@@ -4,9 +4,9 @@ use std::net::IpAddr;
 
 use axum::extract::{Request, State};
 use axum::http::uri::Authority;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use constant_time_eq::constant_time_eq;
 
 use super::commands::Refusal;
@@ -32,13 +32,13 @@ impl Gate {
     }
 }
 
-pub async fn require(
-    State(gate): State<Gate>,
-    request: Request,
-    next: Next,
-) -> Result<Response, Refusal> {
-    gate.check(request.headers())?;
-    Ok(next.run(request).await)
+pub async fn require(State(gate): State<Gate>, request: Request, next: Next) -> Response {
+    let Err(refusal) = gate.check(request.headers()) else { return next.run(request).await };
+    let mut response = refusal.into_response();
+    if response.status() == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    response
 }
 
 fn judge(token: Option<&str>, on_loopback: bool, headers: &HeaderMap) -> Result<(), Refusal> {
