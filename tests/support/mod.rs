@@ -7,6 +7,7 @@ pub mod crowd;
 pub mod history;
 pub mod hooked;
 pub mod job_cluster;
+pub mod outcome;
 pub mod process;
 pub mod producer;
 pub mod proxy;
@@ -50,7 +51,7 @@ pub fn unix_nanos() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_nanos() as u64
 }
 
-static HTTP: LazyLock<Client> = LazyLock::new(|| {
+pub static HTTP: LazyLock<Client> = LazyLock::new(|| {
     let _ = secure::provider().install_default();
     Client::builder()
         .tls_certs_only([])

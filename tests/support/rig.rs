@@ -42,6 +42,8 @@ impl Setup {
     };
     /// For runs that must have no duplicate, and so no lost lease.
     pub const STEADY: Self = Self { ttl: 5, ..Self::QUICK };
+    /// For runs with no crash, which need no lease to end. It outlasts a starved machine.
+    pub const PLANNED: Self = Self { ttl: 15, ..Self::QUICK };
 }
 
 pub struct Member {

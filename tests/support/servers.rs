@@ -36,6 +36,13 @@ impl Server {
         self.process = Process::start(&mut self.command, self.data.with_extension("log"));
     }
 
+    /// Kills it, and starts it again with more flags.
+    pub fn restart_with(&mut self, flags: &[&str]) {
+        self.process.kill();
+        self.command.args(flags);
+        self.restart();
+    }
+
     fn once_up(self, path: &str) -> Self {
         wait_until("a server to answer", || get(&self.http, path).is_some());
         self

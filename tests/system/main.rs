@@ -1,10 +1,12 @@
 //! The whole system, on real nsqd and etcd. The ignored tests are slow; `make chaos` runs them.
 
+mod admin_access;
 mod chaos;
 mod checker;
 mod commands;
 mod crashes;
 mod destroy;
+mod doctor;
 mod etcd_faults;
 mod exec_handler;
 mod http_handler;
@@ -17,9 +19,11 @@ mod nsq_handler;
 mod nsqd_faults;
 mod python;
 mod reshard;
+mod reload;
 mod routing;
 mod scale;
 mod security;
 mod standalone;
+mod steering;
 #[path = "../support/mod.rs"]
 mod support;
