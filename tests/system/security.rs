@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::json;
 
+use crate::support::outcome::Outcome;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address};
+use crate::support::rig::metric;
 use crate::support::secure::{Etcd, Nsqd, issue, serve_http, tls_proxy};
 use crate::support::{get, let_pass, servers, wait_for, wait_until};
 
@@ -255,7 +257,7 @@ fn the_handler_is_called_over_https_and_a_refused_certificate_costs_no_attempt()
         let handler =
             format!("type: http, url: 'https://me:hush@{address}/', max_attempts: 1, {tls}");
         site.configure("", &format!("nsqd: [{}]", nsqd.as_yaml()), &handler);
-        site.run("--standalone")
+        site.run("--standalone --id=a")
     };
     WRONG_TLS.into_iter().for_each(|(tls, cause)| run(tls).complains(cause));
     let member = run(TLS);
@@ -270,10 +272,15 @@ fn the_handler_is_called_over_https_and_a_refused_certificate_costs_no_attempt()
     let proxy = tls_proxy(&site.scratch, &address, &backend);
     site.succeeds("load --count 10");
     member.process.wait_for_log("the server refused the client certificate");
+    wait_until("a refused call", || metric(&member.admin, "handler_failures_total") > 0.0);
 
+    // A call that the proxy's restart cut short would rightly cost an attempt, so none may be running.
+    let steer = |line| site.command(line).env("NSQSHARD_ADMIN__LISTEN", &member.admin).succeeds();
+    steer("cordon a");
     drop(proxy);
     site.rotate("hush-2");
     let _proxy = tls_proxy(&site.scratch, &address, &backend);
+    steer("uncordon a");
     wait_until("ten more calls", || calls.load(SeqCst) == 20);
     assert_eq!(nsqd.backlog("test.dead"), 0);
     member.keeps_the_secrets();
