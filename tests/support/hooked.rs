@@ -149,6 +149,8 @@ impl Hooked {
         ids[1..].chars().for_each(|id| self.start(&id.to_string()));
         ids[1..].chars().for_each(|id| _ = self.hooks.nth(1, &format!("{id} follow ends")));
         self.wait_until_fit(&ids[1..]);
+        let is_ready = |member: &Member| get(&member.admin, "/readyz").is_some();
+        wait_until("members to be ready", || self.members.values().all(is_ready));
         self
     }
 

@@ -376,6 +376,10 @@ fn the_library_tells_each_change_with_its_epoch_also_after_a_restart_or_a_failed
     );
 
     drop(program);
+    // A child that another test is starting shares the lock for a moment.
+    let file = fs::File::open(cluster.scratch.path("p.state")).unwrap();
+    wait_until("the lock to be free", || file.try_lock().is_ok());
+    file.unlock().unwrap();
     let program = Program::start(&cluster);
     program.first(1);
     cluster.hooks.set("p.demote.fail");
