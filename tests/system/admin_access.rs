@@ -109,6 +109,9 @@ fn a_token_is_needed_once_it_is_set_and_can_be_rotated() {
     let mut stale = solo.command(&["pause"]);
     assert!(!stale.env("NSQSHARD_ADMIN__TOKEN", "hush-1").fails("admin.token").contains(HUSH));
 
+    let doctor = solo.command(&["doctor"]).env("NSQSHARD_ADMIN__TOKEN", "hush-1").succeeds();
+    assert!(doctor.contains("withholds its stuck keys and notices"), "{doctor}");
+
     fs::write(&token, "").unwrap();
     expect_refusal(&solo, &[("authorization", "Bearer ")], 403, "cannot be read");
     assert!(!member.log().contains(HUSH));

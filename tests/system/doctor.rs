@@ -62,7 +62,7 @@ fn with(mut command: Command, variable: &str, value: &str) -> Command {
 /// An ordinary NSQ client, which stays for about a minute unless it is dropped.
 fn subscribe(nsqd: &str, topic: &str, channel: &str) -> TcpStream {
     let mut client = TcpStream::connect(nsqd).unwrap();
-    write!(client, "  V2SUB {topic} {channel}\n").unwrap();
+    writeln!(client, "  V2SUB {topic} {channel}").unwrap();
     client.read_exact(&mut [0; 10]).unwrap();
     client
 }

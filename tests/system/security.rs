@@ -94,6 +94,13 @@ impl Site {
         assert!(!said.contains(HUSH), "{said}");
     }
 
+    #[track_caller]
+    fn wait_for_health(&self, member: &Member) {
+        let mut doctor = self.command("doctor");
+        doctor.env("NSQSHARD_ADMIN__LISTEN", &member.admin);
+        wait_until("no finding", || doctor.output().unwrap().stdout == b"0 faults, 0 warnings\n");
+    }
+
     /// Waits until the `stdout` handlers have printed `count` deliveries, none of them twice.
     #[track_caller]
     fn wait_for_deliveries(&self, count: usize) {
@@ -134,6 +141,7 @@ fn messages_flow_through_a_secured_nsqd_before_and_after_rotation() {
     let home = |http: &str| format!("nsqd: [{{tcp: '{tcp}', http: '{http}'}}], {TLS}, {SECRET}");
     site.configure("", &home(http), "type: stdout");
     let mut member = site.run("--standalone");
+    site.wait_for_health(&member);
     // Large enough to fill the socket, so that TLS is left holding the end of a write.
     site.succeeds("load --count 40 --size 300000");
     site.wait_for_deliveries(40);
@@ -208,6 +216,7 @@ fn a_member_keeps_its_lease_while_tokens_expire_and_the_password_changes() {
     assert_eq!(member.process.log().matches("joined the cluster").count(), 1);
     // Over TLS too, a subscription can prove that nsqd took its last commands.
     member.process.wait_for_log("shard 0: released mark=Clean");
+    site.wait_for_health(&member);
     drop(follower);
 
     server.kill();

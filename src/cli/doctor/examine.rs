@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
-use futures_util::future::{join_all, try_join_all};
+use futures_util::future::join_all;
 
 use crate::admin::Status;
 use crate::cli::remote::Remote;
@@ -94,9 +94,11 @@ async fn read_stream(config: &Config, layout: Layout) -> Stream {
 async fn read_node(config: &Config, client: &Client, nsqd: &Nsqd) -> Result<Node> {
     let (stats, mem_queue_size) =
         tokio::try_join!(client.http.everything(nsqd), client.http.mem_queue_size(nsqd))?;
-    // A client each, since a balancer chooses once for each connection.
-    let sample = async |_| Http::new(&config.nsq).identity(nsqd).await;
-    let identities = BTreeSet::from_iter(try_join_all((0..IDENTITY_SAMPLES).map(sample)).await?);
+    let mut identities = BTreeSet::new();
+    for _ in 0..IDENTITY_SAMPLES {
+        // A new client, since a balancer chooses once for each connection.
+        identities.insert(Http::new(&config.nsq).identity(nsqd).await?);
+    }
     let handshake = client.handshake(nsqd).await;
     Ok(Node { stats, mem_queue_size, identities: identities.len(), handshake })
 }

@@ -52,6 +52,7 @@ pub enum Code {
     LayoutDiffers,
     IdleMember,
     MemberNotice,
+    Redacted,
 }
 
 impl Code {

@@ -18,6 +18,7 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings.extend(abandoned(dead_owners));
     findings.extend(unowned(status, dead_owners));
     findings.extend(layout(config, status));
+    findings.extend(redacted(status));
     for member in &status.members {
         findings.extend(standing(config, status, member));
         findings.extend(member.pulse.stuck_keys.iter().map(stuck));
@@ -163,6 +164,12 @@ fn notices(member: &MemberStatus) -> Option<Finding> {
         format!("{} reports: {notices}", member.id),
         "Deal with the other findings first. If it stays, read that member's log",
     ))
+}
+
+fn redacted(status: &Status) -> Option<Finding> {
+    let problem = "the member withholds its stuck keys and notices, so they were not checked";
+    let remedy = "Set admin.token, to the same value for the member and this command";
+    status.redacted.then(|| Finding::warning(Code::Redacted, problem, remedy))
 }
 
 fn named(shards: &[Shard]) -> String {
