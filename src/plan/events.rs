@@ -1,6 +1,6 @@
 //! The cluster's recent events, told from the differences between one state and a later one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -10,8 +10,12 @@ use crate::key::Shard;
 
 const SLOTS: u64 = 100;
 const MAX_EVENT_CHARS: usize = 500;
+/// A longer list of shards is told as a count.
+const MAX_RANGES_CHARS: usize = 60;
 /// Changes that come closer together are told as one event.
 const INTERVAL_MS: u64 = 500;
+/// A member recovers shard after shard. Telling of each would push all else out of the history.
+const RECOVERY_SPELL_MS: u64 = 60_000;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
@@ -29,6 +33,8 @@ pub struct Chronicle {
     /// On a follower, the state as it was when the leader last told of anything.
     seen: Option<State>,
     compared_ms: u64,
+    /// When each member in a spell of recoveries finished its latest.
+    recovered_ms: BTreeMap<String, u64>,
     untold: Vec<Event>,
 }
 
@@ -54,6 +60,10 @@ impl Chronicle {
         self.untold.retain(|event| !is_told(event));
         // The last leader's final events may arrive together with its end.
         let (mut news, since) = (differences(&before, state), next_number(&before));
+        if news.iter().any(|(kind, _)| *kind == "failover") {
+            self.recovered_ms.clear();
+        }
+        news.extend(self.recoveries(&before, state, unix_ms).map(|text| ("recovery", text)));
         let latest = || state.events.values().filter(|told| told.number >= since);
         news.retain(|(_, text)| !latest().any(|told| told.text == *text));
         self.untold.extend(news.into_iter().map(|(kind, text)| Event {
@@ -69,6 +79,18 @@ impl Chronicle {
         };
         let edits: Vec<_> = (next_number(state)..).zip(&self.untold).map(edit).collect();
         (state.leads(me) && !edits.is_empty()).then(|| Change::by_leader(me, edits))
+    }
+
+    fn recoveries(&mut self, before: &State, after: &State, unix_ms: u64) -> Option<String> {
+        self.recovered_ms.retain(|_, at| unix_ms.abs_diff(*at) < RECOVERY_SPELL_MS);
+        let count = |member: &Member| member.report.pulse.as_ref().map_or(0, |it| it.recoveries);
+        // A member that comes back brings its old count along.
+        let recovered = after.members.iter().filter(|(id, member)| {
+            before.members.get(*id).is_some_and(|earlier| count(member) > count(earlier))
+        });
+        let mut ids: Vec<_> = recovered.map(|(id, _)| id).collect();
+        ids.retain(|&id| self.recovered_ms.insert(id.clone(), unix_ms).is_none());
+        listed(ids).map(|ids| format!("order recovery ran on {ids}"))
     }
 }
 
@@ -95,14 +117,6 @@ fn differences(before: &State, after: &State) -> Vec<(&'static str, String)> {
     events.extend(grants(before, after, false).map(|text| ("move", text)));
     events
         .extend(grants(before, after, true).map(|text| ("failover", text + ", with no handover")));
-
-    let recoveries = |member: &Member| member.report.pulse.as_ref().map_or(0, |it| it.recoveries);
-    // A member that comes back brings its old count along.
-    let recovered = after.members.iter().filter(|(id, member)| {
-        before.members.get(*id).is_some_and(|earlier| recoveries(member) > recoveries(earlier))
-    });
-    let recovered = listed(recovered.map(|(id, _)| id));
-    events.extend(recovered.map(|ids| ("recovery", format!("order recovery ran on {ids}"))));
 
     if let Some(reshard) = after.reshard.as_ref().filter(|_| after.reshard != before.reshard) {
         let what = format!(
@@ -134,9 +148,17 @@ fn grants(before: &State, after: &State, dirty: bool) -> Option<String> {
             takers.insert(&claim.holder.id);
         }
     }
-    let (takers, from) = (listed(takers)?, listed(givers).map(|ids| format!(" from {ids}")));
-    let noun = if shards.len() == 1 { "shard" } else { "shards" };
-    Some(format!("{noun} {} went{} to {takers}", ranges(&shards), from.unwrap_or_default()))
+    let from = match givers == takers && takers.len() == 1 {
+        true => Some(" back".to_owned()),
+        false => listed(givers).map(|ids| format!(" from {ids}")),
+    };
+    let takers = listed(takers)?;
+    let shards = match (shards.len(), ranges(&shards)) {
+        (1, one) => format!("shard {one}"),
+        (count, many) if many.len() > MAX_RANGES_CHARS => format!("{count} shards"),
+        (_, many) => format!("shards {many}"),
+    };
+    Some(format!("{shards} went{} to {takers}", from.unwrap_or_default()))
 }
 
 fn controls(before: &Controls, after: &Controls) -> impl Iterator<Item = String> {
@@ -239,8 +261,34 @@ mod tests {
             [0, 1, 3].into_iter().for_each(|shard| pair.grant(Role::Shard(shard), id, mark));
             pair.look("ab");
         }
-        let failover = "failover: shards 0-1,3 went from a to b, with no handover";
-        assert_eq!(pair.told(), ["move: shards 0-1,3 went to a", failover]);
+        (4..1024).step_by(2).for_each(|shard| pair.grant(Role::Shard(shard), "b", Mark::Fresh));
+        pair.look("ab");
+        let told = [
+            "move: shards 0-1,3 went to a",
+            "failover: shards 0-1,3 went from a to b, with no handover",
+            "move: 510 shards went to b",
+        ];
+        assert_eq!(pair.told(), told);
+    }
+
+    #[test]
+    fn a_spell_of_recoveries_is_one_event_after_each_failover() {
+        let (mut pair, mut pulse) = (Pair::new(), Pulse::default());
+        for _ in 0..2 {
+            pair.grant(Role::Shard(0), "b", Mark::Dirty);
+            for _ in 0..10 {
+                pulse.recoveries += 1;
+                pair.state.members.get_mut("b").unwrap().report.pulse = Some(pulse.clone());
+                pair.look("ab");
+            }
+        }
+        let told = [
+            "failover: shard 0 went to b, with no handover",
+            "recovery: order recovery ran on b",
+            "failover: shard 0 went back to b, with no handover",
+            "recovery: order recovery ran on b",
+        ];
+        assert_eq!(pair.told(), told);
     }
 
     #[test]
