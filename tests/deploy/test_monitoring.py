@@ -12,6 +12,7 @@ from rig import CHART, Image, Rig, wait_until_settled
 
 ALERTS = CHART / "files/alerts.yaml"
 CASES = ROOT / "tests/deploy/alerts-test.yaml"
+SELECTOR = r"[\w:]+\{[^}]*\}"
 
 
 def test_alerts_fire_as_the_cases_say() -> None:
@@ -53,14 +54,15 @@ def test_members_serve_all_that_the_queries_name(
     expressions = [rule["expr"] for rule in rules["groups"][0]["rules"]]
     expressions += [keda, *panels]
     for expression in expressions:
-        selectors = re.findall(r"[\w:]+\{[^}]*\}", expression)
+        selectors = re.findall(SELECTOR, expression)
         assert selectors, expression
         names = re.findall(r"\bnsqshard[_:][\w:]+", expression)
         assert set(names) <= {it.split("{")[0] for it in selectors}, expression
-        grouped = re.findall(r"\b(?:by|on) \(([^)]*)\)", expression)
-        labels = set(re.findall(r"\w+", " ".join(grouped)))
-        for selector in selectors:
-            assert labels <= wait_for_series(selector)[0]["metric"].keys(), expression
+        for operand in re.split(r"\b(?:and|unless)\b", expression):
+            grouped = re.findall(r"\b(?:by|on) \(([^)]*)\)", operand)
+            labels = set(re.findall(r"\w+", " ".join(grouped)))
+            for selector in re.findall(SELECTOR, operand):
+                assert labels <= wait_for_series(selector)[0]["metric"].keys(), operand
     for expression, legend in panels.items():
         labels = set(re.findall(r"\{\{(\w+)\}\}", legend))
         assert labels <= wait_for_series(expression)[0]["metric"].keys(), expression
