@@ -18,6 +18,9 @@ def test_a_token_unlocks_keys_and_controls(cluster: Cluster, page: Page) -> None
     cluster.publish("private-key", outcome="retry")
     page.goto(cluster.url("a"))
     expect(panel(page, "Access")).to_contain_text("need the admin token")
+    expect_verdict(page, "Needs attention")
+    expect(page.get_by_text("Hidden without the token: 1 notice")).to_be_visible()
+    assert "private-key" not in json.dumps(cluster.status())
     expect(page.get_by_role("option")).to_have_count(4)
     for name in ("Pause the cluster", "Find", "List them"):
         expect(button(page, name)).to_be_disabled()
@@ -45,7 +48,7 @@ def test_it_explains_a_lock_that_no_token_opens(solo: Cluster, page: Page) -> No
     page.goto(solo.url("a").replace("127.0.0.1", "admin.test"))
     expect(panel(page, "Access")).to_contain_text("locked: without admin.token")
     expect(page.get_by_label("Admin token")).to_be_hidden()
-    expect_verdict(page, "Well, as far as can be seen")
+    expect(button(page, "Pause the cluster")).to_be_disabled()
 
 
 def test_markup_stays_text(cluster: Cluster, page: Page) -> None:

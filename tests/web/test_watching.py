@@ -82,7 +82,8 @@ def test_the_map_holds_1024_shards_on_one_screen(cluster: Cluster, page: Page) -
     for _ in range(120):
         cluster.publish("late")
     cell = page.get_by_role("option", name=f"Shard {shard}, backlog 120, paused")
-    expect(cell).to_have_class("cell heat-2 paused")
+    # nsqd rewrites its metadata file for each new topic and channel, which takes a while.
+    expect(cell).to_have_class("cell heat-2 paused", timeout=240_000)
     cell.click()
     expect(panel(page, "Shards")).to_contain_text(f"orders.shard.{shard} on")
     expect(page.get_by_role("listbox")).to_be_in_viewport(ratio=1)
@@ -138,3 +139,10 @@ def test_it_says_when_a_server_is_lost(trio: Cluster, page: Page) -> None:
     trio.etcd.kill()
     expect_verdict(page, "b is not in the cluster")
     expect(button(page, "Cordon c")).to_be_disabled()
+
+
+def test_it_says_when_it_cannot_read_the_status(solo: Cluster, page: Page) -> None:
+    page.goto(solo.url("a"))
+    expect_verdict(page, "All is well")
+    page.route("**/v1/status", lambda route: route.fulfill(json={"another": "version"}))
+    expect_verdict(page, "This page has stopped")

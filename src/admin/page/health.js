@@ -32,8 +32,7 @@ export function health(status) {
   const tagged = (tone, texts) => texts.filter(Boolean).map((text) => ({ tone, text: printable(text) }));
   const findings = [...tagged("bad", faults(status)), ...tagged("warn", warnings(status))];
   const tone = findings[0]?.tone ?? "good";
-  const verdict = tone === "good" && status.redacted ? "Well, as far as can be seen" : VERDICTS[tone];
-  return { tone, verdict: status.paused && tone === "warn" ? "Paused" : verdict, findings };
+  return { tone, verdict: status.paused && tone === "warn" ? "Paused" : VERDICTS[tone], findings };
 }
 
 const isResharding = ({ reshard }) => reshard && !["done", "failed"].includes(reshard.step);
@@ -65,6 +64,7 @@ function warnings(status) {
     ...members.filter((it) => it.unfit).map((it) => `${it.id} is unfit to lead`),
     ...unready.map((it) => `${it.id} has no handler that is ready`),
     ...failed.map((job) => `The last run of ${job.name} did not succeed`),
+    status.redacted_notices > 0 && `Hidden without the token: ${counted(status.redacted_notices, "notice")}`,
     ...status.notices,
     ...members.flatMap((member) => member.notices.map((notice) => `${member.id}: ${notice}`)),
   ];

@@ -117,4 +117,9 @@ byId("token-form").onsubmit = (event) => {
   event.target.reset();
 };
 document.onvisibilitychange = () => wake();
-poll();
+// A page that has stopped must not go on saying that all is well.
+poll().catch((error) => {
+  const findings = [{ tone: "bad", text: `Reload it. The cause: ${error}` }];
+  showHealth({ tone: "bad", verdict: "This page has stopped", findings }, null);
+  byId("panels").classList.add("stale");
+});

@@ -48,6 +48,8 @@ pub struct Status {
     pub notices: Vec<String>,
     /// Whether keys, and all free text that might hold one, were left out for want of a token.
     pub redacted: bool,
+    /// How many notices were left out, so that trouble still shows.
+    pub redacted_notices: usize,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -195,8 +197,9 @@ impl Status {
     }
 
     pub fn redact(mut self) -> Self {
+        self.redacted_notices = self.notices.len();
         for member in &mut self.members {
-            member.notices.clear();
+            self.redacted_notices += std::mem::take(&mut member.notices).len();
             member.pulse.stuck_keys.clear();
             member.pulse.busiest_keys.clear();
         }
