@@ -67,6 +67,10 @@ impl Subscription {
     /// Requeues what is unfinished. Returns the mark for the next consumer.
     pub async fn close(self) -> Mark {
         drop(self.requests);
-        self.task.await.expect("the subscription's task does not panic")
+        match self.task.await {
+            // The runtime is shutting down.
+            Err(error) if error.is_cancelled() => Mark::Dirty,
+            ended => ended.expect("the subscription's task does not panic"),
+        }
     }
 }
