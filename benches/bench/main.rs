@@ -33,7 +33,10 @@ fn main() {
         ("jobs, uneven", jobs::uneven_items),
         ("jobs, many", jobs::many_items),
         ("reshard", reshard::pauses),
-        ("scale", scale::all),
+        ("scale, members", scale::membership),
+        ("scale, sources", scale::new_source),
+        ("scale, rate", scale::routing),
+        ("scale, at rest", scale::idle),
     ];
     println!("| Measure | nsqshard | Peer | Ratio | Target | |\n|---|---|---|---|---|---|");
     sections.iter().filter(|(name, _)| name.contains(&filter)).for_each(|(_, run)| run());

@@ -12,20 +12,13 @@ const SHARDS: usize = 1024;
 const MEMBERS: usize = 50;
 const BACKLOG: u64 = 300_000;
 
-pub fn all() {
-    membership();
-    new_source();
-    routing();
-    idle();
-}
-
 fn seconds(work: impl FnOnce()) -> f64 {
     let started = Instant::now();
     work();
     started.elapsed().as_secs_f64()
 }
 
-fn membership() {
+pub fn membership() {
     let mut crowd = Crowd::new(SHARDS, 5);
     let start = seconds(|| {
         (0..MEMBERS).for_each(|n| crowd.start(&format!("m{n}")));
@@ -54,7 +47,7 @@ fn one_change(crowd: &mut Crowd, verb: &str, change: impl FnOnce(&mut Crowd)) {
     row(&format!("One member {verb}: etcd writes"), writes as f64, None, Target::None);
 }
 
-fn new_source() {
+pub fn new_source() {
     let rig = Rig::running(Setup::STEADY, 1);
     let until_read = |n| {
         let flags = ["--lookupd-tcp-address", &rig.lookupd.tcp];
@@ -101,7 +94,7 @@ fn reconfigure(stand: &Stand, old: &str, new: &str) {
     stand.scratch.write("config.yaml", config.replace(old, new));
 }
 
-fn routing() {
+pub fn routing() {
     let contestants = [None, Some(6), Some(64), Some(SHARDS)];
     let rounds = [(); 3].map(|()| contestants.map(route));
     let rate = |n: usize| median(rounds.iter().map(|round| round[n].0));
@@ -118,7 +111,7 @@ fn routing() {
     }
 }
 
-fn idle() {
+pub fn idle() {
     let mut stand = Stand::new(0);
     let first = std::mem::replace(&mut stand.nsqd, servers::home_of(&stand.scratch, SHARDS, &[]));
     reconfigure(&stand, &first.as_yaml(), &stand.nsqd.as_yaml());

@@ -1,6 +1,7 @@
 //! Many members in this process, on a real etcd and one home that has the shard topics already.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use nsqshard::{Config, Error, Member};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -12,7 +13,10 @@ use tokio::task::JoinHandle;
 use super::process::Scratch;
 use super::rig::SHARD_TOPICS;
 use super::servers::{self, Etcd, Server};
-use super::{wait_for, wait_until};
+use super::{wait_until, wait_up_to};
+
+/// Fifty members share the cores here, and a debug build is slow.
+const PATIENCE: Duration = Duration::from_secs(180);
 
 /// Each shard's owner and epoch.
 pub type Owners = Vec<(String, u64)>;
@@ -71,7 +75,7 @@ impl Crowd {
     /// Waits until the members have even shares, and nsqd has a client for every shard.
     #[track_caller]
     pub fn settle(&self) -> Owners {
-        let owners = wait_for("every shard to be owned", || self.settled_owners());
+        let owners = wait_up_to(PATIENCE, "every shard to be owned", || self.settled_owners());
         let clients = || self.home.total(SHARD_TOPICS, "client_count");
         wait_until("every shard to be read", || clients() == self.shards as u64);
         owners

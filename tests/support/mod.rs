@@ -24,13 +24,18 @@ use reqwest::blocking::Client;
 pub const DEADLINE: Duration = Duration::from_secs(40);
 
 #[track_caller]
-pub fn wait_for<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
+    wait_up_to(DEADLINE, what, look)
+}
+
+#[track_caller]
+pub fn wait_up_to<T>(deadline: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
     let started = Instant::now();
     loop {
         if let Some(found) = look() {
             return found;
         }
-        assert!(started.elapsed() < DEADLINE, "gave up waiting for {what}");
+        assert!(started.elapsed() < deadline, "gave up waiting for {what}");
         std::thread::sleep(
             (started.elapsed() / 10).clamp(Duration::from_millis(5), Duration::from_millis(200)),
         );

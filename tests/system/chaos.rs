@@ -47,6 +47,7 @@ fn round(rng: &mut Rng) {
     rig.wait_for_flow();
     let calls = rig.verify().len() as u64;
     println!("  passed: {} messages, {} repeated calls", rig.position(), calls - rig.position());
+    println!("  the layout's generation is {}", rig.etcd.record("layout")["generation"]);
 }
 
 fn strike(rig: &mut Rig, rng: &mut Rng) {

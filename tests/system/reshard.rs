@@ -230,6 +230,19 @@ fn homes_are_added_renamed_and_retired_and_the_key_path_changed() {
 }
 
 #[test]
+fn with_no_lookupd_a_retired_home_is_still_read_as_a_source() {
+    let mut rig = Rig::new(FOUR_SHARDS);
+    rig.edit_config(&format!("['{}']", rig.lookupd.http), "[]");
+    rig.edit_config(&rig.home.as_yaml(), &rig.source.as_yaml());
+    rig.run(1);
+    rig.edit_config(&rig.source.as_yaml(), &rig.home.as_yaml());
+    rig.reshard(4, &[]);
+    rig.wait_for_flow();
+    assert!(shards_on(&rig.source).is_empty());
+    rig.verify();
+}
+
+#[test]
 fn an_abandoned_home_costs_only_what_it_held() {
     let mut rig = Rig::new(Setup { settings: "drain_timeout: 1s", ..FOUR_SHARDS });
     rig.add_home();
