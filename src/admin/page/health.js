@@ -53,7 +53,8 @@ function warnings(status) {
   const { members, reshard } = status;
   const paused = status.paused ? [] : status.shards.filter((it) => it.paused).map((it) => it.shard);
   const failed = status.jobs.filter((job) => endedBadly(lastRun(job)));
-  const unready = status.shard_count > 0 && members.some((it) => it.consumes) ? members.filter((it) => !it.consumes) : [];
+  const unready =
+    status.shard_count > 0 && members.some((it) => it.consumes) ? members.filter((it) => !it.consumes) : [];
   return [
     status.paused && "The cluster is paused",
     status.draining && "A drain has stopped routing",

@@ -14,7 +14,13 @@ export function showJobs(status, usable) {
   byId("jobs").hidden = status.jobs.length === 0;
   const columns = { Job: "", Now: "", "Past runs": "wide", Actions: "unseen" };
   const mayRun = usable && status.leader !== null && !status.paused;
-  show(byId("job-list"), table(columns, status.jobs.map((job) => row(job, mayRun))));
+  show(
+    byId("job-list"),
+    table(
+      columns,
+      status.jobs.map((job) => row(job, mayRun)),
+    ),
+  );
 }
 
 function row(job, mayRun) {

@@ -24,7 +24,13 @@ export function showKeys(status, usable) {
   const busiest = status.members.flatMap((it) => it.busiest_keys).sort((a, b) => b.per_second - a.per_second);
   const list = (items, none) =>
     items.length ? h("ul", { class: "rows" }, items) : note(status.redacted ? "Keys need the token." : none);
-  show(byId("stuck-list"), list(stuck.map((it) => stuckKey(it, usable)), "No key is stuck."));
+  show(
+    byId("stuck-list"),
+    list(
+      stuck.map((it) => stuckKey(it, usable)),
+      "No key is stuck.",
+    ),
+  );
   const busy = busiest.slice(0, BUSIEST_SHOWN).map((it) => busyKey(it, busiest[0].per_second));
   show(byId("busiest-list"), list(busy, "No key is busy."));
 
@@ -80,7 +86,11 @@ function place({ key, place, error }, status, stuck, usable) {
   const { shard, topic, home, owner } = status.shards[place.shard] ?? place;
   const facts = { Key: h("code", {}, keyText(key)), Shard: shard, Owner: owner ?? "none", Topic: topic, Home: home };
   return [
-    h("dl", {}, Object.entries(facts).map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)])),
+    h(
+      "dl",
+      {},
+      Object.entries(facts).map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]),
+    ),
     stuck.some((it) => it.shard === shard) &&
       h("div", { class: "detail" }, note("Its shard has a stuck key."), button(skip(key), usable)),
   ];

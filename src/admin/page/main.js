@@ -74,7 +74,9 @@ function showHeader(status, usable) {
   const { members, leader, shard_count, paused, draining, served_by } = status;
   const facts = [
     shard_count > 0 ? counted(shard_count, "shard") : "no stream",
-    ...(served_by.standalone ? ["standalone"] : [counted(members.length, "member"), leader ? `led by ${leader}` : "no leader"]),
+    ...(served_by.standalone
+      ? ["standalone"]
+      : [counted(members.length, "member"), leader ? `led by ${leader}` : "no leader"]),
     `seen from ${served_by.id}`,
   ];
   show(byId("cluster"), status.cluster);
@@ -90,7 +92,10 @@ function showHeader(status, usable) {
     lock: token.get() && !status.redacted && h("button", { onclick: () => useToken(null) }, "Lock"),
   };
   const shown = Object.entries(controls).filter(([, control]) => control);
-  show(byId("controls"), shown.map(([key, control]) => h("span", { "data-key": key }, control)));
+  show(
+    byId("controls"),
+    shown.map(([key, control]) => h("span", { "data-key": key }, control)),
+  );
 }
 
 function showAccess({ redacted, served_by }) {

@@ -20,10 +20,16 @@ export function showShards(status, usable) {
   const shard = status.shards[chosen];
   const map = byId("map");
   map.className = status.shard_count <= 32 ? "large" : status.shard_count <= 160 ? "medium" : "small";
-  show(map, byOwner(status).map((group) => row(group, stuck)));
+  show(
+    map,
+    byOwner(status).map((group) => row(group, stuck)),
+  );
   if (shard) map.setAttribute("aria-activedescendant", `shard-${chosen}`);
   else map.removeAttribute("aria-activedescendant");
-  show(byId("shard"), shard ? detail(shard, usable && !status.paused) : note("Choose a shard, by click or arrow keys."));
+  show(
+    byId("shard"),
+    shard ? detail(shard, usable && !status.paused) : note("Choose a shard, by click or arrow keys."),
+  );
 }
 
 function byOwner(status) {
@@ -41,7 +47,11 @@ function row({ name, tone, shards }, stuck) {
     "div",
     { role: "group", "aria-label": name, "data-key": name },
     h("p", { "aria-hidden": true }, h("b", { class: tone }, name), " ", h("span", { class: "muted" }, totals)),
-    h("div", { class: "cells" }, shards.map((shard) => cell(shard, stuck.has(shard.shard)))),
+    h(
+      "div",
+      { class: "cells" },
+      shards.map((shard) => cell(shard, stuck.has(shard.shard))),
+    ),
   );
 }
 
