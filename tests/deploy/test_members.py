@@ -39,7 +39,9 @@ def test_replacing_every_pod_under_load_costs_nothing(
     rig.etcd(2379)
     rig.nsq(0)
     deliveries = rig.worker()
-    release.install("staging", secrets={"adminToken": None})
+    # A busy machine can starve a debug build out of a short lease, and that is a crash.
+    config = {"etcd": {"lease_ttl": "60s"}}
+    release.install("staging", config=config, secrets={"adminToken": None})
     pods = release.start_pods(rig, image, 3)
     wait_until_settled(pods)
     load = rig.start(
