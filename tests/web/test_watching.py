@@ -136,6 +136,7 @@ def test_it_says_when_a_server_is_lost(trio: Cluster, page: Page) -> None:
         page.get_by_text(f"No answer from the nsqd at {trio.home['tcp']}")
     ).to_be_visible()
     expect(page.get_by_role("option", name="backlog unknown")).to_have_count(6)
+    expect(page.get_by_text("3 shards, backlog unknown")).to_have_count(2)
     trio.etcd.kill()
     expect_verdict(page, "b is not in the cluster")
     expect(button(page, "Cordon c")).to_be_disabled()

@@ -23,7 +23,8 @@ export function clock(time) {
   const date = new Date(time);
   const hour = date.toLocaleTimeString("en", { hourCycle: "h23" });
   if (date.toDateString() === new Date().toDateString()) return hour;
-  return `${date.toLocaleDateString("en", { month: "short", day: "numeric" })} ${hour}`;
+  const year = date.getFullYear() === new Date().getFullYear() ? undefined : "numeric";
+  return `${date.toLocaleDateString("en", { year, month: "short", day: "numeric" })} ${hour}`;
 }
 
 /** `[0, 1, 2, 5]` reads as `0–2, 5`. */

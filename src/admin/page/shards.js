@@ -42,7 +42,9 @@ function byOwner(status) {
 }
 
 function row({ name, tone, shards }, stuck) {
-  const totals = `${counted(shards.length, "shard")}, backlog ${compact(sum(shards.map((it) => it.backlog)))}`;
+  const backlogs = shards.map((it) => it.backlog);
+  const backlog = backlogs.includes(null) ? "unknown" : compact(sum(backlogs));
+  const totals = `${counted(shards.length, "shard")}, backlog ${backlog}`;
   return h(
     "div",
     { role: "group", "aria-label": name, "data-key": name },
