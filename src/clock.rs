@@ -50,6 +50,10 @@ impl Fence {
         holds
     }
 
+    pub fn deadline_ms(&self) -> u64 {
+        self.deadline_ms.load(SeqCst)
+    }
+
     pub fn extend(&self, deadline: Duration) {
         let if_holding = |old| (millis(uptime()) < old).then_some(millis(deadline));
         let _ = self.deadline_ms.fetch_update(SeqCst, SeqCst, if_holding);

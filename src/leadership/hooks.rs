@@ -80,8 +80,15 @@ impl Hooks {
         self.tell(Leadership::Following { leader, address, epoch }, deadline).await
     }
 
-    pub async fn probe(&self, probe: &Probe, leader: &str, epoch: Epoch) -> Result<()> {
-        let variables = self.variables(leader, None, epoch);
+    pub async fn probe(
+        &self,
+        probe: &Probe,
+        leader: &str,
+        epoch: Epoch,
+        promoted: bool,
+    ) -> Result<()> {
+        let mut variables = self.variables(leader, None, epoch);
+        variables.push(("NSQSHARD_PROMOTED", if promoted { "1" } else { "" }.to_owned()));
         run(&probe.run, &variables, sleep(probe.timeout)).await.map(drop)
     }
 

@@ -25,6 +25,7 @@ use crate::telemetry::{Board, Post};
 
 /// A position may move while an election waits, so the rank is read this often until it is over.
 const RANK_INTERVAL: Duration = Duration::from_secs(1);
+const STATE_FILE_INTERVAL: Duration = Duration::from_millis(100);
 const AFTER_FAILED_PROMOTION: Backoff =
     Backoff::new(Duration::from_secs(2), Duration::from_mins(1));
 const AFTER_FAILED_FOLLOW: Backoff =
@@ -36,13 +37,15 @@ pub struct Condition {
     probe_fails: bool,
     /// Its promotion failed a moment ago.
     rests: bool,
+    /// The probe failed while it was promoted, which a later pass does not undo.
+    resigns: bool,
     pub bid: Option<Bid>,
     pub promoted: Option<Epoch>,
 }
 
 impl Condition {
     pub fn is_unfit(self) -> bool {
-        self.probe_fails || self.rests
+        self.probe_fails || self.rests || self.resigns
     }
 }
 
@@ -51,6 +54,8 @@ pub struct Steward {
     state_file: Option<StateFile>,
     condition: watch::Sender<Condition>,
     vacancy: watch::Sender<Option<Epoch>>,
+    /// Of the latest session.
+    fence: watch::Sender<Fence>,
     /// Held by `rank` and `on_follow`, and from promotion to demotion, so that they never overlap.
     /// It keeps the pause after a failed promotion.
     turn: Mutex<Backoff>,
@@ -75,6 +80,7 @@ impl Steward {
             hooks: Hooks { member: member.to_owned(), settings, listener },
             state_file,
             vacancy: watch::Sender::new(None),
+            fence: watch::Sender::new(Fence::until(Duration::ZERO)),
             turn: Mutex::new(AFTER_FAILED_PROMOTION),
             board,
         };
@@ -93,6 +99,10 @@ impl Steward {
         self.vacancy.send_if_modified(|old| std::mem::replace(old, after) != after);
     }
 
+    pub fn set_fence(&self, fence: Fence) {
+        self.fence.send_replace(fence);
+    }
+
     /// Carries on a dead process's leadership, with no hook.
     pub fn resume(&self, epoch: Epoch) {
         self.update(|it| (it.promoted, it.probe_fails) = (Some(epoch), false));
@@ -108,10 +118,14 @@ impl Steward {
     ) -> Mark {
         let mut rests = self.turn.lock().await;
         let post = self.board.post("not leading for a while, since the promotion failed");
-        let mut office = Office { incarnation: me, epoch, promoted: false };
+        let trusted_until_ms = fence.deadline_ms();
+        let mut office = Office { incarnation: me, epoch, promoted: false, trusted_until_ms };
         let hold = async {
             match self.promote(&mut office).await {
-                Ok(()) => rests.reset(),
+                Ok(()) => {
+                    rests.reset();
+                    self.keep_storing(&mut office, &fence).await;
+                }
                 Err(error) => {
                     post.warn(error);
                     self.update(|it| it.rests = true);
@@ -147,6 +161,15 @@ impl Steward {
         Ok(())
     }
 
+    /// If a write fails, the stored deadline is early, which is the safe side.
+    async fn keep_storing(&self, office: &mut Office, fence: &Fence) {
+        while self.state_file.is_some() {
+            office.trusted_until_ms = fence.deadline_ms();
+            let _ = self.store(Some(office));
+            sleep(STATE_FILE_INTERVAL).await;
+        }
+    }
+
     pub async fn demote(&self, office: Office) {
         self.update(|it| it.promoted = None);
         let (epoch, noted) =
@@ -157,6 +180,7 @@ impl Steward {
                 "the demotion failed, and a successor will go ahead regardless: {error:#}"
             );
         }
+        self.update(|it| it.resigns = false);
     }
 
     async fn rest(self: Arc<Self>, pause: Duration, _notice: Post) {
@@ -185,7 +209,8 @@ impl Steward {
                     state.leadership_epoch(),
                 )
             };
-            match self.hooks.probe(probe, &leader, epoch).await {
+            let promoted = self.condition.borrow().promoted.is_some();
+            match self.hooks.probe(probe, &leader, epoch, promoted).await {
                 Ok(()) => {
                     failures = 0;
                     post.clear();
@@ -195,7 +220,10 @@ impl Steward {
                     failures += 1;
                     if failures >= probe.failures.get() || self.condition.borrow().probe_fails {
                         post.warn(error);
-                        self.update(|it| (it.probe_fails, it.bid) = (true, None));
+                        self.update(|it| {
+                            (it.probe_fails, it.bid) = (true, None);
+                            it.resigns |= it.promoted.is_some();
+                        });
                     }
                 }
             }
@@ -208,7 +236,7 @@ impl Steward {
         while !self.hooks.settings.rank.is_empty() {
             let after = *vacancy.borrow_and_update();
             tokio::select! {
-                _ = vacancy.changed() => {}
+                _ = vacancy.changed() => self.update(|it| it.bid = None),
                 Some(()) = async { self.bid(after?, &post).await; Some(()) } => {}
             }
         }
@@ -225,10 +253,15 @@ impl Steward {
         sleep(RANK_INTERVAL).await;
     }
 
-    /// Follows each new primary, and the same one again after the service has been down.
+    /// Follows each new primary, and the same one again after the service or the lease was down.
+    /// Without a lease, the view may show a primary that has been deposed.
     async fn keep_following(&self, mut views: watch::Receiver<View>) {
+        let mut fences = self.fence.subscribe();
         loop {
             self.wait_for(|it| !it.probe_fails).await;
+            let Ok(fence) = fences.wait_for(Fence::holds).await.map(|it| it.clone()) else {
+                return;
+            };
             let primary = views.borrow().state.primary.clone();
             let follow = async {
                 if let Some(primary) = primary.as_ref().filter(|it| it.id != self.hooks.member) {
@@ -237,11 +270,12 @@ impl Steward {
                 pending().await
             };
             tokio::select! {
-                biased;
-                _ = views.wait_for(|view| view.state.primary != primary) => {}
-                () = self.wait_for(|it| it.probe_fails) => {}
-                () = follow => {}
-            }
+                            biased;
+                            () = fence.lapsed() => {}
+            _ = views.wait_for(|view| view.state.primary != primary) => {}
+                            () = self.wait_for(|it| it.probe_fails) => {}
+                            () = follow => {}
+                        }
         }
     }
 

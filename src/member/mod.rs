@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::survey::Survey;
 use self::term::Term;
-use crate::clock::millis;
+use crate::clock::{millis, uptime};
 use crate::cluster::{Cluster, Membership, Session};
 use crate::config::{Config, Live};
 use crate::handler::AnyHandler;
@@ -123,7 +123,7 @@ async fn serve(
         parts.report.subscribe(),
         parts.telemetry.board.post("joining the cluster"),
     );
-    let mut session = resume(parts, &mut membership, office).await;
+    let mut session = resume(parts, &mut membership, office, shutdown).await;
     background.spawn(Arc::clone(&parts.steward).attend(parts.cluster.view()));
     let mut career = Career {
         parts: Arc::clone(parts),
@@ -142,6 +142,7 @@ async fn serve(
         }
         let Some(session) = session.take() else { break };
         tracing::info!(id = parts.id, "joined the cluster {}", parts.config().cluster);
+        parts.steward.set_fence(session.fence.clone());
         Term::new(&mut career, session).run().await;
     }
 
@@ -157,10 +158,12 @@ async fn resume(
     parts: &Parts,
     membership: &mut Membership,
     office: Option<Office>,
+    shutdown: &CancellationToken,
 ) -> Option<Session> {
     let office = office?;
-    if office.promoted
-        && let Some(session) = membership.resume(office.incarnation.clone(), office.epoch).await
+    if let Some(left) = office.time_left(millis(uptime()))
+        && let resumed = timeout(left, membership.resume(office.incarnation.clone(), office.epoch))
+        && let Some(Ok(Some(session))) = shutdown.run_until_cancelled(resumed).await
     {
         tracing::info!(epoch = office.epoch, "resumed the leadership from the state file");
         parts.steward.resume(office.epoch);

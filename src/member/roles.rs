@@ -66,6 +66,11 @@ impl Roles {
         }
     }
 
+    pub fn resume_leadership(&mut self, state: &State, epoch: Epoch) {
+        self.duties.started(Role::Leadership, epoch);
+        self.start(state, Role::Leadership, epoch, Mark::Dirty);
+    }
+
     pub fn is_idle(&self) -> bool {
         self.tasks.is_empty()
     }

@@ -68,6 +68,10 @@ impl<'a> Term<'a> {
     pub async fn run(mut self) {
         let (mut views, mut live) = (self.parts.cluster.view(), self.parts.live.clone());
         let rollback = views.borrow().rollback;
+        // Resumed from the state file. Whatever comes next, only that role's end demotes it.
+        if let Some(epoch) = self.condition.borrow().promoted {
+            self.roles.resume_leadership(&views.borrow().state, epoch);
+        }
         let (mut writing, write_post) = (None, self.parts.telemetry.board.post("writing to etcd"));
         loop {
             let (leaving, config) = (self.career.shutdown.is_cancelled(), self.parts.config());

@@ -58,6 +58,10 @@ impl Duties {
         orders
     }
 
+    pub fn started(&mut self, role: Role, epoch: Epoch) {
+        self.roles.insert(role, (epoch, Stage::Running));
+    }
+
     /// Records that nothing of `role` is at work here any more.
     pub fn ended(&mut self, role: Role, mark: Mark) {
         if let Some((_, stage)) = self.roles.get_mut(&role) {

@@ -10,6 +10,7 @@ note() {
   echo "$NSQSHARD_MEMBER $hook $1 $NSQSHARD_EPOCH $NSQSHARD_LEADER $NSQSHARD_LEADER_ADDRESS" >>journal
 }
 
+[ -z "$NSQSHARD_PROMOTED" ] || note promoted
 note starts
 while [ -e "$switch.hold" ]; do
   note waits

@@ -155,7 +155,12 @@ impl Hooked {
     }
 
     pub fn spawn(&self, id: &str) -> Member {
+        self.spawn_behind(id, Link::Open)
+    }
+
+    pub fn spawn_behind(&self, id: &str, link: Link) -> Member {
         let (admin, etcd) = (free_address(), Proxy::to(&self.etcd.nodes[0].tcp));
+        etcd.set(link);
         let mut command = self.command(&["run", "--id", id, "--admin", &admin]);
         command.env("NSQSHARD_ETCD__ENDPOINTS", &etcd.address);
         command.env("NSQSHARD_LEADERSHIP__ADVERTISE", format!("db-{id}"));

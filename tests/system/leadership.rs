@@ -12,7 +12,7 @@ use crate::support::hooked::{Hooked, Hooks};
 use crate::support::process::free_address;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, Setup};
-use crate::support::{let_pass, wait_for, wait_until};
+use crate::support::{get, let_pass, wait_for, wait_until};
 
 /// For tests in which no lease ends, however busy the machine.
 const LONG_TTL: u64 = 30;
@@ -273,6 +273,53 @@ fn a_leader_that_restarts_too_late_demotes_before_it_follows() {
     let (followed, demoted) =
         (cluster.hooks.nth(1, "a follow starts"), cluster.hooks.all("a demote ends"));
     assert!(demoted[0].line < followed.line && demoted[0].epoch == epoch);
+}
+
+#[test]
+fn a_restarted_leader_that_cannot_reach_etcd_demotes_on_time_or_on_sigterm() {
+    for (ttl, terminated) in [(5, false), (60, true)] {
+        let mut cluster = with_state_files(ttl, "demote_timeout: 1s").led_by_first("ab");
+        cluster.kill("a");
+        let_pass(2.0);
+        let mut restarted = cluster.spawn_behind("a", Link::Frozen);
+        if terminated {
+            wait_for("the member", || get(&restarted.admin, "/healthz"));
+            assert!(restarted.process.terminate().success());
+            assert_eq!(cluster.hooks.all("a demote ends").len(), 1);
+        } else {
+            cluster.wait_for_leader("b");
+            cluster.hooks.assert_one_leader_at_a_time();
+        }
+    }
+}
+
+#[test]
+fn a_probe_failure_that_etcd_never_heard_of_still_ends_the_leadership() {
+    let cluster = Hooked::new(LONG_TTL, PROBE).led_by_first("ab");
+    cluster.hooks.nth(1, "a probe promoted");
+    cluster.link("a", Link::Cut);
+    cluster.hooks.set("a.probe.fail");
+    cluster.hooks.nth(4, "a probe fails");
+    cluster.hooks.clear("a.probe.fail");
+    cluster.hooks.more(2, "a probe ends");
+    cluster.link("a", Link::Open);
+    cluster.hooks.nth(2, "promote ends");
+    cluster.hooks.assert_one_leader_at_a_time();
+}
+
+#[test]
+fn a_member_without_its_lease_follows_nobody() {
+    let cluster = Hooked::new(SHORT_TTL, PROBE).led_by_first("ab");
+    cluster.link("b", Link::Frozen);
+    cluster.members["b"].process.wait_for_log("the lease is lost");
+    let before = cluster.hooks.all("b follow starts").len();
+    cluster.hooks.set("b.probe.fail");
+    cluster.hooks.nth(4, "b probe fails");
+    cluster.hooks.clear("b.probe.fail");
+    cluster.hooks.more(3, "b probe ends");
+    assert_eq!(cluster.hooks.all("b follow starts").len(), before);
+    cluster.link("b", Link::Open);
+    cluster.hooks.nth(before + 1, "b follow ends");
 }
 
 #[test]
