@@ -20,26 +20,32 @@ fn seconds(work: impl FnOnce()) -> f64 {
 
 pub fn membership() {
     let mut crowd = Crowd::new(SHARDS, 5);
-    let start = seconds(|| {
-        (0..MEMBERS).for_each(|n| crowd.start(&format!("m{n}")));
-        crowd.settle();
-    });
+    let start = |crowd: &mut Crowd| (0..MEMBERS).for_each(|n| crowd.start(&format!("m{n}")));
+    let (took, writes) = cost(&mut crowd, start);
     let measure = format!("From starting {MEMBERS} members to {SHARDS} shards owned, s");
-    row(&measure, start, None, Target::AtMost(10.0));
+    row(&measure, took, None, Target::AtMost(10.0));
+    row("etcd writes in that start", writes as f64, None, Target::None);
 
     let leaver = crowd.a_follower();
     one_change(&mut crowd, "joins", |crowd| crowd.start("new"));
     one_change(&mut crowd, "leaves", |crowd| crowd.stop(&leaver));
 }
 
-fn one_change(crowd: &mut Crowd, verb: &str, change: impl FnOnce(&mut Crowd)) {
-    let (before, mut took) = (crowd.settle(), 0.0);
+/// The seconds and the etcd writes until the cluster has settled after `change`.
+fn cost(crowd: &mut Crowd, change: impl FnOnce(&mut Crowd)) -> (f64, u64) {
+    let mut took = 0.0;
     let writes = crowd.writes_of(|crowd| {
         took = seconds(|| {
             change(crowd);
             crowd.settle();
         });
     });
+    (took, writes)
+}
+
+fn one_change(crowd: &mut Crowd, verb: &str, change: impl FnOnce(&mut Crowd)) {
+    let before = crowd.settle();
+    let (took, writes) = cost(crowd, change);
     let moved = moved(&before, &crowd.settle()).len();
     let share = Target::AtMost(SHARDS.div_ceil(MEMBERS + 1) as f64);
     row(&format!("One member {verb}: time to settle, s"), took, None, Target::AtMost(5.0));
