@@ -26,10 +26,13 @@ pub fn tool(name: &str) -> Command {
     Command::new(Path::new(ROOT).join(".tools/bin").join(name))
 }
 
-pub fn example(name: &str) -> Command {
-    static BUILT: LazyLock<()> = LazyLock::new(|| {
+/// Built on first use.
+pub fn example(name: &'static str) -> Command {
+    static BUILT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut built = BUILT.lock().unwrap();
+    if built.insert(name) {
         let mut build = Command::new(env!("CARGO"));
-        build.current_dir(ROOT).args(["build", "--quiet", "--examples"]);
+        build.current_dir(ROOT).args(["build", "--quiet", "--example", name]);
         // Build scripts watch some of the variables that cargo sets for a test.
         let is_cargos =
             |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
@@ -38,9 +41,8 @@ pub fn example(name: &str) -> Command {
             .filter(is_cargos)
             .for_each(|name| _ = build.env_remove(name));
         build.args((!cfg!(debug_assertions)).then_some("--release"));
-        assert!(build.status().unwrap().success(), "the examples did not build");
-    });
-    *BUILT;
+        assert!(build.status().unwrap().success(), "{name} did not build");
+    }
     Command::new(Path::new(NSQSHARD).with_file_name("examples").join(name))
 }
 

@@ -154,7 +154,7 @@ fn a_host_name_is_resolved_again_on_each_reconnect() {
         "cluster: test\nnsq: {{nsqd: ['localhost:{port}']}}\nsource: {{topics: [in]}}\n\
          shards: {{count: 2}}\nhandler: {{type: discard}}\nadmin: {{listen: '{admin}'}}\n"
     );
-    let resolver = Path::new(example("libresolver.so").get_program()).to_owned();
+    let resolver = Path::new(example("resolver").get_program()).with_file_name("libresolver.so");
     let mut command = std::process::Command::new(NSQSHARD);
     command.args(["run", "--standalone", "--config"]).arg(scratch.write("config.yaml", config));
     command
