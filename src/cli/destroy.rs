@@ -82,8 +82,13 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     }
     let (sources, failures) = find_sources(config, &layout.homes, http).await;
     failures.iter().for_each(|error| tracing::warn!("channels may be left: {error}"));
-    let nsqds =
-        layout.homes.iter().chain(&layout.former_homes).chain(sources.iter().map(|it| &it.nsqd));
+    let planned = state.reshard.iter().flat_map(|it| &it.to.homes);
+    let nsqds = layout
+        .homes
+        .iter()
+        .chain(&layout.former_homes)
+        .chain(planned)
+        .chain(sources.iter().map(|it| &it.nsqd));
     let (own, mut remnants) = (own_topics(config, layout, state), BTreeMap::new());
     for nsqd in BTreeSet::from_iter(nsqds) {
         match tokio::try_join!(http.identity(nsqd), http.topics(nsqd)) {

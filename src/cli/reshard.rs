@@ -1,9 +1,11 @@
 //! `reshard`: asks the leader for a new layout, and follows its steps.
 
+use std::collections::BTreeSet;
 use std::num::NonZeroU32;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use futures_util::future::join_all;
 use indicatif::ProgressBar;
 use tokio::time::timeout;
 
@@ -11,6 +13,7 @@ use super::output::{print, printable};
 use crate::clock::{millis, unix_time};
 use crate::cluster::Cluster;
 use crate::config::{Address, Config, Layout, Nsqd};
+use crate::key::Shard;
 use crate::member::Survey;
 use crate::nsq::Http;
 use crate::plan::{Reshard, Step};
@@ -68,6 +71,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
         ));
     }
     to.former_homes = former_homes(&http, &to).await?;
+    require_empty_new_topics(&http, &from, &to).await?;
     let backlog = Survey::read(&http, &from, &abandoned, outside).await?.backlog;
     // The last one may have been asked for by a host whose clock is ahead.
     let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
@@ -133,11 +137,36 @@ async fn former_homes(http: &Http, to: &Layout) -> Result<Vec<Nsqd>> {
     }
     let mut former = Vec::new();
     for home in &to.former_homes {
-        if http.identity(home).await.is_ok_and(|it| !identities.contains(&it)) {
-            former.push(home.clone());
+        match http.identity(home).await {
+            Ok(identity) if identities.contains(&identity) => {}
+            Ok(_) => former.push(home.clone()),
+            Err(_) => print(format_args!("{home} does not answer, and will no longer be read"))?,
         }
     }
     Ok(former)
+}
+
+/// What an abandoned home or an older layout left there would be delivered after newer messages.
+async fn require_empty_new_topics(http: &Http, from: &Layout, to: &Layout) -> Result<()> {
+    let identities = join_all(from.homes.iter().map(|home| http.identity(home))).await;
+    for home in &to.homes {
+        let identity = http.identity(home).await?;
+        let is_here = |&shard: &Shard| {
+            identities[from.home_index(shard)].as_ref().is_ok_and(|it| *it == identity)
+        };
+        let kept = BTreeSet::from_iter(from.shards().filter(is_here).map(|it| from.topic(it)));
+        let wanted = to.places().filter(|(at, _)| *at == home).map(|(_, topic)| topic);
+        let new = &BTreeSet::from_iter(wanted) - &kept;
+        for topic in http.topics(home).await?.iter().filter(|it| new.contains(&it.topic_name)) {
+            let (name, backlog) = (&topic.topic_name, topic.backlog(&to.shard_channel));
+            ensure!(
+                backlog == 0,
+                "{name} on {home} is not in use, yet has a backlog of {backlog}; save those \
+                 messages if you need them, and delete the topic"
+            );
+        }
+    }
+    Ok(())
 }
 
 fn preview(Reshard { from, to, abandoned, .. }: &Reshard, backlog: u64) -> String {

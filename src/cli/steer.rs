@@ -78,7 +78,10 @@ pub async fn run(config: &Config, steer: Steer) -> Result<()> {
         }
         Steer::Resume { shard } => {
             remote.steer(&Command::Resume { shard }).await?;
-            format!("resumed {}", scope(shard))
+            let is_halted =
+                remote.records().await?.reshard.is_some_and(|it| it.step.halts_routing());
+            let caveat = if is_halted { "; routing waits until the reshard ends" } else { "" };
+            format!("resumed {}{caveat}", scope(shard))
         }
         Steer::TransferLeader { to } => transfer(&remote, to, patience).await?,
         Steer::Drain { timeout } => drain(&remote, timeout).await?,

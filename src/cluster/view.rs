@@ -98,9 +98,12 @@ impl View {
     }
 
     fn note_rollback(&mut self, now: Duration) {
-        tracing::warn!(
-            "etcd was emptied or restored from a snapshot; waiting one TTL, then starting over"
-        );
+        // With no member, it is `destroy` that sees its own work.
+        if !self.heard.is_empty() {
+            tracing::warn!(
+                "etcd was emptied or restored from a snapshot; waiting one TTL, then starting over"
+            );
+        }
         let longest = self.heard.keys().map(lingers).max().unwrap_or_default();
         self.rollback = Rollback { epoch_floor: self.highest_epoch + 1, settled_at: now + longest };
     }

@@ -24,6 +24,7 @@ pub struct Roles {
     crew: Option<Crew>,
     me: Incarnation,
     nsq: Client,
+    sources: router::Remembered,
     reins: BTreeMap<Role, Reins>,
     tasks: JoinSet<(Role, Mark)>,
 }
@@ -42,6 +43,7 @@ impl Roles {
             crew,
             me: session.me.clone(),
             nsq: Client::new(&parts.config(), &parts.id, http, fence, parts.telemetry.clone()),
+            sources: router::Remembered::default(),
             reins: BTreeMap::new(),
             tasks: JoinSet::new(),
         }
@@ -95,7 +97,9 @@ impl Roles {
             (Role::Leadership, _) => Arc::clone(&self.parts.steward)
                 .lead(self.me.clone(), epoch, drain, self.nsq.fence.clone())
                 .boxed(),
-            (Role::Router, _) => router::run(self.context(state, drain), inherited).boxed(),
+            (Role::Router, _) => {
+                router::run(self.context(state, drain), inherited, self.sources.clone()).boxed()
+            }
             (Role::Shard(shard), Some(crew)) => {
                 let paused = reins.paused.subscribe();
                 worker::run(self.context(state, drain), crew, shard, epoch, inherited, paused)

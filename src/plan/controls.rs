@@ -70,6 +70,10 @@ impl Command {
             Self::Pause { shard: None } => controls.paused = true,
             Self::Pause { shard: Some(shard) } => {
                 require_shard(state, *shard)?;
+                ensure!(
+                    state.members.is_empty() || !state.has_outside_consumers(config.handler.kind),
+                    "outside consumers read the shards; pause that topic's channel in nsqd instead"
+                );
                 controls.paused_shards.insert(*shard);
             }
             Self::Resume { shard: None } => {

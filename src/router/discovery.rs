@@ -1,9 +1,11 @@
 //! Finds the nsqds that hold the source topics.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
@@ -19,6 +21,10 @@ const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(60);
 type Sources = BTreeSet<Channel>;
 /// What each poller has found.
 type Findings = watch::Sender<BTreeMap<usize, Sources>>;
+
+/// What this member's last router was reading, since lookupd may be down or may have dropped some.
+#[derive(Clone, Default)]
+pub struct Remembered(Arc<Mutex<Sources>>);
 
 /// The source channels as of now, and the failure of each lookupd that did not answer.
 pub async fn find_sources(
@@ -67,41 +73,47 @@ fn source(config: &Config, nsqd: Nsqd, topic: &str) -> Channel {
 /// Follows the sources over time. Each lookupd is polled apart, so a silent one delays no other.
 pub struct Discovery {
     found: watch::Receiver<BTreeMap<usize, Sources>>,
+    remembered: Remembered,
     _pollers: Vec<AbortOnDropHandle<()>>,
     /// Keeps the channel open when there is no lookupd to poll.
     _fixed: Findings,
 }
 
 impl Discovery {
-    pub fn start(context: &Context) -> Self {
+    pub fn start(context: &Context, remembered: Remembered) -> Self {
         let (report, found) = watch::channel(BTreeMap::new());
         let config = &context.config;
         if config.nsq.lookupd.is_empty() {
             report.send_replace([(0, on_each(config, &context.layout.homes))].into());
         }
         let poller = |index| {
-            AbortOnDropHandle::new(tokio::spawn(poll(context.clone(), index, report.clone())))
+            let poller = poll(context.clone(), index, remembered.0.lock().clone(), report.clone());
+            AbortOnDropHandle::new(tokio::spawn(poller))
         };
-        let lookupds = config.nsq.lookupd.len();
+        let (layout, lookupds) = (&context.layout, config.nsq.lookupd.len());
         let mut pollers: Vec<_> = (0..lookupds).map(poller).collect();
-        for (index, home) in (lookupds + 1..).zip(&context.layout.former_homes) {
-            let poller = poll_former_home(context.clone(), home.clone(), index, report.clone());
+        // Any of these may have been the first home, which takes the redriven messages.
+        let others = layout.homes.iter().skip(1).filter(|_| layout.generation > 1);
+        for (index, home) in (lookupds + 1..).zip(others.chain(&layout.former_homes)) {
+            let poller = poll_leftovers(context.clone(), home.clone(), index, report.clone());
             pollers.push(AbortOnDropHandle::new(tokio::spawn(poller)));
         }
-        Self { found, _pollers: pollers, _fixed: report }
+        Self { found, remembered, _pollers: pollers, _fixed: report }
     }
 
     /// The union of what the lookupds say, after each answer. Safe to cancel.
     pub async fn next(&mut self) -> Sources {
         self.found.changed().await.expect("this holds a sender");
-        self.found.borrow_and_update().values().flatten().cloned().collect()
+        let sources: Sources = self.found.borrow_and_update().values().flatten().cloned().collect();
+        self.remembered.0.lock().clone_from(&sources);
+        sources
     }
 }
 
-async fn poll(context: Context, index: usize, report: Findings) {
+async fn poll(context: Context, index: usize, remembered: Sources, report: Findings) {
     let (config, http) = (&context.config, &context.nsq.http);
     let post = context.nsq.telemetry.board.post("finding sources");
-    let mut last_seen = BTreeMap::<Channel, Instant>::new();
+    let mut last_seen = BTreeMap::from_iter(remembered.into_iter().map(|it| (it, Instant::now())));
     loop {
         let listed = ask(config, &config.nsq.lookupd[index], http).await;
         match &listed {
@@ -112,6 +124,7 @@ async fn poll(context: Context, index: usize, report: Findings) {
             Ok(_) => post.clear(),
             Err(error) => post.warn(format_args!("waiting: {error}")),
         }
+        let answered = listed.is_ok();
         if let Ok(listed) = listed {
             // Absence from lookupd proves nothing, so a source is read until it is empty or gone.
             let unlisted: Vec<_> =
@@ -126,25 +139,30 @@ async fn poll(context: Context, index: usize, report: Findings) {
                 };
             }
             last_seen.extend(listed.into_iter().map(|channel| (channel, Instant::now())));
+        }
+        if answered || !last_seen.is_empty() {
             report.send_modify(|all| _ = all.insert(index, last_seen.keys().cloned().collect()));
         }
         sleep(POLL_INTERVAL).await;
     }
 }
 
-/// Retiring a home must not strand what was published or redriven there.
-async fn poll_former_home(context: Context, home: Nsqd, index: usize, report: Findings) {
+/// A change of homes must not strand what was published or redriven on one.
+async fn poll_leftovers(context: Context, home: Nsqd, index: usize, report: Findings) {
     let config = &context.config;
     let mut wanted = vec![config.redrive_topic()];
-    if config.nsq.lookupd.is_empty() {
+    if config.nsq.lookupd.is_empty() && context.layout.former_homes.contains(&home) {
         wanted.extend(config.source.topics.clone());
     }
     loop {
-        let topics = context.nsq.http.topics(&home).await.unwrap_or_default();
-        let present = topics.iter().filter(|topic| wanted.contains(&topic.topic_name));
-        let sources =
+        let topics =
+            join_all(wanted.iter().map(|topic| context.nsq.http.topic(&home, topic))).await;
+        let present = topics.iter().flatten().filter(|topic| !topic.topic_name.is_empty());
+        let sources: Sources =
             present.map(|topic| source(config, home.clone(), &topic.topic_name)).collect();
-        report.send_modify(|all| _ = all.insert(index, sources));
+        report.send_if_modified(|all| {
+            all.insert(index, sources.clone()).unwrap_or_default() != sources || !sources.is_empty()
+        });
         sleep(POLL_INTERVAL).await;
     }
 }

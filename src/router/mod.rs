@@ -11,7 +11,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
-pub use self::discovery::{find_sources, redrive_channel};
+pub use self::discovery::{Remembered, find_sources, redrive_channel};
 use crate::config::Layout;
 use crate::key::Shard;
 use crate::nsq::{Channel, Client, Message, Publisher};
@@ -43,9 +43,9 @@ impl Homes {
 }
 
 /// Routes until it is drained or fenced. Returns the mark for the next router.
-pub async fn run(context: Context, inherited: Mark) -> Mark {
+pub async fn run(context: Context, inherited: Mark, remembered: Remembered) -> Mark {
     let homes = Arc::new(Homes::connect(&context.nsq, &context.layout));
-    let mut discovery = Discovery::start(&context);
+    let mut discovery = Discovery::start(&context, remembered);
     let redrive = redrive_channel(&context.config, &context.layout);
     let mut reading = BTreeMap::<Channel, CancellationToken>::new();
     let mut tasks = JoinSet::new();

@@ -262,6 +262,36 @@ fn an_abandoned_home_costs_only_what_it_held() {
 }
 
 #[test]
+fn a_topic_that_would_come_into_use_must_be_empty() {
+    let rig = running(1);
+    rig.home.create("test.shard.5", "workers");
+    rig.home.publish("test.shard.5", "from an older layout");
+    assert_has(&rig.error(&["reshard", "6"]), &["test.shard.5", "has a backlog of 1"]);
+    rig.output(&["cordon", "a"]);
+    assert_has(&rig.error(&["reshard", "5"]), &["no member can lead"]);
+}
+
+#[test]
+fn routing_resumes_while_lookupd_is_down() {
+    let mut rig = running(1);
+    rig.lookupd.process.kill();
+    rig.reshard(6, &[]);
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn a_redriven_message_is_routed_from_a_home_that_is_no_longer_the_first() {
+    let mut rig = Rig::new(FOUR_SHARDS);
+    rig.add_home();
+    rig.run(1);
+    rig.reshard(5, &[]);
+    let second = &rig.more_homes[0];
+    second.publish("test.redrive", "no key");
+    wait_until("it to be read", || second.backlog("test.dead") == 1);
+}
+
+#[test]
 fn with_no_handler_it_waits_for_every_outside_channel() {
     let mut rig = Rig::new(Setup { shards: 1, ..Setup::STEADY });
     ["workers", "audit"].iter().for_each(|channel| rig.home.create("test.shard.0", channel));
@@ -274,6 +304,7 @@ fn with_no_handler_it_waits_for_every_outside_channel() {
         tail.args(["--topic=test.shard.0", "--channel", channel]);
         rig.launch(tail.args(["--nsqd-tcp-address", &rig.home.tcp]))
     };
+    assert_has(&rig.error(&["pause", "--shard=0"]), &["outside consumers"]);
     let workers = consumer("workers");
     wait_until("one channel to be empty", || rig.home.backlog(SHARD_TOPICS) == 100);
     let cause = "shard 0 still has a backlog of 100 on the channel audit";
