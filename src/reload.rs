@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use crate::config::Config;
 use crate::telemetry::Telemetry;
-use crate::text_file;
+use crate::{text_file, tls};
 
 /// Reading it is the one way to see a change that works on every file system, and through the
 /// symlink swap of a ConfigMap.
@@ -60,8 +60,10 @@ impl ConfigFile {
                 continue;
             }
             applied = seen;
-            let reloaded =
-                file.and_then(|file| file.parse()).map(|file| live.borrow().reloaded(&file));
+            let reloaded = file.and_then(|file| file.parse()).and_then(|file| {
+                tls::check_files(&file)?;
+                Ok(live.borrow().reloaded(&file))
+            });
             telemetry.metrics.config_refused.set(reloaded.is_err().into());
             match reloaded {
                 Err(error) => {

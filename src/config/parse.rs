@@ -90,8 +90,8 @@ fn merge(yaml: &str, overrides: &[Override]) -> Result<Config, Cause> {
 fn drop_empty(table: &mut Map<String, Value>) {
     table.retain(|_, value| {
         if let ValueKind::Table(section) = &mut value.kind {
-            // `{token:abc}`, with no space, is a name with no value. As text, the section is refused.
-            if section.keys().any(|name| name.contains(':')) {
+            // `{token:abc}` or `{token abc}` is a name with no value. As text, the section is refused.
+            if section.keys().any(|name| name.contains([':', ' '])) {
                 value.kind = ValueKind::String(String::new());
                 return true;
             }

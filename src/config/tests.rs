@@ -86,6 +86,7 @@ fn errors_name_the_file_the_setting_and_what_is_allowed() {
         (":4150", "", "nsq.nsqd[0]: \"127.0.0.1\" must be host:port"),
         ("cluster: c", "cluster: c\ndrain_timeout: 5", "drain_timeout: \"5\" must be a duration"),
         ("cluster: c", "cluster: c\nadmin: {token:abc}", "admin: must hold `name: value` pairs"),
+        ("cluster: c", "cluster: c\nadmin: {token abc}", "admin: must hold `name: value` pairs"),
         ("cluster: c", "cluster: c\ncluster: d", "not valid YAML"),
     ] {
         let error = parse(&MINIMAL.replace(from, to), &[]).unwrap_err();

@@ -18,6 +18,8 @@ use crate::backoff::Backoff;
 use crate::config::Nsqd;
 use crate::telemetry::Post;
 
+/// Begins the notice of a publisher that is held up.
+pub const PUBLISHING: &str = "publishing to nsqd";
 /// Batches stay unencoded beyond this, so that a slow nsqd does not cost a second copy of each.
 const WRITE_AHEAD: usize = 256 << 10;
 
@@ -58,7 +60,7 @@ impl<T: Body + Send + 'static> Publisher<T> {
     pub fn start(client: &Client, nsqd: &Nsqd, ensure: Vec<(String, String)>) -> Self {
         let (batches, inbox) = unbounded_channel();
         let task = Task {
-            post: client.telemetry.board.post(format_args!("publishing to nsqd {nsqd}")),
+            post: client.telemetry.board.post(format_args!("{PUBLISHING} {nsqd}")),
             client: client.clone(),
             nsqd: nsqd.clone(),
             ensure,

@@ -171,7 +171,10 @@ impl Worker<'_> {
                 }
                 () = &mut alarm => {}
                 Some(()) = reloaded.next() => self.dispatcher.tune(&context.live.borrow().handler),
-                Some(()) = toggled.next() => self.dispatcher.restart_clocks(Instant::now()),
+                Some(()) = toggled.next() => {
+                    self.paused.mark_unchanged();
+                    self.dispatcher.restart_clocks(Instant::now());
+                }
                 letters = self.dead_letters.confirmed() => self.bury(letters),
                 Some(request) = skips.recv() => self.skip(request),
                 messages = self.subscription.next() => match messages {
@@ -332,7 +335,8 @@ impl Worker<'_> {
     }
 
     fn inspect(&self, now: Instant) {
-        let stuck = self.dispatcher.most_stuck(SLOW_KEY, now).filter(|_| !self.is_paused());
+        let clocks_run = !self.is_paused() && self.paused.has_changed().is_ok_and(|it| !it);
+        let stuck = self.dispatcher.most_stuck(SLOW_KEY, now).filter(|_| clocks_run);
         self.post.set_stuck(stuck.map(|Stuck { key, waited, error, keys }| StuckKey {
             shard: self.shard,
             key: shortened(key),

@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use crate::standalone::Standalone;
 use crate::support::outcome::Outcome;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address, listener};
+use crate::support::proxy::Link;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::secure::serve_http;
 use crate::support::servers::{self, Etcd};
@@ -44,7 +45,7 @@ fn expect(mut doctor: Command, expected: &[(&str, &str)]) {
     wait_until(&format!("{expected:?}"), || {
         let mut found = findings(&mut doctor);
         eprintln!("{found:#?}");
-        found.retain(|line| wants_notices || !line.starts_with("warning member_notice"));
+        found.retain(|line| wants_notices || !line.contains(" member_notice: "));
         let fits = |(line, (kind, text)): (&String, &(&str, &str))| {
             line.starts_with(&format!("{kind}: ")) && line.contains(text)
         };
@@ -353,4 +354,12 @@ fn outside_consumers_are_expected_one_to_a_shard() {
     expect(solo.command(DOCTOR), &[]);
     let _second = consumer(4);
     expect(solo.command(DOCTOR), &[("warning foreign_client", "share test.shard.4/workers")]);
+}
+
+#[test]
+fn a_router_that_cannot_publish_is_a_fault() {
+    let rig = Rig::running(Setup { shards: 1, proxied_home: true, ..Setup::PLANNED }, 1);
+    rig.home_proxy.set(Link::Cut);
+    let is_it = |it: &String| it.starts_with("fault member_notice") && it.contains("publishing to");
+    wait_until("the finding", || findings(&mut rig.command(DOCTOR)).iter().any(is_it));
 }

@@ -7,6 +7,7 @@ use crate::cli::doctor::examine::Records;
 use crate::cli::doctor::finding::{Code, Finding, listed};
 use crate::config::{Config, HandlerKind};
 use crate::key::Shard;
+use crate::nsq::PUBLISHING;
 use crate::plan::{Step, StuckKey, ranges};
 
 /// A key that has failed for less than this is in an ordinary retry.
@@ -21,7 +22,7 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings.extend(redacted(status));
     for member in &status.members {
         findings.extend(standing(config, status, member));
-        findings.extend(member.pulse.stuck_keys.iter().map(stuck));
+        findings.extend(member.pulse.stuck_keys.iter().map(|it| stuck(config, it)));
         findings.extend(notices(member));
     }
     findings
@@ -144,13 +145,15 @@ fn standing(config: &Config, status: &Status, member: &MemberStatus) -> Option<F
     })
 }
 
-fn stuck(it: &StuckKey) -> Finding {
+fn stuck(config: &Config, it: &StuckKey) -> Finding {
+    let patience =
+        if it.error.is_some() { FAILING_SECONDS } else { config.handler.timeout.as_secs() };
     Finding::fault(
         Code::StuckKey,
         format!("key {:?} of shard {} is stuck {}", it.key, it.shard, it.detail()),
         "Fix the handler, or dead-letter that message with `nsqshard skip KEY`",
     )
-    .only_warning_if(it.error.is_none() || it.seconds < FAILING_SECONDS)
+    .only_warning_if(it.seconds < patience)
 }
 
 fn notices(member: &MemberStatus) -> Option<Finding> {
@@ -159,11 +162,19 @@ fn notices(member: &MemberStatus) -> Option<Finding> {
         !stuck.any(|it| notice.contains(&format!("key {:?} is stuck", it.key)))
     };
     let notices = listed(member.notices.iter().filter(is_new).cloned(), " | ")?;
-    Some(Finding::warning(
-        Code::MemberNotice,
-        format!("{} reports: {notices}", member.id),
-        "Deal with the other findings first. If it stays, read that member's log",
-    ))
+    let problem = format!("{} reports: {notices}", member.id);
+    Some(match member.notices.iter().any(|it| it.starts_with(PUBLISHING)) {
+        true => Finding::fault(
+            Code::MemberNotice,
+            problem,
+            "See that this nsqd is up, has room on its disk, and lets nsq.auth_secret publish",
+        ),
+        false => Finding::warning(
+            Code::MemberNotice,
+            problem,
+            "Deal with the other findings first. If it stays, read that member's log",
+        ),
+    })
 }
 
 fn redacted(status: &Status) -> Option<Finding> {
@@ -174,4 +185,20 @@ fn redacted(status: &Status) -> Option<Finding> {
 
 fn named(shards: &[Shard]) -> String {
     format!("shard{} {}", if shards.len() == 1 { "" } else { "s" }, ranges(shards))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cli::doctor::finding::Severity;
+    use crate::testing::config;
+
+    #[test]
+    fn a_call_with_no_answer_is_a_fault_once_it_has_outlasted_the_timeout() {
+        let severity = |seconds| {
+            let key = StuckKey { shard: 0, key: "k".to_owned(), seconds, error: None, keys: 1 };
+            stuck(&config(1), &key).severity
+        };
+        assert_eq!([59, 60].map(severity), [Severity::Warning, Severity::Fault]);
+    }
 }

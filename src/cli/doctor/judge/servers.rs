@@ -26,7 +26,8 @@ fn trouble(nsqd: &Nsqd, node: &Result<Node>, is_home: bool) -> Option<Finding> {
             format!("{name}: {error:#}"),
             match is_home {
                 true => format!(
-                    "Start it with its data. If it is gone for good, take it out of nsq.nsqd and \
+                    "If it runs, check its address and nsq.tls. If not, start it with its data. Only \
+                     if it is gone for good, take it out of nsq.nsqd and \
                      run `nsqshard reshard N --abandon {nsqd}`, which gives up its messages"
                 ),
                 false => "Start it, or give it a --broadcast-address that members can dial".into(),
