@@ -86,6 +86,8 @@ def test_only_settings_that_need_a_restart_replace_pods(release: Release) -> Non
         ({"config": {"admin": {"token": "hunter2"}}}, "use secrets.adminToken"),
         ({"config": {"admin": {"listen": "127.0.0.1:1"}}}, "set adminPort"),
         ({"config": {"drain_timeout": "soon"}}, "must be written like"),
+        ({"config": {"handler": {"headers": {"Authorization": "x"}}}}, "secretKeyRef"),
+        ({"config": {"handler": {"url": "http://me:x@127.0.0.1/"}}}, "secretKeyRef"),
         ({"secrets": {"etcdPassword": {"name": "x"}}}, "etcdPassword.key is required"),
         ({"autoscaling": {"kind": "hpa"}}, "set monitoring.rules"),
         ({"autoscaling": {"kind": "keda"}}, "needs autoscaling.prometheusUrl"),

@@ -37,7 +37,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "The nsqd {{ $labels.home }} does not answer, or refuses publishes"
+          summary: "The nsqd {{ $labels.home }} does not answer"
           runbook_url: docs/runbook.md#nsqshardhomedown
 
       - alert: NsqshardRoutingStalled

@@ -42,6 +42,12 @@ namespace="{{ .Release.Namespace }}", job="{{ include "nsqshard.name" . }}"
   {{- end -}}
 {{- end -}}
 
+{{- $handler := get $config "handler" | default dict -}}
+{{- $headers := get $handler "headers" | default dict | keys | join " " | lower -}}
+{{- if or (contains "authorization" $headers) (regexMatch "://[^/]*@" (get $handler "url")) -}}
+  {{- fail "the handler's credentials would be readable in the ConfigMap: set NSQSHARD_HANDLER__HEADERS__AUTHORIZATION in env, from a secretKeyRef" -}}
+{{- end -}}
+
 {{- range $section, $secret := .Values.tls -}}
   {{- if $secret -}}
     {{- $folder := print "/run/nsqshard/" $section -}}
@@ -96,16 +102,25 @@ namespace="{{ .Release.Namespace }}", job="{{ include "nsqshard.name" . }}"
 {{- toJson $config | sha256sum -}}
 {{- end }}
 
-{{/* A member exits within drain_timeout + 10 s. Only then is the sidecar told to stop. */}}
-{{- define "nsqshard.gracePeriod" -}}
-{{- $drain := .Values.config.drain_timeout | default "15s" | toString -}}
-{{- if not (regexMatch "^([0-9]+(ms|s|m|h) ?)+$" $drain) -}}
-  {{- fail (printf "config.drain_timeout must be written like 500ms, 15s or 1m30s, not %s" $drain) -}}
+{{/* Takes a setting's name and its value. */}}
+{{- define "nsqshard.seconds" -}}
+{{- $duration := last . | toString -}}
+{{- if not (regexMatch "^([0-9]+(ms|s|m|h) ?)+$" $duration) -}}
+  {{- fail (printf "config.%s must be written like 500ms, 15s or 1m30s, not %s" (first .) $duration) -}}
 {{- end -}}
 {{- $units := dict "ms" 1 "s" 1000 "m" 60000 "h" 3600000 -}}
 {{- $ms := 0 -}}
-{{- range regexFindAll "[0-9]+[a-z]+" $drain -1 -}}
+{{- range regexFindAll "[0-9]+[a-z]+" $duration -1 -}}
   {{- $ms = add $ms (mul (regexFind "[0-9]+" . | atoi) (get $units (regexFind "[a-z]+" .))) -}}
 {{- end -}}
-{{- add (div (add $ms 999) 1000) 15 (empty .Values.sidecar | ternary 0 .Values.sidecarShutdownSeconds) -}}
+{{- div (add $ms 999) 1000 -}}
+{{- end }}
+
+{{/* A member exits within 10 s of its drain and its demotion. Only then is the sidecar told to stop. */}}
+{{- define "nsqshard.gracePeriod" -}}
+{{- $drain := include "nsqshard.seconds" (list "drain_timeout" (.Values.config.drain_timeout | default "15s")) -}}
+{{- $leadership := .Values.config.leadership | default dict -}}
+{{- $demotion := empty $leadership.on_demote | ternary "0s" ($leadership.demote_timeout | default "5s") -}}
+{{- $demotion = include "nsqshard.seconds" (list "leadership.demote_timeout" $demotion) -}}
+{{- add (max (atoi $drain) (atoi $demotion)) 15 (empty .Values.sidecar | ternary 0 .Values.sidecarShutdownSeconds) -}}
 {{- end }}
