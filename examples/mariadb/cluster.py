@@ -183,6 +183,11 @@ class Host:
         """What a load balancer would ask."""
         return self.get("/leader")[0] == 200
 
+    def is_past_its_start(self) -> bool:
+        """The probe fails for 2 s after a start, and `hooks/follow` then runs again."""
+        (uptime,) = self.sql("SHOW GLOBAL STATUS LIKE 'Uptime'")
+        return int(uptime["Value"]) >= 4
+
     def replicates_from(self, primary: "Host") -> bool:
         (status,) = self.sql("SHOW SLAVE STATUS")
         threads = {status["Slave_IO_Running"], status["Slave_SQL_Running"]}
@@ -248,7 +253,8 @@ class Cluster:
             members = json.loads(leaders[0].get("/v1/status")[1])["members"]
             replicas = self.others(leaders[0])
             return [member["notices"] for member in members] == [[], [], []] and all(
-                host.replicates_from(leaders[0]) for host in replicas
+                host.replicates_from(leaders[0]) and host.is_past_its_start()
+                for host in replicas
             )
 
         wait_until("a primary with two replicas", is_whole)
