@@ -1,4 +1,4 @@
-# Scaled pods. docs/guarantees.md says how to size the TTL and the recovery window for a rate.
+# Scaled pods. docs/capacity.md says how to size the TTL and the recovery window for a rate.
 cluster: orders
 etcd:
   endpoints: ["etcd-0.etcd:2379", "etcd-1.etcd:2379", "etcd-2.etcd:2379"]
@@ -20,10 +20,10 @@ handler:
   concurrency: 256                 # keys at once
   max_attempts: 0                  # retry for ever, so that no key ever skips a message
 recovery:
-  messages: 150000                 # at least rate x (lease_ttl + 2s)
+  messages: 150000                 # at least rate x (lease_ttl + 3s)
   bytes: 256MiB
-drain_timeout: 15s                 # with 5s to leave, this fits the default 30s grace period
+drain_timeout: 15s                 # with 10s to leave, this fits the default 30s grace period
 admin:
-  listen: 0.0.0.0:4180
+  listen: 0.0.0.0:4180             # set NSQSHARD_ADMIN__TOKEN to see keys and steer from the web page
 log:
   format: json
