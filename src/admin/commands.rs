@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::clock::{millis, unix_time};
 use crate::config::Layout;
-use crate::dead_letter::Office;
+use crate::dead_letter::DeadLetterOffice;
 use crate::key::{Shard, shard_of};
 use crate::member::Parts;
 use crate::plan::{self, Command, Role};
@@ -99,7 +99,7 @@ pub async fn locate(State(parts): State<Arc<Parts>>, body: Body<KeyRequest>) -> 
 /// A POST, since it takes the letters in flight for a moment.
 pub async fn dead_letters(State(parts): State<Arc<Parts>>) -> Answer<Value> {
     let config = parts.config();
-    let office = Office::new(&config, layout(&parts.cluster.state())?.clone());
+    let office = DeadLetterOffice::new(&config, layout(&parts.cluster.state())?.clone());
     let mut listing = office.list().await;
     let total = listing.letters.len() + listing.unseen;
     listing.letters.truncate(LETTERS_SHOWN);

@@ -6,7 +6,7 @@ use super::output::{print, printable, table};
 use crate::clock::rfc3339;
 use crate::cluster;
 use crate::config::Config;
-use crate::dead_letter::{CHANNEL, Found, Office};
+use crate::dead_letter::{CHANNEL, DeadLetterOffice, Found};
 
 const BODY_CHARS_SHOWN: usize = 60;
 
@@ -41,7 +41,7 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
         None => None,
     };
     let layout = stored.or_else(|| config.layout()).context(super::NO_STREAM)?;
-    let office = Office::new(config, layout).select(channel, key);
+    let office = DeadLetterOffice::new(config, layout).select(channel, key);
     let failures = match action {
         Action::List { json } => list(&office, json).await?,
         Action::Redrive => {
@@ -54,7 +54,7 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
     Ok(())
 }
 
-async fn list(office: &Office<'_>, json: bool) -> Result<Vec<String>> {
+async fn list(office: &DeadLetterOffice<'_>, json: bool) -> Result<Vec<String>> {
     let listing = office.list().await;
     if json {
         listing.letters.iter().try_for_each(|letter| print(letter.as_json()))?;

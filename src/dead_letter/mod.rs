@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
-pub use self::office::{CHANNEL, Found, Office};
+pub use self::office::{CHANNEL, DeadLetterOffice, Found};
 use crate::config::Nsqd;
 use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};

@@ -40,7 +40,7 @@ pub struct Listing {
     pub failures: Vec<String>,
 }
 
-pub struct Office<'a> {
+pub struct DeadLetterOffice<'a> {
     config: &'a Config,
     client: Client,
     layout: Layout,
@@ -48,7 +48,7 @@ pub struct Office<'a> {
     key: Option<String>,
 }
 
-impl<'a> Office<'a> {
+impl<'a> DeadLetterOffice<'a> {
     pub fn new(config: &'a Config, layout: Layout) -> Self {
         Self {
             config,

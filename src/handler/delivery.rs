@@ -16,7 +16,6 @@ pub struct Delivery {
     pub(crate) key: Arc<str>,
     pub(crate) attempts: u32,
     pub(crate) message: Message,
-
     pub(crate) fence: Fence,
 }
 
