@@ -25,15 +25,11 @@
 #![warn(missing_docs)]
 
 mod admin;
-mod backoff;
-mod child;
+mod api;
 #[doc(hidden)]
 pub mod cli;
-mod clock;
 mod cluster;
 mod config;
-mod dead_letter;
-mod embed;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzz;
@@ -44,18 +40,15 @@ mod leadership;
 mod member;
 mod nsq;
 mod plan;
-mod reload;
-mod role;
-mod router;
-mod slot;
+mod records;
+mod status;
+mod stream;
+mod sys;
 mod telemetry;
 #[cfg(test)]
 mod testing;
-mod text_file;
-mod tls;
-mod worker;
 
-pub use crate::embed::{Config, Error, Member};
+pub use crate::api::{Config, Error, Member};
 pub use crate::handler::{Delivery, Failure, Handler};
 pub use crate::key::Keyed;
 pub use crate::leadership::Leadership;

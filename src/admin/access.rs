@@ -11,7 +11,7 @@ use constant_time_eq::constant_time_eq;
 
 use super::commands::Refusal;
 use crate::config::Live;
-use crate::text_file::reveal;
+use crate::sys::text_file::reveal;
 
 #[derive(Clone)]
 pub struct Gate {

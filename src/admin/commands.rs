@@ -7,15 +7,15 @@ use axum::extract::State;
 use axum::extract::rejection::JsonRejection;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::clock::{millis, unix_time};
-use crate::config::Layout;
-use crate::dead_letter::DeadLetterOffice;
-use crate::key::{Shard, shard_of};
 use crate::member::Parts;
-use crate::plan::{self, Command, Role};
+use crate::plan::Command;
+use crate::records::{self, Layout, Role};
+use crate::status::Place;
+use crate::stream::dead_letter::DeadLetterOffice;
+use crate::sys::clock::{millis, unix_time};
 
 /// Dead letters are held in memory while they are listed.
 const LETTERS_SHOWN: usize = 100;
@@ -53,30 +53,10 @@ impl IntoResponse for Refusal {
 type Body<T> = Result<Json<T>, JsonRejection>;
 type Answer<T> = Result<Json<T>, Refusal>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct KeyRequest {
     pub key: String,
-}
-
-#[derive(Serialize)]
-pub struct Place {
-    pub shard: Shard,
-    pub topic: String,
-    pub home: String,
-    pub owner: Option<String>,
-}
-
-impl Place {
-    pub fn of(key: &str, layout: &Layout) -> Self {
-        let shard = shard_of(key, layout.shard_count);
-        Self {
-            shard,
-            topic: layout.topic(shard),
-            home: layout.home(shard).to_string(),
-            owner: None,
-        }
-    }
 }
 
 pub async fn steer(State(parts): State<Arc<Parts>>, body: Body<Command>) -> Answer<Value> {
@@ -107,6 +87,6 @@ pub async fn dead_letters(State(parts): State<Arc<Parts>>) -> Answer<Value> {
     Ok(Json(json!({"letters": letters, "total": total, "failures": listing.failures})))
 }
 
-fn layout(state: &plan::State) -> Result<&Layout, Refusal> {
+fn layout(state: &records::State) -> Result<&Layout, Refusal> {
     state.layout.as_ref().ok_or(Refusal::new(StatusCode::CONFLICT, "the cluster has no shards"))
 }

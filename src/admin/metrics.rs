@@ -6,10 +6,10 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 
-use super::Status;
-use crate::clock::unix_time;
 use crate::member::Parts;
-use crate::plan::Outcome;
+use crate::records::Outcome;
+use crate::status::Status;
+use crate::sys::clock::unix_time;
 use crate::telemetry::{Snapshot, Stage, age};
 
 pub async fn metrics(State(parts): State<Arc<Parts>>) -> impl IntoResponse {

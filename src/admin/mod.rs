@@ -5,7 +5,6 @@ mod commands;
 mod lookup;
 mod metrics;
 mod page;
-mod status;
 
 use std::sync::Arc;
 
@@ -18,9 +17,8 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use self::access::Gate;
-pub use self::commands::{KeyRequest, Place};
-pub use self::status::{JobStatus, MemberStatus, PastRun, Status};
 use crate::member::{Parts, Standing};
+use crate::status::Status;
 
 pub async fn serve(listener: TcpListener, parts: Arc<Parts>) {
     let on_loopback = listener.local_addr().is_ok_and(|address| address.ip().is_loopback());

@@ -3,10 +3,11 @@
 use anyhow::{Context, Result, ensure};
 
 use super::output::{print, printable, table};
-use crate::clock::rfc3339;
 use crate::cluster;
 use crate::config::Config;
-use crate::dead_letter::{CHANNEL, DeadLetterOffice, Found};
+use crate::records::Layout;
+use crate::stream::dead_letter::{CHANNEL, DeadLetterOffice, Found};
+use crate::sys::clock::rfc3339;
 
 const BODY_CHARS_SHOWN: usize = 60;
 
@@ -40,7 +41,7 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
         Some(etcd) => cluster::read(config, etcd).await?.layout,
         None => None,
     };
-    let layout = stored.or_else(|| config.layout()).context(super::NO_STREAM)?;
+    let layout = stored.or_else(|| Layout::of_file(config)).context(super::NO_STREAM)?;
     let office = DeadLetterOffice::new(config, layout).select(channel, key);
     let failures = match action {
         Action::List { json } => list(&office, json).await?,

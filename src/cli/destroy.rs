@@ -7,11 +7,11 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::output::print;
 use crate::cluster::Cluster;
-use crate::config::{Config, Layout, Nsqd};
-use crate::member::Survey;
+use crate::config::{Config, Nsqd};
 use crate::nsq::{Http, TopicStats};
-use crate::plan::State;
-use crate::router::find_sources;
+use crate::records::{Layout, State};
+use crate::stream::sources::find_sources;
+use crate::stream::survey::Survey;
 
 #[derive(clap::Args)]
 pub struct Options {

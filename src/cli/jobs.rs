@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::output::{or_dash, print, printable, table};
 use super::remote::Remote;
-use crate::admin::{JobStatus, PastRun, Status};
 use crate::config::Config;
-use crate::plan::{Cause, Command, Outcome};
+use crate::plan::Command;
+use crate::records::{Cause, Outcome};
+use crate::status::{JobStatus, PastRun, Status};
 
 #[derive(clap::Subcommand)]
 pub enum Action {

@@ -17,8 +17,9 @@ use super::output::print;
 use super::workload::Workload;
 use crate::config::{Config, Nsqd};
 use crate::nsq::{Body, Client, Http, Publisher, Receipt};
-use crate::router::find_sources;
-use crate::text_file;
+use crate::records::Layout;
+use crate::stream::sources::find_sources;
+use crate::sys::text_file;
 
 const MAX_BATCH: usize = 500;
 const MAX_BATCH_BYTES: usize = 256 << 10;
@@ -63,7 +64,7 @@ impl AsRef<[u8]> for Sent {
 }
 
 pub async fn run(config: &Config, options: Options) -> Result<()> {
-    let layout = config.layout().context(super::NO_STREAM)?;
+    let layout = Layout::of_file(config).context(super::NO_STREAM)?;
     let client = Client::for_command(config);
     let topic = options.topic.as_ref().unwrap_or(&config.source.topics[0]);
     ensure!(config.source.topics.contains(topic), "--topic {topic:?} is not one of source.topics");

@@ -21,8 +21,8 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::api::{Config, Member};
 use crate::config::{Address, LogLevel};
-use crate::{Config, Member};
 
 const NO_STREAM: &str = "the config has no source section, so there is no stream";
 
@@ -115,7 +115,7 @@ fn run(Arguments { config, command }: Arguments) -> Result<()> {
 async fn execute(file: &Path, command: Command) -> Result<()> {
     let settings = || {
         let settings = Config::load(file)?.settings;
-        crate::tls::check_files(&settings)?;
+        settings.check_files()?;
         // A command's own progress is not news.
         process::start_logging(settings.log.format, LogLevel::Warn);
         anyhow::Ok(settings)

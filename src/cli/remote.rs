@@ -7,13 +7,13 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::admin::{KeyRequest, Status};
-use crate::clock::{millis, unix_time};
 use crate::cluster::Cluster;
 use crate::config::Config;
 use crate::nsq::Http;
 use crate::plan::Command;
-use crate::{text_file, tls};
+use crate::status::Status;
+use crate::sys::clock::{millis, unix_time};
+use crate::sys::{text_file, tls};
 
 /// Longer than a member waits for the answer to a `skip`.
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
@@ -91,7 +91,7 @@ impl<'a> Remote<'a> {
         match &self.way {
             Way::Etcd(cluster, _) => cluster.skip(key).await,
             Way::Standalone(client) => {
-                let request = json!(KeyRequest { key: key.to_owned() });
+                let request = json!({"key": key});
                 Ok(self.ask(client, "skip", Some(request)).await?["skipped"] == true)
             }
         }

@@ -10,13 +10,13 @@ use indicatif::ProgressBar;
 use tokio::time::timeout;
 
 use super::output::{print, printable};
-use crate::clock::{millis, unix_time};
 use crate::cluster::Cluster;
-use crate::config::{Address, Config, Layout, Nsqd};
+use crate::config::{Address, Config, Nsqd, Sharding};
 use crate::key::Shard;
-use crate::member::Survey;
 use crate::nsq::Http;
-use crate::plan::{Reshard, Step};
+use crate::records::{Layout, Reshard, Step};
+use crate::stream::survey::Survey;
+use crate::sys::clock::{millis, unix_time};
 
 const REFRESH: Duration = Duration::from_millis(500);
 
@@ -37,7 +37,7 @@ pub struct Options {
 }
 
 pub async fn run(config: &Config, options: Options) -> Result<()> {
-    let file = config.layout().context(super::NO_STREAM)?;
+    let file = Layout::of_file(config).context(super::NO_STREAM)?;
     let etcd = config.etcd.as_ref().context(
         "a standalone member stores no layout: `drain` it, stop it, and change the file",
     )?;
@@ -48,7 +48,9 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
         .clone()
         .context("no member has started this cluster; set shards.count in the file")?;
     let mut to = from.resharded(options.shard_count, &file);
-    config.validate_layout(&to).map_err(|fault| anyhow::anyhow!("{fault}"))?;
+    let sharding = config.sharding().context(super::NO_STREAM)?;
+    let sharding = Sharding { shard_count: options.shard_count, ..sharding };
+    config.validate_sharding(&sharding).map_err(|fault| anyhow::anyhow!("{fault}"))?;
     let outside = state.has_outside_consumers(config.handler.kind);
 
     if let Some(running) = state.reshard.as_ref().filter(|it| !it.step.is_final()) {
@@ -91,7 +93,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     cluster.update(|state| reshard.request(state)).await?;
     follow(&cluster, &http, &reshard, outside).await?;
-    if config.layout().is_some_and(|file| file.shard_count != options.shard_count) {
+    if Layout::of_file(config).is_some_and(|file| file.shard_count != options.shard_count) {
         print(format_args!(
             "set shards.count to {} in the file; until then members go by the stored layout",
             options.shard_count

@@ -8,10 +8,11 @@ use tokio::time::sleep;
 
 use super::output::{or_dash, print, printable, table};
 use super::remote::Remote;
-use crate::admin::{MemberStatus, Place, Status};
 use crate::config::Config;
 use crate::key::shard_of;
 use crate::plan::ranges;
+use crate::records::Layout;
+use crate::status::{MemberStatus, Place, Status};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -39,7 +40,7 @@ pub async fn watch(config: &Config, json: bool) -> Result<()> {
 }
 
 pub async fn locate(config: &Config, key: &str) -> Result<()> {
-    let file = config.layout().context(super::NO_STREAM)?;
+    let file = Layout::of_file(config).context(super::NO_STREAM)?;
     let Place { shard, topic, home, owner } = match fetch(config).await {
         Ok(mut status) => {
             let count = status.shard_count.try_into().context("the cluster has no shards")?;

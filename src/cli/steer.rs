@@ -8,10 +8,10 @@ use tokio::time::{Instant, sleep};
 
 use super::output::print;
 use super::remote::{POLL, Remote};
-use crate::admin::Status;
 use crate::config::Config;
 use crate::key::Shard;
 use crate::plan::Command;
+use crate::status::Status;
 
 /// What a handover may take beyond its drain and a lease.
 const HANDOVER_ALLOWANCE: Duration = Duration::from_secs(10);

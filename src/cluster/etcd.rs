@@ -15,11 +15,10 @@ use futures_util::future::{BoxFuture, FutureExt, Shared};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 
-use super::keys;
 use super::view::{Prepared, Record};
 use crate::config::{self, Address};
-use crate::plan::{Edit, Guard, State};
-use crate::{text_file, tls};
+use crate::records::{Edit, Guard, State, format};
+use crate::sys::{text_file, tls};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(5);
 const SILENCE: &str = "no answer in time";
@@ -150,7 +149,7 @@ impl Etcd {
     pub fn decode(&self, pair: &KeyValue, deleted: bool) -> Result<Option<Record>, Error> {
         let key = String::from_utf8_lossy(pair.key());
         let name = key.strip_prefix(&self.prefix).unwrap_or_default();
-        let edit = keys::decode(name, (!deleted).then_some(pair.value()));
+        let edit = format::decode(name, (!deleted).then_some(pair.value()));
         let edit = edit.map_err(|cause| Error::Unreadable { key: key.to_string(), cause })?;
         Ok(edit.map(|edit| Record { edit, revision: pair.mod_revision() }))
     }
@@ -161,11 +160,11 @@ impl Etcd {
         Prepared { change, revisions }: &Prepared,
     ) -> Result<Option<i64>, Error> {
         let guards = change.guards.iter().map(|guard| match guard {
-            Guard::Leads(who) => self.is_leased_to(keys::LEADER, who.lease),
-            Guard::Present(who) => self.is_leased_to(&keys::member(&who.id), who.lease),
+            Guard::Leads(who) => self.is_leased_to(format::LEADER, who.lease),
+            Guard::Present(who) => self.is_leased_to(&format::member(&who.id), who.lease),
         });
         let unchanged = change.edits.iter().zip(revisions).map(|(edit, &seen)| {
-            Compare::mod_revision(self.key(&keys::name(edit)), CompareOp::Equal, seen)
+            Compare::mod_revision(self.key(&format::name(edit)), CompareOp::Equal, seen)
         });
         let (applied, revision) =
             self.write(guards.chain(unchanged).collect(), &change.edits).await?;
@@ -178,11 +177,13 @@ impl Etcd {
         compares: Vec<Compare>,
         edits: &[Edit],
     ) -> Result<(bool, i64), Error> {
-        let operation = |edit| match (self.key(&keys::name(edit)), keys::value(edit)) {
+        let operation = |edit| match (self.key(&format::name(edit)), format::value(edit)) {
             (key, None) => TxnOp::delete(key, None),
-            (key, Some(value)) => {
-                TxnOp::put(key, value, keys::lease(edit).map(|id| PutOptions::new().with_lease(id)))
-            }
+            (key, Some(value)) => TxnOp::put(
+                key,
+                value,
+                format::lease(edit).map(|id| PutOptions::new().with_lease(id)),
+            ),
         };
         let txn =
             Txn::new().when(compares).and_then(edits.iter().map(operation).collect::<Vec<_>>());

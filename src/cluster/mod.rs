@@ -4,7 +4,6 @@
 
 mod etcd;
 mod health;
-mod keys;
 mod session;
 mod skip;
 mod view;
@@ -26,7 +25,7 @@ pub use self::session::{Membership, Session};
 
 pub use self::view::{Prepared, Rollback, View};
 use crate::config::{self, Config};
-use crate::plan::{Change, State};
+use crate::records::{Change, State, format};
 use crate::telemetry::Telemetry;
 
 /// How long to let the view catch up after a write, before planning again regardless.
@@ -140,7 +139,7 @@ impl Cluster {
     pub async fn erase(&self) -> Result<bool, Error> {
         let etcd = self.etcd.as_ref().expect("only a cluster in etcd is erased");
         let no_member =
-            Compare::version(etcd.key(&keys::member("")), CompareOp::Equal, 0).with_prefix();
+            Compare::version(etcd.key(&format::member("")), CompareOp::Equal, 0).with_prefix();
         let delete = TxnOp::delete(etcd.prefix.as_str(), Some(DeleteOptions::new().with_prefix()));
         let txn = Txn::new().when([no_member]).and_then([delete]);
         Ok(etcd.call(OPEN_TIMEOUT, async |mut client| client.txn(txn).await).await?.succeeded())

@@ -9,11 +9,12 @@ use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::etcd::{Error, Etcd};
-use super::{Cluster, PAUSE_AFTER_FAILURE, keys};
-use crate::backoff::Backoff;
-use crate::clock::{Fence, millis, uptime};
+use super::{Cluster, PAUSE_AFTER_FAILURE};
 use crate::config::MAX_MEMBERS;
-use crate::plan::{Edit, Epoch, Incarnation, Member, Report};
+use crate::records::{Edit, Epoch, Incarnation, Member, Report, format};
+use crate::sys::backoff::Backoff;
+use crate::sys::clock::{millis, uptime};
+use crate::sys::fence::Fence;
 use crate::telemetry::Post;
 
 /// One process's place in the cluster, across its sessions.
@@ -124,7 +125,7 @@ impl Membership {
 
         self.leases = replaced.into_iter().chain([lease]).collect();
         // Replacing its own key in one step keeps the member's place in the plan.
-        let is_free = etcd.is_leased_to(&keys::member(&self.id), replaced.unwrap_or(0));
+        let is_free = etcd.is_leased_to(&format::member(&self.id), replaced.unwrap_or(0));
         let (joined, revision) =
             etcd.write(vec![is_free], &[record(&me, &mut self.report)]).await?;
         if !joined {
@@ -239,7 +240,7 @@ impl Heartbeats {
         if !self.etcd.renew(lease).await? || !self.fence.holds() {
             return Ok(false);
         }
-        let name = keys::member(&self.me.id);
+        let name = format::member(&self.me.id);
         let compares = vec![
             self.etcd.is_leased_to(&name, lease),
             Compare::mod_revision(self.etcd.key(&name), CompareOp::Greater, self.revision - 1),

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::{Cluster, View};
 use crate::key::shard_of;
-use crate::plan::{Change, Edit, Role, Skip, State};
+use crate::records::{Change, Edit, Role, Skip, State};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 

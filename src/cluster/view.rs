@@ -7,8 +7,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use super::keys;
-use crate::plan::{Change, Edit, Epoch, Guard, Incarnation, Role, State};
+use crate::records::{Change, Edit, Epoch, Guard, Incarnation, Role, State, format};
 
 /// One key's value, and the revision that wrote it.
 pub struct Record {
@@ -90,8 +89,8 @@ impl View {
             _ => {}
         }
         match edit.is_deletion() {
-            true => self.revisions.remove(&keys::name(&edit)),
-            false => self.revisions.insert(keys::name(&edit), revision),
+            true => self.revisions.remove(&format::name(&edit)),
+            false => self.revisions.insert(format::name(&edit), revision),
         };
         self.revision = revision;
         self.state.apply(edit)
@@ -130,7 +129,7 @@ impl View {
     }
 
     pub(super) fn member_revision(&self, id: &str) -> i64 {
-        self.revisions.get(&keys::member(id)).copied().unwrap_or(0)
+        self.revisions.get(&format::member(id)).copied().unwrap_or(0)
     }
 
     pub fn prepare(&self, change: Change) -> Prepared {
@@ -141,7 +140,7 @@ impl View {
     }
 
     fn revision_of(&self, edit: &Edit) -> i64 {
-        self.revisions.get(&keys::name(edit)).copied().unwrap_or(0)
+        self.revisions.get(&format::name(edit)).copied().unwrap_or(0)
     }
 }
 
@@ -157,7 +156,7 @@ fn lingers(who: &Incarnation) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::{Member, Report};
+    use crate::records::{Member, Report};
     use crate::testing::incarnation;
 
     const SECOND: Duration = Duration::from_secs(1);

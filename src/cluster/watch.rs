@@ -11,8 +11,8 @@ use tokio::time::timeout;
 
 use super::etcd::{Error, Etcd};
 use super::view::View;
-use crate::backoff::Backoff;
-use crate::clock::uptime;
+use crate::sys::backoff::Backoff;
+use crate::sys::clock::uptime;
 use crate::telemetry::Telemetry;
 
 pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {

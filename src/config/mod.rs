@@ -1,12 +1,12 @@
 //! Settings and their validation.
 
+mod file;
 mod handler;
 mod jobs;
-mod layout;
 mod leadership;
 mod parse;
 mod reload;
-mod secret;
+mod sharding;
 #[cfg(test)]
 mod tests;
 mod validate;
@@ -17,15 +17,16 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
+pub use self::file::ConfigFile;
 pub use self::handler::{Handler, HandlerKind};
 pub use self::jobs::{Job, OnMissed};
-pub use self::layout::{Layout, is_zero};
 pub use self::leadership::{Leadership, Probe};
 pub use self::reload::Live;
-pub use self::secret::{Secret, Tls};
+pub use self::sharding::{Sharding, shard_topic};
 pub use self::validate::MAX_MEMBERS;
 pub use self::values::{Address, Nsqd, check_name};
 use crate::key::KeyPath;
+use crate::sys::secret::{Secret, Tls};
 
 /// In a cluster with no stream, `nsq`, `source` and `handler` list nothing and do nothing.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -88,25 +89,6 @@ impl Config {
 
     pub fn job(&self, name: &str) -> Option<&Job> {
         self.jobs.iter().find(|job| job.name == name)
-    }
-
-    /// The layout that this file asks for, if it has a stream. A cluster uses the stored one.
-    pub fn layout(&self) -> Option<Layout> {
-        let shards = self.shards.as_ref()?;
-        let or_default = |name: &Option<String>, suffix: &str| {
-            name.clone().unwrap_or_else(|| format!("{}.{suffix}", self.cluster))
-        };
-        Some(Layout {
-            generation: 1,
-            shard_count: shards.count,
-            key: self.source.key.clone(),
-            shard_topic: or_default(&shards.topic, "shard.{shard}"),
-            shard_channel: shards.channel.clone().unwrap_or_else(|| "workers".to_owned()),
-            dead_letter_topic: or_default(&self.dead_letter.topic, "dead"),
-            homes: self.nsq.nsqd.clone(),
-            former_homes: Vec::new(),
-            min_epoch: 0,
-        })
     }
 }
 

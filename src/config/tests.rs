@@ -14,17 +14,20 @@ fn shipped_files_load() {
         (include_str!("../../conf/staging.yaml"), 16),
         (include_str!("../../conf/prod.yaml"), 64),
     ] {
-        assert_eq!(parse(yaml, &[]).unwrap().layout().unwrap().shard_count.get(), shards);
+        assert_eq!(parse(yaml, &[]).unwrap().sharding().unwrap().shard_count.get(), shards);
     }
 }
 
 #[test]
 fn defaults_derive_from_the_cluster_name() {
     let config = parse(&format!("{MINIMAL}admin:\n  # listen: x\n"), &[]).unwrap();
-    let layout = config.layout().unwrap();
+    let sharding = config.sharding().unwrap();
     assert_eq!(config.source_channel(), "c.router");
-    assert_eq!((layout.topic(5), &*layout.dead_letter_topic), ("c.shard.5".to_owned(), "c.dead"));
-    assert_eq!(layout.home(0).http.to_string(), "127.0.0.1:4151");
+    assert_eq!(
+        (shard_topic(&sharding.shard_topic, 5), &*sharding.dead_letter_topic),
+        ("c.shard.5".to_owned(), "c.dead")
+    );
+    assert_eq!(sharding.homes[0].http.to_string(), "127.0.0.1:4151");
     assert_eq!(config.msg_timeout(), Duration::from_secs(3));
 }
 
@@ -42,7 +45,7 @@ fn variables_override_the_file_and_foreign_ones_are_ignored() {
     ];
     let config = parse(MINIMAL, &variables).unwrap();
     assert_eq!(config.msg_timeout(), Duration::from_secs(1));
-    assert_eq!(config.layout().unwrap().shard_count.get(), 9);
+    assert_eq!(config.sharding().unwrap().shard_count.get(), 9);
     assert_eq!(config.leader_consumes, LeaderConsumes::Never);
     assert_eq!(config.etcd.unwrap().endpoints[1].to_string(), "[::1]:2");
 }
@@ -106,7 +109,7 @@ const JOBS_ONLY: &str = "cluster: c\netcd: {endpoints: ['e:1']}\njobs: [{name: j
 
 #[test]
 fn a_file_has_a_whole_stream_or_none() {
-    assert_eq!(parse(JOBS_ONLY, &[]).unwrap().layout(), None);
+    assert!(parse(JOBS_ONLY, &[]).unwrap().sharding().is_none());
     let error = parse(&MINIMAL.replace("shards: {count: 6}", ""), &[]).unwrap_err();
     assert!(error.starts_with("my.yaml: shards: is required"), "{error}");
     assert!(parse("cluster: c", &[]).unwrap_err().starts_with("my.yaml: etcd: is required"));

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::parse::Fault;
-use super::{Config, HandlerKind, Job, Layout, Tls, check_name};
+use super::{Config, HandlerKind, Job, Sharding, Tls, check_name, shard_topic};
 
 const MAX_SHARDS: u32 = 1024;
 /// Every member sees every heartbeat, so etcd's work grows with the square of this.
@@ -69,8 +69,8 @@ impl Config {
         }
         key_pair("nsq.tls", &self.nsq.tls)?;
         key_pair("handler.tls", &self.handler.tls)?;
-        match self.layout() {
-            Some(layout) => self.validate_layout(&layout)?,
+        match self.sharding() {
+            Some(sharding) => self.validate_sharding(&sharding)?,
             None => require(
                 "etcd",
                 self.etcd.is_some() || !self.jobs.is_empty(),
@@ -82,17 +82,20 @@ impl Config {
         self.validate_leadership()
     }
 
-    /// Whether `layout`, the file's or the target of a reshard, fits the other settings.
-    pub fn validate_layout(&self, layout: &Layout) -> Result<(), Fault> {
-        let shard_count = layout.shard_count.get();
+    /// Whether `sharding`, with the file's count or that of a reshard, fits the other settings.
+    pub fn validate_sharding(&self, sharding: &Sharding) -> Result<(), Fault> {
+        let shard_count = sharding.shard_count.get();
         at_most("shards.count", shard_count, MAX_SHARDS)?;
-        lists_at_most("nsq.nsqd", &layout.homes, MAX_HOMES)?;
+        let topic_of = |shard| shard_topic(&sharding.shard_topic, shard);
+        let is_shard_topic = |topic: &str| (0..shard_count).any(|shard| topic_of(shard) == topic);
+        let is_written = |topic: &str| topic == sharding.dead_letter_topic || is_shard_topic(topic);
+        lists_at_most("nsq.nsqd", &sharding.homes, MAX_HOMES)?;
         lists_at_most("source.topics", &self.source.topics, MAX_SOURCE_TOPICS)?;
-        distinct("nsq.nsqd", &layout.homes)?;
+        distinct("nsq.nsqd", &sharding.homes)?;
         distinct("source.topics", &self.source.topics)?;
         for own in [self.redrive_topic(), self.why_topic()] {
             name("cluster", &own)?;
-            let is_apart = !layout.writes_to(&own) && !self.source.topics.contains(&own);
+            let is_apart = !is_written(&own) && !self.source.topics.contains(&own);
             require(
                 "cluster",
                 is_apart,
@@ -100,16 +103,16 @@ impl Config {
             )?;
         }
         name("source.channel", &self.source_channel())?;
-        name("shards.channel", &layout.shard_channel)?;
-        name("dead_letter.topic", &layout.dead_letter_topic)?;
-        name("shards.topic", &layout.topic(shard_count - 1))?;
-        require("shards.topic", layout.shard_topic.contains("{shard}"), "must contain {shard}")?;
-        let dead_is_apart = layout.shards().all(|n| layout.topic(n) != layout.dead_letter_topic);
+        name("shards.channel", &sharding.shard_channel)?;
+        name("dead_letter.topic", &sharding.dead_letter_topic)?;
+        name("shards.topic", &topic_of(shard_count - 1))?;
+        require("shards.topic", sharding.shard_topic.contains("{shard}"), "must contain {shard}")?;
+        let dead_is_apart = !is_shard_topic(&sharding.dead_letter_topic);
         require("dead_letter.topic", dead_is_apart, "must not be a shard topic")?;
         for topic in &self.source.topics {
             name("source.topics", topic)?;
             let problem = format!("{topic:?} must not also be a shard or dead-letter topic");
-            require("source.topics", !layout.writes_to(topic), problem)?;
+            require("source.topics", !is_written(topic), problem)?;
         }
         Ok(())
     }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
-use crate::clock::Fence;
 use crate::nsq::Message;
+use crate::sys::fence::Fence;
 
 /// One attempt at one message. It serializes to the JSON that the built-in handlers send.
 #[derive(Clone, Debug)]

@@ -18,10 +18,10 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::{Delivery, Failure, Handler, Reply, Services};
-use crate::backoff::Backoff;
-use crate::child::Family;
 use crate::config::Live;
 use crate::key::Shard;
+use crate::sys::backoff::Backoff;
+use crate::sys::child::Family;
 use crate::telemetry::Post;
 
 /// A child counts as ready once it has lived this long, and twice as long as an unstable

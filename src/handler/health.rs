@@ -8,8 +8,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::{AnyHandler, Event};
-use crate::backoff::Backoff;
 use crate::config::Live;
+use crate::sys::backoff::Backoff;
 use crate::telemetry::Post;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);

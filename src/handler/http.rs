@@ -10,7 +10,7 @@ use tokio::time::timeout;
 
 use super::{Delivery, Failure, Handler};
 use crate::config::{self, Live};
-use crate::tls;
+use crate::sys::tls;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// An answer is read so that its connection can be used again, but only this far.

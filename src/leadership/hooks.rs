@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use tokio::time::{Instant, sleep, sleep_until};
 
-use crate::child::{self, End, Kind, Variables};
 use crate::config::{self, Probe};
 use crate::handler::{Answer, guard};
-use crate::plan::{Epoch, Primary};
+use crate::records::{Epoch, Primary};
+use crate::sys::child::{self, End, Kind, Variables};
 
 /// A change in who leads, as one member sees it. The epoch rises with each election.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -14,13 +14,12 @@ use tokio_util::sync::CancellationToken;
 
 use self::hooks::Hooks;
 pub use self::hooks::{Leadership, Listener};
-pub use self::state_file::Office;
 use self::state_file::StateFile;
-use crate::backoff::Backoff;
-use crate::clock::Fence;
 use crate::cluster::View;
 use crate::config;
-use crate::plan::{Bid, Epoch, Incarnation, Mark, Primary};
+use crate::records::{Bid, Epoch, Incarnation, Mark, Office, Primary};
+use crate::sys::backoff::Backoff;
+use crate::sys::fence::Fence;
 use crate::telemetry::{Board, Post};
 
 /// A position may move while an election waits, so the rank is read this often until it is over.

@@ -4,34 +4,12 @@ use std::fs::{File, TryLockError};
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
 
-use crate::plan::{Epoch, Incarnation};
+use crate::records::Office;
 
 const MAX_BYTES: u64 = 4096;
-
-/// Stored from before `on_promote` until after `on_demote`.
-#[derive(Serialize, Deserialize)]
-pub struct Office {
-    pub incarnation: Incarnation,
-    pub epoch: Epoch,
-    /// Whether `on_promote` has succeeded, and `on_demote` has not begun.
-    pub promoted: bool,
-    /// The fence's deadline, on the uptime clock.
-    pub trusted_until_ms: u64,
-}
-
-impl Office {
-    /// How long a restarted process may try to resume it. A deadline that is further off than a
-    /// TTL is from before a reboot.
-    pub fn time_left(&self, now_ms: u64) -> Option<Duration> {
-        let left = self.trusted_until_ms.checked_sub(now_ms)?;
-        (self.promoted && left <= self.incarnation.ttl_ms).then(|| Duration::from_millis(left))
-    }
-}
 
 pub struct StateFile(File);
 

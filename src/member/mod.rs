@@ -5,7 +5,6 @@ mod pulse;
 mod reshard;
 mod roles;
 mod skips;
-mod survey;
 mod term;
 
 use std::sync::Arc;
@@ -17,19 +16,19 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-pub use self::survey::Survey;
 use self::term::Term;
-use crate::clock::{millis, uptime};
 use crate::cluster::{Cluster, Membership, Session};
 use crate::config::{Config, Live};
 use crate::handler::AnyHandler;
 use crate::jobs::Runner;
 use crate::key::KeyFunction;
-use crate::leadership::{Office, Steward};
+use crate::leadership::Steward;
 use crate::nsq::Http;
-use crate::plan::{Chronicle, Duties, Report};
+use crate::plan::{Chronicle, Duties};
+use crate::records::{Office, Report};
+use crate::stream::worker::{Crew, Skips};
+use crate::sys::clock::{millis, uptime};
 use crate::telemetry::Telemetry;
-use crate::worker::{Crew, Skips};
 
 /// What a shutdown may take beyond `drain_timeout`: running calls, requeueing and the last writes.
 const LEAVE_ALLOWANCE: Duration = Duration::from_secs(10);
@@ -105,7 +104,7 @@ async fn serve(
         background.spawn(crew.clone().follow_concurrency(parts.live.clone()));
         background.spawn(crew.health.monitor(crew.handler, parts.live.clone(), ready, post));
     }
-    if parts.config().layout().is_some() {
+    if parts.config().sharding().is_some() {
         background.spawn(preflight::warn_of_spilling(Arc::clone(parts)));
         background.spawn(pulse::keep_taking(Arc::clone(parts)));
         if parts.standalone {

@@ -9,9 +9,10 @@ use rustix::process::{Resource, getrlimit};
 use tokio::time::{Instant, sleep};
 
 use super::Parts;
-use crate::backoff::Backoff;
-use crate::config::{Config, Layout, Nsqd};
-use crate::router::find_sources;
+use crate::config::{Config, Nsqd};
+use crate::records::Layout;
+use crate::stream::sources::find_sources;
+use crate::sys::backoff::Backoff;
 
 /// A predecessor's connection is gone within two of nsqd's heartbeats.
 const OTHER_CLIENT_PATIENCE: Duration = Duration::from_secs(3);

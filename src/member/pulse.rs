@@ -8,7 +8,7 @@ use prometheus::Histogram;
 use tokio::time::{Instant, sleep};
 
 use super::Parts;
-use crate::plan::Pulse;
+use crate::records::Pulse;
 use crate::telemetry::Metrics;
 
 const INTERVAL: Duration = Duration::from_secs(1);

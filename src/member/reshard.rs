@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Parts, Survey};
-use crate::clock::Fence;
-use crate::config::Layout;
-use crate::plan::{Finding, Incarnation, Reshard, Role, Settling, State, Step};
+use super::Parts;
+use crate::plan::{Finding, Settling};
+use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
+use crate::stream::survey::Survey;
+use crate::sys::fence::Fence;
 
 /// Short, since it adds to the pause.
 const DRAIN_POLL: Duration = Duration::from_millis(10);

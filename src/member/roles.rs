@@ -13,10 +13,11 @@ use super::Parts;
 use crate::cluster::Session;
 use crate::key::Keys;
 use crate::nsq::Client;
-use crate::plan::{Duties, Epoch, Incarnation, Mark, Order, Role, State};
-use crate::role::Context;
-use crate::worker::Crew;
-use crate::{router, worker};
+use crate::plan::{Duties, Order};
+use crate::records::{Epoch, Incarnation, Mark, Role, State};
+use crate::stream::context::Context;
+use crate::stream::router;
+use crate::stream::worker::{self, Crew};
 
 pub struct Roles {
     pub duties: Duties,

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use tokio::task::JoinSet;
 
-use crate::plan::{Change, Edit, Incarnation, Role, Skip, State};
-use crate::worker::Skips;
+use crate::records::{Change, Edit, Incarnation, Role, Skip, State};
+use crate::stream::worker::Skips;
 
 #[derive(Default)]
 pub struct SkipDesk {

@@ -12,12 +12,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::roles::Roles;
 use super::skips::SkipDesk;
 use super::{Career, Parts, Standing, preflight, reshard};
-use crate::clock::{millis, unix_time, uptime};
 use crate::cluster::{Prepared, Rollback, Session, View};
 use crate::config::{Config, LeaderConsumes};
 use crate::leadership::Condition;
-use crate::plan::{self, Duties, Epoch, Facts, Incarnation, Report, State};
-use crate::slot::completion;
+use crate::plan::{self, Duties, Facts};
+use crate::records::{Epoch, Incarnation, Layout, Report, State};
+use crate::sys::clock::{millis, unix_time, uptime};
+use crate::sys::slot::completion;
 use crate::telemetry::Post;
 
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
@@ -154,7 +155,7 @@ impl<'a> Term<'a> {
             true => "Drain and restart to apply the file",
             false => "`nsqshard reshard N` applies a count, and the file's key and homes",
         };
-        self.layout_post.set(match config.layout() {
+        self.layout_post.set(match Layout::of_file(config) {
             Some(file) => stored.disagreement(&file).map(|how| format!("{how}. {remedy}")),
             None => {
                 Some("it has no stream, so nothing is routed while this member leads".to_owned())

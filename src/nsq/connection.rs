@@ -16,10 +16,10 @@ use tokio_util::io::{poll_read_buf, poll_write_buf};
 
 use super::codec::{self, Command, Frame};
 use super::{Client, Error};
-use crate::clock::millis;
 use crate::config::Address;
-use crate::text_file;
-use crate::tls::TlsStream;
+use crate::sys::clock::millis;
+use crate::sys::text_file;
+use crate::sys::tls::TlsStream;
 
 /// nsqd's minimum. It drops a client after two silent intervals, which ends delivery to a frozen one.
 const HEARTBEAT: Duration = Duration::from_secs(1);

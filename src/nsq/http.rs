@@ -12,7 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use crate::config::{self, Address, Nsqd};
-use crate::tls;
+use crate::sys::tls;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Otherwise a thousand shards that start together would each open, and keep, a connection.

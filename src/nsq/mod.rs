@@ -16,10 +16,11 @@ pub use self::codec::{Message, MessageId};
 pub use self::http::{ChannelStats, ClientStats, Http, HttpError, Stats, TopicStats};
 pub use self::publisher::{Body, PUBLISHING, Publisher, Receipt};
 pub use self::subscription::Subscription;
-use crate::clock::Fence;
-use crate::config::{Config, Nsqd, Secret};
+use crate::config::{Config, Nsqd};
+use crate::sys::fence::Fence;
+use crate::sys::secret::Secret;
+use crate::sys::tls;
 use crate::telemetry::Telemetry;
-use crate::tls;
 
 /// What all of one member's publishers and subscriptions share.
 #[derive(Clone)]

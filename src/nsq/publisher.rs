@@ -14,8 +14,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::codec::{self, Frame, Message};
 use super::connection::Connection;
 use super::{Client, Error};
-use crate::backoff::Backoff;
 use crate::config::Nsqd;
+use crate::sys::backoff::Backoff;
 use crate::telemetry::Post;
 
 /// Begins the notice of a publisher that is held up.

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc::unbounded_channel;
 
 use super::*;
-use crate::plan::Mark;
+use crate::records::Mark;
 use crate::telemetry::Stage;
 use crate::testing::{MINIMAL_CONFIG, id};
 

@@ -1,6 +1,4 @@
-//! What an operator has asked of the cluster, and the commands that change it.
-
-use std::collections::BTreeSet;
+//! An operator's commands, and the change that carries each out.
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -8,31 +6,6 @@ use serde::{Deserialize, Serialize};
 use super::*;
 use crate::config::{Config, MAX_MEMBERS};
 use crate::key::Shard;
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Controls {
-    pub cordoned: BTreeSet<String>,
-    /// Stops routing, dispatch and jobs.
-    pub paused: bool,
-    pub paused_shards: BTreeSet<Shard>,
-    /// Stops routing alone.
-    pub draining: bool,
-    pub transfer: Option<Transfer>,
-}
-
-/// Ends the leadership of epoch `after`, and is spent once another has begun.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Transfer {
-    pub after: Epoch,
-    pub to: Option<String>,
-}
-
-impl Controls {
-    pub fn pauses(&self, shard: Shard) -> bool {
-        self.paused || self.paused_shards.contains(&shard)
-    }
-}
 
 /// From the command line, or as the body of `POST /v1/steer`.
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -82,7 +82,6 @@ mod tests {
 
     use super::*;
     use crate::config::Config;
-    use crate::plan::controls::Transfer;
     use crate::testing::{facts, incarnation, led_by_a};
 
     const IDS: [&str; 3] = ["a", "b", "c"];

@@ -3,8 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use super::*;
 use crate::key::Shard;
 
@@ -16,15 +14,6 @@ const MAX_RANGES_CHARS: usize = 60;
 const INTERVAL_MS: u64 = 500;
 /// A member recovers shard after shard. Telling of each would push all else out of the history.
 const RECOVERY_SPELL_MS: u64 = 60_000;
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Event {
-    pub number: u64,
-    pub at_ms: u64,
-    /// `election`, `member`, `move`, `failover`, `recovery`, `reshard` or `control`.
-    pub kind: String,
-    pub text: String,
-}
 
 /// Every member keeps one, so that a new leader can tell what the last one had no time to, and what
 /// happened while there was none.

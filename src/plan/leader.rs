@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::balance::{Tie, balance};
 use super::*;
-use crate::config::{Layout, LeaderConsumes};
+use crate::config::LeaderConsumes;
 use crate::key::Shard;
 
 /// What this member should write next, as candidate or leader. No two changes edit one record.
@@ -18,9 +18,9 @@ pub fn next_changes(state: &State, facts: &Facts<'_>) -> Vec<Change> {
     let leader = Leader { state, facts };
     let stream = match &state.layout {
         Some(layout) => leader.steer(layout),
-        None => {
-            Vec::from_iter(facts.config.layout().map(|it| leader.change(Edit::Layout(Some(it)))))
-        }
+        None => Vec::from_iter(
+            Layout::of_file(facts.config).map(|it| leader.change(Edit::Layout(Some(it)))),
+        ),
     };
     election::announce(state, facts).into_iter().chain(stream).collect()
 }

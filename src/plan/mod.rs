@@ -14,19 +14,16 @@ mod jobs;
 mod leader;
 #[cfg(test)]
 mod model;
-mod records;
 mod reshard;
-mod state;
 #[cfg(test)]
 mod tests;
 
-pub use self::controls::{Command, Controls};
+pub use self::controls::Command;
 pub use self::duties::{Duties, Order};
 pub use self::election::vacancy;
-pub use self::events::{Chronicle, Event, ranges};
+pub use self::events::{Chronicle, ranges};
 pub use self::facts::Facts;
 pub use self::jobs::*;
 pub use self::leader::next_changes;
-pub use self::records::*;
-pub use self::reshard::{Finding, Reshard, Settling, Step};
-pub use self::state::*;
+pub use self::reshard::{Finding, Settling};
+use crate::records::*;

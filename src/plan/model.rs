@@ -10,7 +10,7 @@ use std::sync::Arc;
 use stateright::{Checker, Model, Property};
 
 use super::*;
-use crate::config::{Config, Layout};
+use crate::config::Config;
 use crate::testing::{config, facts, incarnation, layout};
 
 struct Handover {
@@ -149,7 +149,7 @@ impl Handover {
             }
         }
         let Some(reshard) = &node.view.reshard else {
-            let (from, to) = (self.config.layout().unwrap(), self.target.clone().unwrap());
+            let (from, to) = (Layout::of_file(&self.config).unwrap(), self.target.clone().unwrap());
             let (abandoned, detail, step) = (Vec::new(), String::new(), Step::Settling);
             let reshard =
                 Reshard { requested_ms: 0, from, to, abandoned, timeout_ms: 0, step, detail };
@@ -306,7 +306,7 @@ impl Model for Handover {
             }
         };
         vec![World {
-            etcd: Arc::new(State { layout: self.config.layout(), ..State::default() }),
+            etcd: Arc::new(State { layout: Layout::of_file(&self.config), ..State::default() }),
             nodes: (0..self.members).map(node).collect(),
             faults_left: self.faults,
             last_start: BTreeMap::new(),
@@ -375,8 +375,8 @@ impl Handover {
 
     fn explore(self) -> impl Checker<Self> {
         let Self { members, faults, .. } = self;
-        let shards =
-            [self.config.layout(), self.target.clone()].map(|it| it.map(|it| it.shard_count));
+        let shards = [Layout::of_file(&self.config), self.target.clone()]
+            .map(|it| it.map(|it| it.shard_count));
         let checker =
             self.checker().threads(2).finish_when(stateright::HasDiscoveries::AnyFailures);
         let checker = checker.spawn_dfs().join();

@@ -4,50 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use super::*;
-use crate::config::{Layout, Nsqd};
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Reshard {
-    /// Also tells it from an earlier try at the same generation.
-    pub requested_ms: u64,
-    pub from: Layout,
-    pub to: Layout,
-    /// Homes that are not waited for.
-    pub abandoned: Vec<Nsqd>,
-    pub timeout_ms: u64,
-    pub step: Step,
-    /// Why it failed, or what cleaning left.
-    pub detail: String,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Step {
-    /// Routing goes on until the backlog is small.
-    Settling,
-    /// Routing has stopped, and the shards run empty.
-    Draining,
-    /// The owners let go, so that none works under the old layout once the new one is stored.
-    Releasing,
-    /// The new layout is in force, and unused topics are deleted.
-    Cleaning,
-    Done,
-    /// The old layout is in force.
-    Failed,
-}
-
-impl Step {
-    pub fn halts_routing(self) -> bool {
-        matches!(self, Self::Draining | Self::Releasing)
-    }
-
-    pub fn is_final(self) -> bool {
-        matches!(self, Self::Done | Self::Failed)
-    }
-}
 
 /// What the leader found on the nsqds, in a reading begun while [`Reshard::awaited`] was `None`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

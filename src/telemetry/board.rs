@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::Stage;
-use crate::plan::StuckKey;
+use crate::records::StuckKey;
 
 /// Notices travel in every heartbeat, so their number is bounded.
 const MAX_NOTICES: usize = 16;

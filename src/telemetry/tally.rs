@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::plan::BusyKey;
+use crate::records::BusyKey;
 
 const MAX_KEYS: usize = 1024;
 const KEYS_SHOWN: usize = 5;

@@ -13,10 +13,10 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 use super::Server;
 use super::hub::{Hub, MAX_HOLD};
 use super::protocol::{self, Command, Identity, MAX_RDY, Refusal, WireId, refuse};
-use crate::clock::millis;
 use crate::config::check_name;
 use crate::handler::Failure;
 use crate::nsq::codec::MAGIC;
+use crate::sys::clock::millis;
 
 const TICK: Duration = Duration::from_millis(200);
 const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(30);

@@ -15,7 +15,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{Channel, Client, Message, MessageId};
-use crate::plan::Mark;
+use crate::records::Mark;
 use crate::telemetry::Stage;
 
 enum Request {

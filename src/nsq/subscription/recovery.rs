@@ -10,7 +10,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::nsq::{ChannelStats, TopicStats};
-use crate::plan::Mark;
+use crate::records::Mark;
 
 /// nsqd drops a frozen client after two heartbeats, so one that stays for longer is alive.
 const FOREIGN_CLIENT_PATIENCE: Duration = Duration::from_secs(5);

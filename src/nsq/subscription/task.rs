@@ -14,13 +14,13 @@ use super::held::{Arrival, Held};
 use super::links::{Appetite, Links};
 use super::order::Order;
 use super::recovery::Census;
-use crate::backoff::Backoff;
 use crate::nsq::budget::Share;
 use crate::nsq::codec::{Command, Frame};
 use crate::nsq::connection::{Connection, Terms};
 use crate::nsq::{Channel, Client, Error, HttpError, Message, MessageId};
-use crate::plan::Mark;
-use crate::slot::completion;
+use crate::records::Mark;
+use crate::sys::backoff::Backoff;
+use crate::sys::slot::completion;
 use crate::telemetry::{Post, Reading, Stage};
 
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::ledger::Ledger;
-use super::records::*;
 use crate::config::LeaderConsumes;
-use crate::plan::{Change, Epoch, Facts, Guard, Incarnation, State};
+use crate::plan::Facts;
+use crate::records::*;
 
 /// All tickets of a run are in one record, which etcd limits to 1.5 MiB.
 const MAX_TICKETS: usize = 1024;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::records::*;
-use crate::clock::millis;
 use crate::config::{Job, LeaderConsumes, OnMissed};
-use crate::plan::{Change, Edit, Facts, Guard, Mark, Role, State, Tenure};
+use crate::plan::Facts;
+use crate::records::*;
+use crate::sys::clock::millis;
 
 const HISTORY_SLOTS: u64 = 20;
 /// A longer row of missed fires is recorded as this many.

@@ -6,7 +6,6 @@
 
 mod desk;
 mod ledger;
-mod records;
 #[cfg(test)]
 mod tests;
 
@@ -14,9 +13,8 @@ use anyhow::{Context, Result, ensure};
 
 pub use self::desk::{Desk, Task};
 pub use self::ledger::FAR_AHEAD;
-pub use self::records::*;
-use super::{Change, Edit, State};
 use crate::config::Config;
+use crate::records::*;
 
 /// Asks the leader to start a run now.
 pub(super) fn request(state: &State, config: &Config, name: &str, unix_ms: u64) -> Result<Change> {

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use super::*;
-use crate::plan::{Facts, Incarnation, Mark, Role, Tenure};
+use crate::plan::Facts;
 use crate::testing::{facts, incarnation, led_by_a};
 
 /// Members `a`, the leader, and `b`, each with a desk, and a clock in seconds.

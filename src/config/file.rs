@@ -1,0 +1,101 @@
+//! Reads the config file, and again when it changes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use tokio::sync::{Notify, watch};
+use tokio::time::timeout;
+
+use crate::config::Config;
+use crate::sys::secret::Secret;
+use crate::sys::{text_file, tls};
+use crate::telemetry::Telemetry;
+
+/// Reading it is the one way to see a change that works on every file system, and through the
+/// symlink swap of a ConfigMap.
+const POLL: Duration = Duration::from_millis(200);
+
+#[derive(Clone)]
+pub struct ConfigFile {
+    path: PathBuf,
+    text: String,
+}
+
+impl ConfigFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        Ok(Self { path: path.to_owned(), text: text_file::read(path, ByteSize::mib(1))? })
+    }
+
+    pub fn parse(&self) -> Result<Config> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
+        Ok(Config::parse(&self.path.display().to_string(), &self.text, environment)?)
+    }
+
+    /// Applies each change that has stood for one poll, so that a half-written file is passed over.
+    /// `asked` applies the file at once.
+    pub async fn follow(
+        self,
+        live: watch::Sender<Arc<Config>>,
+        asked: Arc<Notify>,
+        telemetry: Telemetry,
+    ) {
+        // A pipe can be read only once.
+        if !self.path.is_file() {
+            return;
+        }
+        let post = telemetry.board.post("reloading the config");
+        let (mut applied, mut previous) = (Ok(self.text), None);
+        loop {
+            let is_asked = timeout(POLL, asked.notified()).await.is_ok();
+            let path = self.path.clone();
+            let Ok(file) = tokio::task::spawn_blocking(move || Self::read(&path)).await else {
+                return;
+            };
+            let seen = file.as_ref().map(|file| file.text.clone()).map_err(ToString::to_string);
+            let is_stable = previous.replace(seen.clone()).as_ref() == Some(&seen);
+            if !is_asked && (!is_stable || seen == applied) {
+                continue;
+            }
+            applied = seen;
+            let reloaded = file.and_then(|file| file.parse()).and_then(|file| {
+                file.check_files()?;
+                Ok(live.borrow().reloaded(&file))
+            });
+            telemetry.metrics.config_refused.set(reloaded.is_err().into());
+            match reloaded {
+                Err(error) => {
+                    post.warn(format_args!("refused, so the old settings stay: {error:#}"))
+                }
+                Ok((config, waiting)) => {
+                    live.send_replace(Arc::new(config));
+                    tracing::info!("reloaded {}", self.path.display());
+                    post.set((!waiting.is_empty()).then(|| {
+                        format!("a restart is needed for the change to {}", waiting.join(", "))
+                    }));
+                }
+            }
+        }
+    }
+}
+
+impl Config {
+    /// Reads every certificate and secret for the servers once, so that a mistake shows at start-up.
+    pub fn check_files(&self) -> Result<()> {
+        let etcd = self.etcd.as_ref();
+        for (section, tls) in [
+            ("etcd", etcd.and_then(|etcd| etcd.tls.as_ref())),
+            ("nsq", self.nsq.tls.as_ref()),
+            ("handler", self.handler.tls.as_ref()),
+        ] {
+            tls.map(|tls| tls::Files::new(section, Some(tls)).check()).transpose()?;
+        }
+        let check = |secret: Option<&Secret>| secret.map(text_file::reveal).transpose().map(drop);
+        check(etcd.and_then(|etcd| etcd.password.as_ref())).context("etcd.password")?;
+        check(self.admin.token.as_ref()).context("admin.token")?;
+        check(self.nsq.auth_secret.as_ref()).context("nsq.auth_secret")
+    }
+}

@@ -1,0 +1,169 @@
+//! Runs the commands of the job tickets that this member holds.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::config::{Config, Job};
+use crate::plan::{Desk, Facts, Task};
+use crate::records::{Change, Ending, Incarnation, Outcome, State};
+use crate::sys::backoff::Backoff;
+use crate::sys::child::{self, End, Kind};
+use crate::sys::clock::rfc3339;
+use crate::sys::fence::Fence;
+
+const MAX_BACKOFF: Duration = Duration::from_mins(5);
+
+pub struct Runner {
+    desk: Desk,
+    running: JoinSet<(Task, Ending)>,
+    retries: watch::Sender<Retries>,
+    shutdown: CancellationToken,
+}
+
+/// What the operator's controls mean for an attempt after the first.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Retries {
+    Go,
+    Wait,
+    GiveUp,
+}
+
+impl Runner {
+    pub fn new(shutdown: CancellationToken) -> Self {
+        let retries = watch::Sender::new(Retries::Go);
+        Self { desk: Desk::new(fastrand::u32(..)), retries, running: JoinSet::new(), shutdown }
+    }
+
+    /// Starts the command of each ticket that `state` shows for the first time.
+    pub fn follow(&mut self, state: &State, me: &Incarnation, config: &Config, fence: &Fence) {
+        while let Some(ended) = self.running.try_join_next() {
+            self.record(ended);
+        }
+        self.retries.send_replace(match state.controls.paused {
+            _ if state.is_cordoned(&me.id) => Retries::GiveUp,
+            true => Retries::Wait,
+            false => Retries::Go,
+        });
+        for task in self.desk.new_tasks(state, me) {
+            let execution = Execution {
+                job: config.job(&task.job).cloned(),
+                member: me.id.clone(),
+                leader: state.leader.as_ref().map(|leader| leader.id.clone()).unwrap_or_default(),
+                retries: self.retries.subscribe(),
+                shutdown: self.shutdown.clone(),
+                drain_timeout: config.drain_timeout,
+                task,
+            };
+            self.running.spawn(execution.run(fence.clone()));
+        }
+    }
+
+    pub fn changes(&self, state: &State, facts: &Facts<'_>) -> Vec<Change> {
+        self.desk.changes(state, facts)
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    /// Ready when a command has ended. Safe to cancel.
+    pub async fn ended(&mut self) {
+        match self.running.join_next().await {
+            Some(ended) => self.record(ended),
+            None => std::future::pending().await,
+        }
+    }
+
+    fn record(&mut self, ended: Result<(Task, Ending), tokio::task::JoinError>) {
+        let (task, ending) = ended.expect("a job's task does not panic");
+        let (Task { job, items, .. }, Ending { outcome, output, exit_status, .. }) =
+            (&task, &ending);
+        let item = items.map(|_| task.item);
+        match outcome {
+            Outcome::Succeeded if item.is_some() => tracing::debug!(item, "job {job}: succeeded"),
+            Outcome::Succeeded => tracing::info!("job {job}: succeeded"),
+            _ => tracing::warn!(item, exit_status, ?output, "job {job}: {outcome}"),
+        }
+        self.desk.ended(&task, ending);
+    }
+}
+
+/// One ticket's attempts.
+struct Execution {
+    task: Task,
+    /// `None` if a reload has just removed it.
+    job: Option<Job>,
+    member: String,
+    leader: String,
+    retries: watch::Receiver<Retries>,
+    shutdown: CancellationToken,
+    drain_timeout: Duration,
+}
+
+impl Execution {
+    async fn run(self, fence: Fence) -> (Task, Ending) {
+        let mut ending = Ending::interrupted(&self.member, self.task.item);
+        if let Some(job) = &self.job {
+            tokio::select! {
+                biased;
+                () = fence.lapsed() => ending.outcome = Outcome::Interrupted,
+                () = self.attempts(job, &mut ending) => {}
+            }
+        }
+        (self.task, ending)
+    }
+
+    async fn attempts(&self, job: &Job, ending: &mut Ending) {
+        let mut backoff = Backoff::new(job.backoff, MAX_BACKOFF.max(job.backoff));
+        loop {
+            self.attempt(job, ending).await;
+            let has_failed = !matches!(ending.outcome, Outcome::Succeeded | Outcome::Interrupted);
+            if !has_failed || ending.attempts > job.retries {
+                return;
+            }
+            let may_retry = async {
+                backoff.pause().await;
+                let mut retries = self.retries.clone();
+                retries.wait_for(|it| *it != Retries::Wait).await.is_ok_and(|it| *it == Retries::Go)
+            };
+            if self.shutdown.run_until_cancelled(may_retry).await != Some(true) {
+                ending.outcome = Outcome::Interrupted;
+                return;
+            }
+            ending.attempts += 1;
+        }
+    }
+
+    async fn attempt(&self, job: &Job, ending: &mut Ending) {
+        let Task { item, items, fire_time, epoch, .. } = self.task;
+        let mut variables = child::variables(&self.member, &self.leader, epoch);
+        variables.extend([
+            ("NSQSHARD_JOB", job.name.clone()),
+            ("NSQSHARD_FIRE_TIME", rfc3339(fire_time)),
+            ("NSQSHARD_ITEM", item.to_string()),
+            ("NSQSHARD_ITEMS", items.unwrap_or(1).to_string()),
+        ]);
+        let drain_expired = async {
+            self.shutdown.cancelled().await;
+            sleep(self.drain_timeout).await;
+        };
+        let mut why_stopped = Outcome::TimedOut;
+        let stop = async {
+            if tokio::time::timeout(job.timeout, drain_expired).await.is_ok() {
+                why_stopped = Outcome::Interrupted;
+            }
+        };
+        let finished = child::run(Kind::Job, &job.run, &variables, stop).await;
+        ending.output = finished.output;
+        (ending.outcome, ending.exit_status) = match finished.end {
+            End::Exited(status) if status.success() => (Outcome::Succeeded, Some(0)),
+            End::Exited(status) => (Outcome::Failed, status.code()),
+            End::NotStarted => (Outcome::NotStarted, None),
+            End::Stopped => (why_stopped, None),
+        };
+    }
+}

@@ -1,0 +1,139 @@
+//! What is stored of a job. Fire times are Unix seconds.
+
+use std::collections::BTreeSet;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Epoch, Incarnation};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct JobRecord {
+    /// As the leader has it: empty for a job that is only run by hand, `None` for one that is gone.
+    pub schedule: Option<String>,
+    /// Every fire up to this time has been started or recorded as missed. It goes back only if
+    /// the schedule is changed while this is far in the future.
+    pub cursor: i64,
+    /// Fires that start as soon as they can, at most one for each cause.
+    pub owed: Vec<Fire>,
+    pub run: Option<Run>,
+    /// Of the latest tickets.
+    pub epoch: Epoch,
+    /// How many entries the history has ever had.
+    pub entries: u64,
+}
+
+impl JobRecord {
+    pub fn owe(&mut self, fire: Fire) {
+        self.owed.retain(|owed| owed.cause != fire.cause);
+        self.owed.push(fire);
+        self.owed.sort_by_key(|owed| owed.at);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Fire {
+    pub at: i64,
+    pub cause: Cause,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Schedule,
+    MadeUp,
+    Rerun,
+    Manual,
+}
+
+/// Its size follows the items in progress, not the number of items.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Run {
+    pub fire: Fire,
+    pub started_ms: u64,
+    pub items: Option<u32>,
+    /// The first item that has never been given out.
+    pub next: u32,
+    /// Items that were interrupted, and are given out before any new one.
+    pub returned: Vec<u32>,
+    pub tickets: Vec<Ticket>,
+    /// Members that take no more items, since they lack the job or cannot start its program.
+    pub unable: BTreeSet<String>,
+    pub failed: u32,
+    pub reissued: u32,
+    /// The ending that the history will show: the first failure, or else the latest.
+    pub telling: Option<Ending>,
+}
+
+impl Run {
+    pub fn remaining(&self) -> u32 {
+        self.items.unwrap_or(1) - self.next + (self.returned.len() + self.tickets.len()) as u32
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Ticket {
+    pub item: u32,
+    pub epoch: Epoch,
+    pub holder: Incarnation,
+    /// Tells the holder from a successor that has resumed its incarnation.
+    pub process: u32,
+}
+
+/// How one ticket's command ended, after any retries.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Ending {
+    pub member: String,
+    pub item: u32,
+    pub outcome: Outcome,
+    pub exit_status: Option<i32>,
+    pub attempts: u32,
+    /// Its last lines.
+    pub output: String,
+}
+
+impl Ending {
+    pub fn interrupted(member: &str, item: u32) -> Self {
+        let (member, outcome) = (member.to_owned(), Outcome::Interrupted);
+        Self { member, item, outcome, exit_status: None, attempts: 1, output: String::new() }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Succeeded,
+    Failed,
+    TimedOut,
+    NotStarted,
+    Interrupted,
+    Missed,
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::TimedOut => "timed out",
+            Self::NotStarted => "could not start",
+            Self::Interrupted => "interrupted",
+            Self::Missed => "missed",
+        })
+    }
+}
+
+/// One run, or a row of fires that were missed for one reason.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Entry {
+    pub number: u64,
+    pub fire: Fire,
+    pub outcome: Outcome,
+    pub duration_ms: u64,
+    pub ending: Option<Ending>,
+    pub items: Option<u32>,
+    pub failed_items: u32,
+    pub reissued_items: u32,
+    pub missed_fires: u64,
+    pub missed_because: Option<String>,
+}

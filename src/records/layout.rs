@@ -1,0 +1,145 @@
+//! The layout, which a cluster stores and a reshard replaces.
+
+use std::collections::BTreeSet;
+use std::num::NonZeroU32;
+
+use serde::{Deserialize, Serialize};
+
+use super::is_zero;
+use crate::config::{Config, Nsqd, Sharding, shard_topic};
+use crate::key::{KeyPath, Shard};
+
+/// Everything that decides where a message goes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Layout {
+    pub generation: u64,
+    pub shard_count: NonZeroU32,
+    pub key: KeyPath,
+    pub shard_topic: String,
+    pub shard_channel: String,
+    pub dead_letter_topic: String,
+    pub homes: Vec<Nsqd>,
+    /// Retired homes. What was published or dead-lettered there is read for as long as they answer.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_homes: Vec<Nsqd>,
+    /// Above every epoch of earlier generations, so that a key's epoch rises when it changes shard.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub min_epoch: u64,
+}
+
+impl Layout {
+    /// The first generation of a cluster that starts with this file, if it has a stream.
+    pub fn of_file(config: &Config) -> Option<Self> {
+        let Sharding { shard_count, key, shard_topic, shard_channel, dead_letter_topic, homes } =
+            config.sharding()?;
+        Some(Self {
+            generation: 1,
+            shard_count,
+            key,
+            shard_topic,
+            shard_channel,
+            dead_letter_topic,
+            homes,
+            former_homes: Vec::new(),
+            min_epoch: 0,
+        })
+    }
+
+    pub fn shards(&self) -> std::ops::Range<Shard> {
+        0..self.shard_count.get()
+    }
+
+    pub fn topic(&self, shard: Shard) -> String {
+        shard_topic(&self.shard_topic, shard)
+    }
+
+    pub fn home_index(&self, shard: Shard) -> usize {
+        shard as usize % self.homes.len()
+    }
+
+    pub fn home(&self, shard: Shard) -> &Nsqd {
+        &self.homes[self.home_index(shard)]
+    }
+
+    /// Whether the router publishes to `topic`. Reading it as a source would loop for ever.
+    pub fn writes_to(&self, topic: &str) -> bool {
+        topic == self.dead_letter_topic || self.shards().any(|shard| self.topic(shard) == topic)
+    }
+
+    /// Every shard's home and topic.
+    pub fn places(&self) -> impl Iterator<Item = (&Nsqd, String)> {
+        self.shards().map(|shard| (self.home(shard), self.topic(shard)))
+    }
+
+    /// The next generation: `shard_count` shards, with the file's key path and homes.
+    pub fn resharded(&self, shard_count: NonZeroU32, file: &Self) -> Self {
+        let known: BTreeSet<_> = self.homes.iter().chain(&self.former_homes).collect();
+        Self {
+            generation: self.generation + 1,
+            shard_count,
+            key: file.key.clone(),
+            homes: file.homes.clone(),
+            former_homes: known
+                .into_iter()
+                .filter(|it| !file.homes.contains(it))
+                .cloned()
+                .collect(),
+            ..self.clone()
+        }
+    }
+
+    /// The share of all keys that `next` puts on another shard or home.
+    pub fn share_moved(&self, next: &Self) -> f64 {
+        let (old, new) = (self.shard_count.get(), next.shard_count.get());
+        // Under one key path, a hash's remainder by both counts decides. Under two, nothing ties
+        // the old shard to the new, and every pair is as likely.
+        let pair = |n| if self.key == next.key { (n % old, n % new) } else { (n / new, n % new) };
+        let moves = |&(from, to): &(Shard, Shard)| from != to || self.home(from) != next.home(to);
+        (0..old * new).map(pair).filter(moves).count() as f64 / f64::from(old * new)
+    }
+
+    /// Each setting in which `other` departs from this layout: its name, this value and the other.
+    pub fn differences(&self, other: &Self) -> Vec<(&'static str, String, String)> {
+        let settings = |layout: &Self| {
+            let homes =
+                layout.homes.iter().map(|home| format!("{} (HTTP {})", home.tcp, home.http));
+            [
+                ("shards.count", layout.shard_count.to_string()),
+                ("source.key", layout.key.to_string()),
+                ("shards.topic", layout.shard_topic.clone()),
+                ("shards.channel", layout.shard_channel.clone()),
+                ("dead_letter.topic", layout.dead_letter_topic.clone()),
+                ("nsq.nsqd", homes.collect::<Vec<_>>().join(", ")),
+            ]
+        };
+        std::iter::zip(settings(self), settings(other))
+            .filter(|(own, other)| own != other)
+            .map(|((name, own), (_, other))| (name, own, other))
+            .collect()
+    }
+
+    /// How `file` departs from this layout, as one phrase, if it does.
+    pub fn disagreement(&self, file: &Self) -> Option<String> {
+        let phrase = |(name, stored, asked)| format!("{name} is {stored}, not {asked}");
+        let phrases: Vec<_> = self.differences(file).into_iter().map(phrase).collect();
+        (!phrases.is_empty()).then(|| phrases.join("; "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::key::shard_of;
+    use crate::testing::layout;
+
+    #[test]
+    fn the_share_that_moves_agrees_with_real_keys() {
+        for (from, to) in [(4, 7), (6, 12), (8, 2), (5, 5)] {
+            let (from, to) = (layout(from), layout(to));
+            let moves =
+                |key: &String| shard_of(key, from.shard_count) != shard_of(key, to.shard_count);
+            let seen =
+                (0..20_000).map(|n| format!("key-{n}")).filter(moves).count() as f64 / 20_000.0;
+            assert!((from.share_moved(&to) - seen).abs() < 0.02, "{seen}");
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! The records of members: who they are, and what they report.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Epoch, is_zero};
+use crate::config::Address;
+use crate::key::Shard;
+
+/// One lease of one member. A member that restarts or is fenced comes back as a new incarnation.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Incarnation {
+    pub id: String,
+    pub lease: i64,
+    /// Kept with each claim, since a successor must wait it out after the member key is gone.
+    pub ttl_ms: u64,
+    /// How long its `on_demote` may run after it has fenced itself.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub demote_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Member {
+    pub incarnation: Incarnation,
+    #[serde(flatten)]
+    pub report: Report,
+}
+
+/// What a member says of itself with each heartbeat.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Report {
+    /// Whether it has a handler that is ready for shards.
+    pub consumes: bool,
+    pub leaving: bool,
+    pub admin: String,
+    /// Where NSQ consumers can dial it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nsq: Option<Address>,
+    /// The shards that it is consuming now.
+    pub shards: Vec<Shard>,
+    pub notices: Vec<String>,
+    /// Its probe fails, or its promotion did a moment ago.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unfit: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bid: Option<Bid>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pulse: Option<Pulse>,
+}
+
+/// A member's rank, read after the leadership of epoch `after` had ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Bid {
+    pub after: Epoch,
+    /// `None` if its command failed.
+    pub rank: Option<i64>,
+}
+
+/// A member's latest second, for people to look at. No decision rests on it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pulse {
+    pub routed_per_second: u64,
+    pub handled_per_second: u64,
+    /// Means, of the two latency metrics.
+    pub route_latency_us: Option<u64>,
+    pub handle_latency_us: Option<u64>,
+    /// Since the process started.
+    pub dead_lettered: u64,
+    pub recoveries: u64,
+    pub stuck_keys: Vec<StuckKey>,
+    pub busiest_keys: Vec<BusyKey>,
+}
+
+/// The key that has waited longest on a shard.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct StuckKey {
+    pub shard: Shard,
+    pub key: String,
+    pub seconds: u64,
+    pub error: Option<String>,
+    /// How many keys are stuck on that shard.
+    pub keys: u64,
+}
+
+impl StuckKey {
+    /// Completes "it is stuck".
+    pub fn detail(&self) -> String {
+        let waited = humantime::format_duration(std::time::Duration::from_secs(self.seconds));
+        let others =
+            if self.keys > 1 { format!(", one of {} keys", self.keys) } else { String::new() };
+        let cause = self
+            .error
+            .as_ref()
+            .map_or("no answer yet".to_owned(), |error| format!("last error {error:?}"));
+        format!("for {waited}{others}; {cause}")
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct BusyKey {
+    pub key: String,
+    /// Estimated from a sample.
+    pub per_second: u64,
+}
+
+/// The leader, once it has been promoted. Applications read this record.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Primary {
+    pub id: String,
+    pub address: Option<String>,
+    pub epoch: Epoch,
+    pub lease: i64,
+}

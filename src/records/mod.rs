@@ -1,0 +1,30 @@
+//! All that is stored, in etcd, in nsqd and in the state file. Later releases must read these forms.
+
+mod claim;
+mod controls;
+mod event;
+pub mod format;
+mod ids;
+mod jobs;
+mod layout;
+mod letter;
+mod member;
+mod reshard;
+mod state;
+mod state_file;
+
+pub use self::claim::*;
+pub use self::controls::*;
+pub use self::event::*;
+pub use self::ids::*;
+pub use self::jobs::*;
+pub use self::layout::*;
+pub use self::letter::*;
+pub use self::member::*;
+pub use self::reshard::*;
+pub use self::state::*;
+pub use self::state_file::*;
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
+}

@@ -1,0 +1,209 @@
+//! Every record of one cluster, and changes to them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::*;
+use crate::config::HandlerKind;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct State {
+    pub layout: Option<Layout>,
+    pub leader: Option<Incarnation>,
+    pub primary: Option<Primary>,
+    pub members: BTreeMap<String, Member>,
+    pub assignments: BTreeMap<String, Assignment>,
+    pub claims: BTreeMap<Role, Claim>,
+    pub controls: Controls,
+    /// The one under way, or else the latest.
+    pub reshard: Option<Arc<Reshard>>,
+    /// By the lease of the command that asked.
+    pub skips: BTreeMap<i64, Skip>,
+    pub jobs: BTreeMap<String, JobRecord>,
+    /// By job and slot. Slots are reused in turn, which bounds the history.
+    pub history: BTreeMap<(String, u64), Arc<Entry>>,
+    /// By slot.
+    pub events: BTreeMap<u64, Arc<Event>>,
+}
+
+/// A record's new value. `None` deletes it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Edit {
+    Layout(Option<Layout>),
+    Leader(Option<Incarnation>),
+    Primary(Option<Primary>),
+    Member(String, Option<Member>),
+    Assignment(String, Option<Assignment>),
+    Claim(Role, Option<Claim>),
+    Controls(Option<Controls>),
+    Reshard(Option<Arc<Reshard>>),
+    Skip(i64, Option<Skip>),
+    Job(String, Option<JobRecord>),
+    History(String, u64, Option<Arc<Entry>>),
+    Event(u64, Option<Arc<Event>>),
+}
+
+/// One transaction. It applies only if its guards hold, and every record that it edits is still
+/// as the planner saw it. So planning from a stale state is safe.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Change {
+    pub guards: Vec<Guard>,
+    pub edits: Vec<Edit>,
+}
+
+/// etcd takes 128 compares in a transaction, and each edit needs one.
+pub const MAX_EDITS_PER_CHANGE: usize = 100;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Guard {
+    Leads(Incarnation),
+    Present(Incarnation),
+}
+
+impl Change {
+    pub fn unguarded(edits: impl Into<Vec<Edit>>) -> Self {
+        Self { guards: Vec::new(), edits: edits.into() }
+    }
+
+    pub fn by_leader(leader: &Incarnation, edits: impl Into<Vec<Edit>>) -> Self {
+        Self { guards: vec![Guard::Leads(leader.clone())], edits: edits.into() }
+    }
+}
+
+impl State {
+    /// Returns whether anything changed that a decision could rest on.
+    pub fn apply(&mut self, edit: Edit) -> bool {
+        match edit {
+            Edit::Layout(layout) => replace(&mut self.layout, layout),
+            Edit::Leader(leader) => replace(&mut self.leader, leader),
+            Edit::Primary(primary) => replace(&mut self.primary, primary),
+            Edit::Member(id, member) => {
+                if let Some((old, new)) = self.members.get_mut(&id).zip(member.as_ref()) {
+                    old.report.pulse.clone_from(&new.report.pulse);
+                }
+                set(&mut self.members, id, member)
+            }
+            Edit::Assignment(id, assignment) => set(&mut self.assignments, id, assignment),
+            Edit::Claim(role, claim) => set(&mut self.claims, role, claim),
+            Edit::Controls(controls) => replace(&mut self.controls, controls.unwrap_or_default()),
+            Edit::Reshard(reshard) => replace(&mut self.reshard, reshard),
+            Edit::Skip(lease, skip) => set(&mut self.skips, lease, skip),
+            Edit::Job(name, job) => set(&mut self.jobs, name, job),
+            Edit::History(name, slot, entry) => set(&mut self.history, (name, slot), entry),
+            Edit::Event(slot, event) => set(&mut self.events, slot, event),
+        }
+    }
+
+    pub fn is_present(&self, who: &Incarnation) -> bool {
+        self.members.get(&who.id).is_some_and(|member| member.incarnation == *who)
+    }
+
+    pub fn leads(&self, who: &Incarnation) -> bool {
+        self.leader.as_ref() == Some(who)
+    }
+
+    pub fn is_cordoned(&self, id: &str) -> bool {
+        self.controls.cordoned.contains(id)
+    }
+
+    /// Whether it may become the leader, or stay that.
+    pub fn is_candidate(&self, id: &str) -> bool {
+        let is_able = |member: &Member| !member.report.leaving && !member.report.unfit;
+        self.members.get(id).is_some_and(is_able) && !self.is_cordoned(id)
+    }
+
+    /// A program with a handler of its own consumes whatever `handler.type` says.
+    pub fn has_outside_consumers(&self, handler: HandlerKind) -> bool {
+        handler == HandlerKind::None && !self.members.values().any(|it| it.report.consumes)
+    }
+
+    /// The epoch of the present or latest leader, or 0.
+    pub fn leadership_epoch(&self) -> Epoch {
+        self.claims.get(&Role::Leadership).map_or(0, |claim| claim.epoch)
+    }
+
+    pub fn reshard_step(&self) -> Option<Step> {
+        self.reshard.as_ref().map(|reshard| reshard.step).filter(|step| !step.is_final())
+    }
+
+    /// Whether anyone should be doing `role` now.
+    pub fn is_needed(&self, role: Role) -> bool {
+        let step = self.reshard_step();
+        match (role, &self.layout) {
+            (Role::Leadership, _) => true,
+            (_, None) => false,
+            (Role::Router, _) => {
+                !self.controls.paused
+                    && !self.controls.draining
+                    && !step.is_some_and(Step::halts_routing)
+            }
+            (Role::Shard(shard), Some(layout)) => {
+                layout.shards().contains(&shard) && step != Some(Step::Releasing)
+            }
+        }
+    }
+
+    /// Whether the holder of `claim` should still be doing `role`, as opposed to giving it up.
+    pub fn is_in_force(&self, role: Role, claim: &Claim) -> bool {
+        let is_assigned = |shard, assignment: &Assignment| {
+            assignment.incarnation == claim.holder
+                && assignment.shards.binary_search(&Grant { shard, epoch: claim.epoch }).is_ok()
+        };
+        claim.is_held()
+            && self.is_needed(role)
+            && match role {
+                Role::Leadership | Role::Router => self.leads(&claim.holder),
+                // A cordon needs no leader's word, since it may leave the cluster without one.
+                Role::Shard(shard) => {
+                    !self.is_cordoned(&claim.holder.id)
+                        && self
+                            .assignments
+                            .get(&claim.holder.id)
+                            .is_some_and(|it| is_assigned(shard, it))
+                }
+            }
+    }
+
+    pub fn is_held(&self, role: Role) -> bool {
+        self.claims.get(&role).is_some_and(Claim::is_held)
+    }
+
+    /// The live member that holds a role.
+    pub fn owner(&self, role: Role) -> Option<&Claim> {
+        self.claims.get(&role).filter(|claim| claim.is_held() && self.is_present(&claim.holder))
+    }
+}
+
+fn replace<T: PartialEq>(slot: &mut T, value: T) -> bool {
+    std::mem::replace(slot, value) != *slot
+}
+
+fn set<K: Ord, V: PartialEq>(records: &mut BTreeMap<K, V>, key: K, value: Option<V>) -> bool {
+    let changed = records.get(&key) != value.as_ref();
+    match value {
+        Some(value) => records.insert(key, value),
+        None => records.remove(&key),
+    };
+    changed
+}
+
+impl Edit {
+    pub fn is_deletion(&self) -> bool {
+        use Edit::*;
+        matches!(
+            self,
+            Layout(None)
+                | Leader(None)
+                | Primary(None)
+                | Member(_, None)
+                | Assignment(_, None)
+                | Claim(_, None)
+                | Controls(None)
+                | Reshard(None)
+                | Skip(_, None)
+                | Job(_, None)
+                | History(_, _, None)
+                | Event(_, None)
+        )
+    }
+}

@@ -1,0 +1,205 @@
+//! Findings about the members, and what they own.
+
+use std::collections::BTreeMap;
+
+use crate::config::{Config, HandlerKind};
+use crate::key::Shard;
+use crate::nsq::PUBLISHING;
+use crate::plan::ranges;
+use crate::records::{Layout, Step, StuckKey};
+use crate::status::doctor::examine::Records;
+use crate::status::doctor::finding::{Code, Finding, listed};
+use crate::status::{MemberStatus, Status};
+
+/// A key that has failed for less than this is in an ordinary retry.
+const FAILING_SECONDS: u64 = 5;
+
+pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<Finding> {
+    let mut findings = Vec::from_iter(leadership(status));
+    findings.extend(pauses(status));
+    findings.extend(abandoned(dead_owners));
+    findings.extend(unowned(status, dead_owners));
+    findings.extend(layout(config, status));
+    findings.extend(redacted(status));
+    for member in &status.members {
+        findings.extend(standing(config, status, member));
+        findings.extend(member.pulse.stuck_keys.iter().map(|it| stuck(config, it)));
+        findings.extend(notices(member));
+    }
+    findings
+}
+
+/// As [`crate::records::State::has_outside_consumers`].
+pub fn has_outside_consumers(config: &Config, status: Option<&Status>) -> bool {
+    config.handler.kind == HandlerKind::None
+        && !status.is_some_and(|status| status.members.iter().any(|it| it.consumes))
+}
+
+fn leadership(status: &Status) -> Option<Finding> {
+    if status.members.is_empty() {
+        return Some(Finding::fault(
+            Code::NoMembers,
+            format!("no member of the cluster {} is running", status.cluster),
+            "Start one with `nsqshard run`. If one is running, its log says why it cannot join",
+        ));
+    }
+    let remedy = if status.members.iter().all(|it| it.cordoned) {
+        "Every member is cordoned: run `nsqshard uncordon ID`"
+    } else if status.members.iter().all(|it| it.cordoned || it.unfit) {
+        "No member is fit to lead: fix what leadership.probe checks, or on_promote"
+    } else {
+        "An election takes up to etcd.lease_ttl and leadership.grace. After that, check \
+         leadership.rank and the members' logs"
+    };
+    let problem = "there is no leader, so nothing is routed and no job starts";
+    status.leader.is_none().then(|| Finding::fault(Code::NoLeader, problem, remedy))
+}
+
+fn pauses(status: &Status) -> Option<Finding> {
+    let shards = Vec::from_iter(status.shards.iter().filter(|it| it.paused).map(|it| it.shard));
+    let problem = match &shards[..] {
+        _ if status.paused => "the cluster is paused".to_owned(),
+        _ if status.draining => "a drain has stopped routing".to_owned(),
+        [] => return None,
+        shards => format!("dispatch is paused on {}", named(shards)),
+    };
+    Some(Finding::fault(Code::Paused, problem, "Find out why, then run `nsqshard resume`"))
+}
+
+fn abandoned(dead_owners: &BTreeMap<Shard, String>) -> Vec<Finding> {
+    let mut by_owner = BTreeMap::<_, Vec<_>>::new();
+    dead_owners.iter().for_each(|(&shard, id)| by_owner.entry(id).or_default().push(shard));
+    let finding = |(id, shards): (_, Vec<_>)| {
+        Finding::fault(
+            Code::DeadOwner,
+            format!("{id} is dead, and still owns {}", named(&shards)),
+            "See that there is a leader and a member with a ready handler, which takes over within \
+             etcd.lease_ttl",
+        )
+    };
+    by_owner.into_iter().map(finding).collect()
+}
+
+fn unowned(status: &Status, dead_owners: &BTreeMap<Shard, String>) -> Option<Finding> {
+    let mut shards = status.unowned_shards.clone();
+    shards.retain(|shard| !dead_owners.contains_key(shard));
+    let is_resharding = status.reshard.as_ref().is_some_and(|it| it.step == Step::Releasing);
+    if shards.is_empty() || is_resharding {
+        return None;
+    }
+    let mut open = status.members.iter().filter(|it| !it.cordoned).peekable();
+    let remedy = if status.members.is_empty() {
+        "Start a member"
+    } else if open.peek().is_none() {
+        "Run `nsqshard uncordon ID`"
+    } else if !open.any(|it| it.consumes) {
+        "Start or fix the handler, which is ready on no member"
+    } else {
+        "Add or uncordon a follower whose handler is ready, or set leader_consumes to auto"
+    };
+    Some(Finding::fault(Code::NoOwner, format!("no member owns {}", named(&shards)), remedy))
+}
+
+fn layout(config: &Config, status: &Status) -> Option<Finding> {
+    let (how, remedy) = match (status.layout.as_ref()?, Layout::of_file(config)) {
+        (_, None) => {
+            ("it has a stream, and the file has none".to_owned(), "Use the cluster's file")
+        }
+        (stored, Some(file)) if config.etcd.is_none() => (
+            stored.disagreement(&file)?,
+            "Correct the file, or run `nsqshard drain` and restart the member to apply it",
+        ),
+        (stored, Some(file)) => (
+            stored.disagreement(&file)?,
+            "Correct the file, or run `nsqshard reshard N` to apply a count, and the file's key \
+             and homes",
+        ),
+    };
+    let problem = format!("the file disagrees with the layout in use, where {how}");
+    Some(Finding::warning(Code::LayoutDiffers, problem, remedy))
+}
+
+fn standing(config: &Config, status: &Status, member: &MemberStatus) -> Option<Finding> {
+    let id = &member.id;
+    if member.cordoned {
+        let remedy = format!("Run `nsqshard uncordon {id}`, or stop it");
+        return Some(Finding::warning(Code::IdleMember, format!("{id} is cordoned"), remedy));
+    }
+    if member.leaving || status.shard_count == 0 || has_outside_consumers(config, Some(status)) {
+        return None;
+    }
+    if !member.consumes {
+        let problem = format!("the handler of {id} is not ready");
+        let remedy = format!("Start or fix it. /readyz on {} gives the reason", member.admin);
+        let finding = Finding::fault(Code::HandlerNotReady, problem, remedy);
+        return Some(finding.only_warning_if(member.shards.is_empty()));
+    }
+    let is_spare = member.shards.is_empty()
+        && status.leader.as_ref() != Some(id)
+        && status.unowned_shards.is_empty();
+    is_spare.then(|| {
+        Finding::warning(
+            Code::IdleMember,
+            format!("{id} neither leads nor consumes, as every shard has an owner"),
+            "Keep it as a spare, stop it, or add shards with `nsqshard reshard N`",
+        )
+    })
+}
+
+fn stuck(config: &Config, it: &StuckKey) -> Finding {
+    let patience =
+        if it.error.is_some() { FAILING_SECONDS } else { config.handler.timeout.as_secs() };
+    Finding::fault(
+        Code::StuckKey,
+        format!("key {:?} of shard {} is stuck {}", it.key, it.shard, it.detail()),
+        "Fix the handler, or dead-letter that message with `nsqshard skip KEY`",
+    )
+    .only_warning_if(it.seconds < patience)
+}
+
+fn notices(member: &MemberStatus) -> Option<Finding> {
+    let is_new = |notice: &&String| {
+        let mut stuck = member.pulse.stuck_keys.iter();
+        !stuck.any(|it| notice.contains(&format!("key {:?} is stuck", it.key)))
+    };
+    let notices = listed(member.notices.iter().filter(is_new).cloned(), " | ")?;
+    let problem = format!("{} reports: {notices}", member.id);
+    Some(match member.notices.iter().any(|it| it.starts_with(PUBLISHING)) {
+        true => Finding::fault(
+            Code::MemberNotice,
+            problem,
+            "See that this nsqd is up, has room on its disk, and lets nsq.auth_secret publish",
+        ),
+        false => Finding::warning(
+            Code::MemberNotice,
+            problem,
+            "Deal with the other findings first. If it stays, read that member's log",
+        ),
+    })
+}
+
+fn redacted(status: &Status) -> Option<Finding> {
+    let problem = "the member withholds its stuck keys and notices, so they were not checked";
+    let remedy = "Set admin.token, to the same value for the member and this command";
+    status.redacted.then(|| Finding::warning(Code::Redacted, problem, remedy))
+}
+
+fn named(shards: &[Shard]) -> String {
+    format!("shard{} {}", if shards.len() == 1 { "" } else { "s" }, ranges(shards))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::doctor::finding::Severity;
+    use crate::testing::config;
+
+    #[test]
+    fn a_call_with_no_answer_is_a_fault_once_it_has_outlasted_the_timeout() {
+        let severity = |seconds| {
+            let key = StuckKey { shard: 0, key: "k".to_owned(), seconds, error: None, keys: 1 };
+            stuck(&config(1), &key).severity
+        };
+        assert_eq!([59, 60].map(severity), [Severity::Warning, Severity::Fault]);
+    }
+}

@@ -1,0 +1,230 @@
+//! The cluster's status: its records, joined with the backlogs that the nsqds report.
+//!
+//! Its JSON is a public interface, so it has types of its own, apart from the stored ones.
+
+mod backlogs;
+pub mod doctor;
+mod jobs;
+mod place;
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+
+use self::backlogs::Backlogs;
+pub use self::jobs::{JobStatus, PastRun};
+pub use self::place::Place;
+use crate::config::Config;
+use crate::key::Shard;
+use crate::nsq::Http;
+use crate::records::{Epoch, Layout, Member, Pulse, Role, State, Step};
+use crate::sys::clock::{rfc3339, unix_time};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub cluster: String,
+    pub leader: Option<String>,
+    /// Both are known once the leader is promoted.
+    pub leader_address: Option<String>,
+    pub leader_epoch: Option<Epoch>,
+    /// 0 in a cluster with no stream.
+    pub shard_count: u32,
+    /// As stored. `None` until a member with a stream has led.
+    pub layout: Option<Layout>,
+    pub paused: bool,
+    pub draining: bool,
+    /// Whether a router may still be publishing.
+    pub routing: bool,
+    /// With ids that are not members now.
+    pub cordoned: Vec<String>,
+    pub members: Vec<MemberStatus>,
+    pub shards: Vec<ShardStatus>,
+    /// Empty where consumers outside the cluster read the shards.
+    pub unowned_shards: Vec<Shard>,
+    pub homes: Vec<HomeStatus>,
+    pub sources: Vec<SourceStatus>,
+    /// The latest, finished or not.
+    pub reshard: Option<ReshardStatus>,
+    pub jobs: Vec<JobStatus>,
+    /// Newest first.
+    pub events: Vec<EventStatus>,
+    pub notices: Vec<String>,
+    /// Whether keys, and all free text that might hold one, were left out for want of a token.
+    pub redacted: bool,
+    /// How many notices were left out, so that trouble still shows.
+    pub redacted_notices: usize,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MemberStatus {
+    pub id: String,
+    pub shards: Vec<Shard>,
+    pub consumes: bool,
+    pub leaving: bool,
+    pub cordoned: bool,
+    /// Whether it fails its probe, or holds back after a failed promotion.
+    pub unfit: bool,
+    pub admin: String,
+    pub notices: Vec<String>,
+    #[serde(flatten)]
+    pub pulse: Pulse,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ShardStatus {
+    pub shard: Shard,
+    pub topic: String,
+    pub home: String,
+    pub owner: Option<String>,
+    pub epoch: Option<Epoch>,
+    /// `None` while its nsqd does not answer.
+    pub backlog: Option<u64>,
+    pub paused: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct HomeStatus {
+    pub home: String,
+    pub up: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SourceStatus {
+    pub topic: String,
+    pub nsqd: String,
+    pub backlog: Option<u64>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct ReshardStatus {
+    pub from: u32,
+    pub to: u32,
+    pub step: Step,
+    pub detail: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct EventStatus {
+    pub time: String,
+    pub kind: String,
+    pub text: String,
+}
+
+impl Status {
+    pub async fn gather(config: &Config, state: &State, http: &Http) -> Self {
+        let mut status = Self::of_records(config, state, unix_time().as_secs() as i64);
+        if let Some(layout) = state.layout.clone().or_else(|| Layout::of_file(config)) {
+            status.add_stream(config, state, &layout, Backlogs::read(config, &layout, http).await);
+        }
+        status
+    }
+
+    /// All but the stream.
+    pub fn of_records(config: &Config, state: &State, now: i64) -> Self {
+        let mut events = Vec::from_iter(state.events.values());
+        events.sort_by_key(|event| Reverse(event.number));
+        let events = events.into_iter().map(|event| EventStatus {
+            time: rfc3339((event.at_ms / 1000) as i64),
+            kind: event.kind.clone(),
+            text: event.text.clone(),
+        });
+        Self {
+            cluster: config.cluster.clone(),
+            leader: state.leader.as_ref().map(|leader| leader.id.clone()),
+            leader_address: state.primary.as_ref().and_then(|it| it.address.clone()),
+            leader_epoch: state.primary.as_ref().map(|it| it.epoch),
+            layout: state.layout.clone(),
+            paused: state.controls.paused,
+            draining: state.controls.draining,
+            routing: state.is_held(Role::Router),
+            cordoned: state.controls.cordoned.iter().cloned().collect(),
+            members: state
+                .members
+                .iter()
+                .map(|(id, member)| MemberStatus::of(id, member, state))
+                .collect(),
+            reshard: state.reshard.as_ref().map(|it| ReshardStatus {
+                from: it.from.shard_count.get(),
+                to: it.to.shard_count.get(),
+                step: it.step,
+                detail: it.detail.clone(),
+            }),
+            jobs: JobStatus::all(config, state, now),
+            events: events.collect(),
+            ..Self::default()
+        }
+    }
+
+    fn add_stream(
+        &mut self,
+        config: &Config,
+        state: &State,
+        layout: &Layout,
+        mut backlogs: Backlogs,
+    ) {
+        self.shard_count = layout.shard_count.get();
+        for shard in layout.shards() {
+            let (topic, home, claim) =
+                (layout.topic(shard), layout.home(shard), state.owner(Role::Shard(shard)));
+            if claim.is_none() && !state.has_outside_consumers(config.handler.kind) {
+                self.unowned_shards.push(shard);
+            }
+            self.shards.push(ShardStatus {
+                shard,
+                home: home.to_string(),
+                owner: claim.map(|claim| claim.holder.id.clone()),
+                epoch: claim.map(|claim| claim.epoch),
+                backlog: backlogs.of(home, &topic, &layout.shard_channel),
+                paused: state.controls.pauses(shard),
+                topic,
+            });
+        }
+        for source in std::mem::take(&mut backlogs.sources) {
+            let backlog = backlogs.of(&source.nsqd, &source.topic, &source.name);
+            self.sources.push(SourceStatus {
+                nsqd: source.nsqd.to_string(),
+                topic: source.topic,
+                backlog,
+            });
+        }
+        let homes = layout
+            .homes
+            .iter()
+            .map(|it| HomeStatus { home: it.to_string(), up: backlogs.answers(it) });
+        self.homes = homes.collect();
+        self.notices = backlogs.notices;
+        if state.layout.is_none() {
+            self.notices
+                .push("no member has started this cluster; the layout is the file's".to_owned());
+        }
+    }
+
+    pub fn redact(mut self) -> Self {
+        self.redacted_notices = self.notices.len();
+        for member in &mut self.members {
+            self.redacted_notices += std::mem::take(&mut member.notices).len();
+            member.pulse.stuck_keys.clear();
+            member.pulse.busiest_keys.clear();
+        }
+        self.reshard.iter_mut().for_each(|reshard| reshard.detail.clear());
+        self.jobs.iter_mut().flat_map(|job| &mut job.history).for_each(|run| run.output.clear());
+        Self { events: Vec::new(), notices: Vec::new(), redacted: true, ..self }
+    }
+}
+
+impl MemberStatus {
+    fn of(id: &str, member: &Member, state: &State) -> Self {
+        let report = member.report.clone();
+        Self {
+            id: id.to_owned(),
+            shards: report.shards,
+            consumes: report.consumes,
+            leaving: report.leaving,
+            cordoned: state.is_cordoned(id),
+            unfit: report.unfit,
+            admin: report.admin,
+            notices: report.notices,
+            pulse: report.pulse.unwrap_or_default(),
+        }
+    }
+}

@@ -1,0 +1,149 @@
+//! Sets messages aside, byte for byte, on the nsqd that they came from, which is known to take
+//! their size.
+
+mod office;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::Instant;
+
+pub use self::office::{CHANNEL, DeadLetterOffice, Found};
+use crate::config::Nsqd;
+use crate::key::NoKey;
+use crate::nsq::{Body, Message, Publisher, Receipt};
+use crate::records::{Fingerprint, Note};
+use crate::stream::context::Context;
+use crate::telemetry::{Post, Telemetry};
+
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Reason {
+    #[error("{0}")]
+    NoKey(NoKey),
+    #[error("it is larger than its home's --max-msg-size")]
+    TooLarge,
+    #[error("the handler rejected it: {0:?}")]
+    Rejected(String),
+    #[error("it ran out of attempts: {0:?}")]
+    MaxAttempts(String),
+    #[error("the skip command was used")]
+    Skipped,
+}
+
+impl Reason {
+    fn label(&self) -> &'static str {
+        match self {
+            Self::NoKey(_) => "no_key",
+            Self::TooLarge => "too_large",
+            Self::Rejected(_) => "rejected",
+            Self::MaxAttempts(_) => "max_attempts",
+            Self::Skipped => "skipped",
+        }
+    }
+}
+
+pub struct Letter {
+    pub message: Message,
+    pub key: Option<Arc<str>>,
+    pub reason: Reason,
+}
+
+impl Body for Letter {
+    fn detach(&mut self) {
+        self.message.detach();
+    }
+}
+
+impl AsRef<[u8]> for Letter {
+    fn as_ref(&self) -> &[u8] {
+        &self.message.body
+    }
+}
+
+impl Letter {
+    /// Its note, in a letter of its own. A missing key needs none, as the body itself shows that.
+    fn note(&self) -> Option<Self> {
+        if matches!(self.reason, Reason::NoKey(_)) {
+            return None;
+        }
+        let note = Note {
+            body: Fingerprint::of(self.as_ref()),
+            key: self.key.as_deref().map(str::to_owned),
+            why: self.reason.to_string(),
+        };
+        let message = Message { body: serde_json::to_vec(&note).ok()?.into(), ..self.message };
+        Some(Self { message, key: None, reason: self.reason.clone() })
+    }
+}
+
+pub struct DeadLetters {
+    subject: String,
+    topic: Arc<str>,
+    why_topic: Arc<str>,
+    publisher: Publisher<Letter>,
+    receipts: (UnboundedSender<Receipt<Letter>>, UnboundedReceiver<Receipt<Letter>>),
+    telemetry: Telemetry,
+    post: Post,
+    unlogged: u64,
+    next_log: Instant,
+}
+
+impl DeadLetters {
+    pub fn new(context: &Context, nsqd: &Nsqd, subject: impl fmt::Display) -> Self {
+        let telemetry = context.nsq.telemetry.clone();
+        Self {
+            subject: subject.to_string(),
+            topic: context.layout.dead_letter_topic.as_str().into(),
+            why_topic: context.config.why_topic().into(),
+            publisher: Publisher::start(&context.nsq, nsqd, Vec::new()),
+            receipts: unbounded_channel(),
+            post: telemetry.board.post(subject),
+            telemetry,
+            unlogged: 0,
+            next_log: Instant::now(),
+        }
+    }
+
+    pub fn send(&self, letters: Vec<Letter>) {
+        if !letters.is_empty() {
+            // Notes go first, and nothing waits for their receipts.
+            let notes = letters.iter().filter_map(Letter::note).collect();
+            self.publisher.publish(&self.why_topic, notes, &unbounded_channel().0);
+            self.publisher.publish(&self.topic, letters, &self.receipts.0);
+        }
+    }
+
+    /// Letters that nsqd has confirmed, whose messages may now be finished. Safe to cancel.
+    pub async fn confirmed(&mut self) -> Vec<Letter> {
+        loop {
+            match self.receipts.1.recv().await.expect("this holds a sender") {
+                Receipt::Confirmed(letters) => {
+                    letters.iter().for_each(|letter| self.record(letter));
+                    return letters;
+                }
+                Receipt::TooLarge(_) => self.post.warn(
+                    "a message is held unfinished: its own nsqd's --max-msg-size has been lowered \
+                     below its size. Raise that, and restart this member",
+                ),
+            }
+        }
+    }
+
+    fn record(&mut self, Letter { message, reason, .. }: &Letter) {
+        self.telemetry.metrics.dead_lettered.with_label_values(&[reason.label()]).inc();
+        self.unlogged += 1;
+        if self.next_log <= Instant::now() {
+            self.next_log = Instant::now() + LOG_INTERVAL;
+            tracing::warn!(
+                id = %message.id,
+                bytes = message.body.len(),
+                since_last_line = std::mem::take(&mut self.unlogged),
+                "{}: dead-lettered a message on {}: {reason}", self.subject, self.topic,
+            );
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! Follows which nsqds hold the source topics, for as long as the router runs.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::config::Nsqd;
+use crate::stream::context::Context;
+use crate::stream::sources::{Sources, ask, on_each, source};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// How long an nsqd that no lookupd lists is still dialled. It covers a restart.
+const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(60);
+
+/// What each poller has found.
+type Findings = watch::Sender<BTreeMap<usize, Sources>>;
+
+/// What this member's last router was reading, since lookupd may be down or may have dropped some.
+#[derive(Clone, Default)]
+pub struct Remembered(Arc<Mutex<Sources>>);
+
+/// Follows the sources over time. Each lookupd is polled apart, so a silent one delays no other.
+pub struct Discovery {
+    found: watch::Receiver<BTreeMap<usize, Sources>>,
+    remembered: Remembered,
+    _pollers: Vec<AbortOnDropHandle<()>>,
+    /// Keeps the channel open when there is no lookupd to poll.
+    _fixed: Findings,
+}
+
+impl Discovery {
+    pub fn start(context: &Context, remembered: Remembered) -> Self {
+        let (report, found) = watch::channel(BTreeMap::new());
+        let config = &context.config;
+        if config.nsq.lookupd.is_empty() {
+            report.send_replace([(0, on_each(config, &context.layout.homes))].into());
+        }
+        let poller = |index| {
+            let poller = poll(context.clone(), index, remembered.0.lock().clone(), report.clone());
+            AbortOnDropHandle::new(tokio::spawn(poller))
+        };
+        let (layout, lookupds) = (&context.layout, config.nsq.lookupd.len());
+        let mut pollers: Vec<_> = (0..lookupds).map(poller).collect();
+        // Any of these may have been the first home, which takes the redriven messages.
+        let others = layout.homes.iter().skip(1).filter(|_| layout.generation > 1);
+        for (index, home) in (lookupds + 1..).zip(others.chain(&layout.former_homes)) {
+            let poller = poll_leftovers(context.clone(), home.clone(), index, report.clone());
+            pollers.push(AbortOnDropHandle::new(tokio::spawn(poller)));
+        }
+        Self { found, remembered, _pollers: pollers, _fixed: report }
+    }
+
+    /// The union of what the lookupds say, after each answer. Safe to cancel.
+    pub async fn next(&mut self) -> Sources {
+        self.found.changed().await.expect("this holds a sender");
+        let sources: Sources = self.found.borrow_and_update().values().flatten().cloned().collect();
+        self.remembered.0.lock().clone_from(&sources);
+        sources
+    }
+}
+
+async fn poll(context: Context, index: usize, remembered: Sources, report: Findings) {
+    let (config, http) = (&context.config, &context.nsq.http);
+    let post = context.nsq.telemetry.board.post("finding sources");
+    let mut last_seen = BTreeMap::from_iter(remembered.into_iter().map(|it| (it, Instant::now())));
+    loop {
+        let listed = ask(config, &config.nsq.lookupd[index], http).await;
+        match &listed {
+            Ok(listed) if listed.is_empty() => post.warn(format_args!(
+                "lookupd {} knows no nsqd with a source topic yet",
+                config.nsq.lookupd[index]
+            )),
+            Ok(_) => post.clear(),
+            Err(error) => post.warn(format_args!("waiting: {error}")),
+        }
+        let answered = listed.is_ok();
+        if let Ok(listed) = listed {
+            // Absence from lookupd proves nothing, so a source is read until it is empty or gone.
+            let unlisted: Vec<_> =
+                last_seen.keys().filter(|it| !listed.contains(it)).cloned().collect();
+            let readings =
+                join_all(unlisted.iter().map(|it| http.topic(&it.nsqd, &it.topic))).await;
+            for (channel, reading) in unlisted.into_iter().zip(readings) {
+                match reading.map(|topic| topic.backlog(&channel.name)) {
+                    Ok(1..) => last_seen.insert(channel, Instant::now()),
+                    Err(_) if last_seen[&channel].elapsed() < UNREACHABLE_PATIENCE => None,
+                    Ok(0) | Err(_) => last_seen.remove(&channel),
+                };
+            }
+            last_seen.extend(listed.into_iter().map(|channel| (channel, Instant::now())));
+        }
+        if answered || !last_seen.is_empty() {
+            report.send_modify(|all| _ = all.insert(index, last_seen.keys().cloned().collect()));
+        }
+        sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// A change of homes must not strand what was published or redriven on one.
+async fn poll_leftovers(context: Context, home: Nsqd, index: usize, report: Findings) {
+    let config = &context.config;
+    let mut wanted = vec![config.redrive_topic()];
+    if config.nsq.lookupd.is_empty() && context.layout.former_homes.contains(&home) {
+        wanted.extend(config.source.topics.clone());
+    }
+    loop {
+        let topics =
+            join_all(wanted.iter().map(|topic| context.nsq.http.topic(&home, topic))).await;
+        let present = topics.iter().flatten().filter(|topic| !topic.topic_name.is_empty());
+        let sources: Sources =
+            present.map(|topic| source(config, home.clone(), &topic.topic_name)).collect();
+        report.send_if_modified(|all| {
+            all.insert(index, sources.clone()).unwrap_or_default() != sources || !sources.is_empty()
+        });
+        sleep(POLL_INTERVAL).await;
+    }
+}

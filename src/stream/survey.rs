@@ -1,0 +1,60 @@
+//! One reading of what the shard topics still hold.
+
+use std::collections::HashMap;
+
+use anyhow::{Result, anyhow};
+use futures_util::future::join_all;
+
+use crate::config::Nsqd;
+use crate::key::Shard;
+use crate::nsq::{Http, HttpError};
+use crate::records::Layout;
+
+#[derive(Default)]
+pub struct Survey {
+    pub backlog: u64,
+    /// Since each nsqd started.
+    pub finished: u64,
+    /// The largest backlog, with its shard and channel.
+    pub largest: Option<(u64, Shard, String)>,
+}
+
+impl Survey {
+    /// With `every_channel`, a shard's backlog is that of its slowest channel, ours or not.
+    pub async fn read(
+        http: &Http,
+        layout: &Layout,
+        abandoned: &[Nsqd],
+        every_channel: bool,
+    ) -> Result<Self> {
+        let homes: Vec<_> = layout.homes.iter().filter(|home| !abandoned.contains(home)).collect();
+        let answers = join_all(homes.iter().map(|home| http.topics(home))).await;
+        let shards: HashMap<_, _> = layout.places().zip(layout.shards()).collect();
+        let mut survey = Self::default();
+        for (home, topics) in homes.into_iter().zip(answers) {
+            let topics = topics.map_err(|error| Self::silent_home(home, &error))?;
+            for topic in topics {
+                let Some(&shard) = shards.get(&(home, topic.topic_name.clone())) else { continue };
+                let channel = topic
+                    .slowest_channel()
+                    .filter(|_| every_channel)
+                    .unwrap_or(&layout.shard_channel);
+                let backlog = topic.backlog(channel);
+                survey.backlog += backlog;
+                survey.finished +=
+                    topic.channel(channel).map_or(0, |it| it.message_count.saturating_sub(backlog));
+                if backlog > 0 {
+                    survey.largest = survey.largest.max(Some((backlog, shard, channel.to_owned())));
+                }
+            }
+        }
+        Ok(survey)
+    }
+
+    pub fn silent_home(home: &Nsqd, error: &HttpError) -> anyhow::Error {
+        anyhow!(
+            "the home {home} does not answer ({error}); if it is gone for good, take it out of the \
+             file and run `nsqshard reshard N --abandon {home}`"
+        )
+    }
+}

@@ -1,0 +1,10 @@
+//! What any server needs from its machine: clocks, files, TLS and child processes.
+
+pub mod backoff;
+pub mod child;
+pub mod clock;
+pub mod fence;
+pub mod secret;
+pub mod slot;
+pub mod text_file;
+pub mod tls;

@@ -1,0 +1,78 @@
+//! What the unit tests share.
+
+use std::time::Duration;
+
+use proptest::test_runner::{Config as Properties, RngSeed};
+
+use crate::config::{Config, Job, LeaderConsumes};
+use crate::nsq::MessageId;
+use crate::plan::{self, Facts};
+use crate::records::{Incarnation, Layout, Member, Report, State};
+
+pub const MINIMAL_CONFIG: &str = "cluster: c
+nsq: {nsqd: ['127.0.0.1:4150']}
+source: {topics: [in]}
+shards: {count: 6}
+handler: {type: discard}
+";
+
+/// The same cases on every run. Set `PROPTEST_RNG_SEED` for others.
+pub fn seeded() -> Properties {
+    let mut properties = Properties { failure_persistence: None, ..Properties::default() };
+    if properties.rng_seed == RngSeed::Random {
+        properties.rng_seed = RngSeed::Fixed(1);
+    }
+    properties
+}
+
+pub fn config(shards: u32) -> Config {
+    let yaml = MINIMAL_CONFIG.replace("count: 6", &format!("count: {shards}"));
+    Config::parse("test", &yaml, []).unwrap()
+}
+
+pub fn layout(shards: u32) -> Layout {
+    Layout::of_file(&config(shards)).unwrap()
+}
+
+/// The job `j`, with these further settings.
+pub fn job(settings: &str) -> Job {
+    let yaml = format!("cluster: c\njobs: [{{name: j, run: [x], {settings}}}]");
+    Config::parse("test", &yaml, []).unwrap().jobs.remove(0)
+}
+
+pub fn incarnation(id: &str, lease: i64) -> Incarnation {
+    Incarnation { id: id.to_owned(), lease, ttl_ms: 5000, demote_ms: 0 }
+}
+
+/// A clock that stands still, so that epochs must rise without its help, and nobody has stopped.
+pub fn facts<'a>(me: &'a Incarnation, config: &'a Config) -> Facts<'a> {
+    Facts {
+        me,
+        config,
+        leader_consumes: LeaderConsumes::Auto,
+        leaving: false,
+        unix_ms: 0,
+        epoch_floor: 0,
+        has_stopped: &|_, _| false,
+        vacant_for: Duration::ZERO,
+        led_for: Duration::ZERO,
+        promoted: None,
+    }
+}
+
+/// These members, each with lease 1 and a ready handler, just after `a` was elected.
+pub fn led_by_a(ids: &[&str]) -> State {
+    let mut state = State::default();
+    for id in ids {
+        let report = Report { consumes: true, ..Report::default() };
+        state.members.insert((*id).to_owned(), Member { incarnation: incarnation(id, 1), report });
+    }
+    let election = plan::next_changes(&state, &facts(&incarnation("a", 1), &config(1))).remove(0);
+    election.edits.into_iter().for_each(|edit| _ = state.apply(edit));
+    state
+}
+
+/// The ID that nsqd would write for the number `n`.
+pub fn id(n: u64) -> MessageId {
+    <[u8; 16]>::try_from(format!("{n:016x}").as_bytes()).unwrap().into()
+}
