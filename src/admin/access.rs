@@ -14,12 +14,12 @@ use crate::config::Live;
 use crate::sys::text_file::reveal;
 
 #[derive(Clone)]
-pub struct Gate {
+pub struct AccessCheck {
     config: Live,
     on_loopback: bool,
 }
 
-impl Gate {
+impl AccessCheck {
     pub fn new(config: Live, on_loopback: bool) -> Self {
         Self { config, on_loopback }
     }
@@ -32,8 +32,8 @@ impl Gate {
     }
 }
 
-pub async fn require(State(gate): State<Gate>, request: Request, next: Next) -> Response {
-    let Err(refusal) = gate.check(request.headers()) else { return next.run(request).await };
+pub async fn require(State(access): State<AccessCheck>, request: Request, next: Next) -> Response {
+    let Err(refusal) = access.check(request.headers()) else { return next.run(request).await };
     let mut response = refusal.into_response();
     if response.status() == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -10,11 +10,11 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::member::Parts;
+use crate::member::MemberContext;
 use crate::plan::Command;
 use crate::records::{self, Layout, Role};
 use crate::status::Place;
-use crate::stream::dead_letter::DeadLetterOffice;
+use crate::stream::dead_letter::DeadLetterReader;
 use crate::sys::clock::{millis, unix_time};
 
 /// Dead letters are held in memory while they are listed.
@@ -59,28 +59,34 @@ pub struct KeyRequest {
     pub key: String,
 }
 
-pub async fn steer(State(parts): State<Arc<Parts>>, body: Body<Command>) -> Answer<Value> {
-    let (command, config) = (body?, parts.config());
-    parts.cluster.update(|state| command.plan(state, &config, millis(unix_time()))).await?;
+pub async fn steer(State(member): State<Arc<MemberContext>>, body: Body<Command>) -> Answer<Value> {
+    let (command, config) = (body?, member.config());
+    member.cluster.update(|state| command.plan(state, &config, millis(unix_time()))).await?;
     Ok(Json(json!({})))
 }
 
-pub async fn skip(State(parts): State<Arc<Parts>>, body: Body<KeyRequest>) -> Answer<Value> {
-    Ok(Json(json!({"skipped": parts.cluster.skip(&body?.key).await?})))
+pub async fn skip(
+    State(member): State<Arc<MemberContext>>,
+    body: Body<KeyRequest>,
+) -> Answer<Value> {
+    Ok(Json(json!({"skipped": member.cluster.skip(&body?.key).await?})))
 }
 
-pub async fn locate(State(parts): State<Arc<Parts>>, body: Body<KeyRequest>) -> Answer<Place> {
-    let state = parts.cluster.state();
+pub async fn locate(
+    State(member): State<Arc<MemberContext>>,
+    body: Body<KeyRequest>,
+) -> Answer<Place> {
+    let state = member.cluster.state();
     let place = Place::of(&body?.key, layout(&state)?);
     let owner = state.owner(Role::Shard(place.shard)).map(|claim| claim.holder.id.clone());
     Ok(Json(Place { owner, ..place }))
 }
 
 /// A POST, since it takes the letters in flight for a moment.
-pub async fn dead_letters(State(parts): State<Arc<Parts>>) -> Answer<Value> {
-    let config = parts.config();
-    let office = DeadLetterOffice::new(&config, layout(&parts.cluster.state())?.clone());
-    let mut listing = office.list().await;
+pub async fn dead_letters(State(member): State<Arc<MemberContext>>) -> Answer<Value> {
+    let config = member.config();
+    let reader = DeadLetterReader::new(&config, layout(&member.cluster.state())?.clone());
+    let mut listing = reader.list().await;
     let total = listing.letters.len() + listing.unseen;
     listing.letters.truncate(LETTERS_SHOWN);
     let letters = Vec::from_iter(listing.letters.iter().map(|letter| letter.as_json()));

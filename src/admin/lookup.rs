@@ -12,7 +12,7 @@ use axum::response::IntoResponse;
 use serde_json::json;
 
 use crate::config::Address;
-use crate::member::Parts;
+use crate::member::MemberContext;
 
 #[derive(serde::Deserialize)]
 pub struct Question {
@@ -21,17 +21,17 @@ pub struct Question {
 
 /// Lists every member with an address that others can dial, and this one in any case.
 pub async fn lookup(
-    State(parts): State<Arc<Parts>>,
+    State(member): State<Arc<MemberContext>>,
     Query(question): Query<Question>,
     headers: HeaderMap,
 ) -> impl IntoResponse {
     let version = [("X-NSQ-Content-Type", "nsq; version=1.0")];
-    let own = parts
+    let own = member
         .report
         .borrow()
         .nsq
         .clone()
-        .filter(|_| parts.config().source.topics.contains(&question.topic));
+        .filter(|_| member.config().source.topics.contains(&question.topic));
     let Some(mut own) = own else {
         return (StatusCode::NOT_FOUND, version, Json(json!({"message": "TOPIC_NOT_FOUND"})));
     };
@@ -40,7 +40,7 @@ pub async fn lookup(
     if let Some(asked_as) = asked_as.filter(|_| is_wildcard(&own)) {
         own.host = asked_as.host().trim_matches(['[', ']']).to_owned();
     }
-    let members = parts.cluster.view().borrow().state.members.clone();
+    let members = member.cluster.view().borrow().state.members.clone();
     let others =
         members.into_values().filter_map(|member| member.report.nsq).filter(|it| !is_wildcard(it));
     let producer = |Address { host, port, .. }| json!({"broadcast_address": host, "hostname": host, "remote_address": "", "tcp_port": port, "http_port": 0, "version": "1.3.0"});

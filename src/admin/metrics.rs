@@ -6,63 +6,58 @@ use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 
-use crate::member::Parts;
+use crate::member::MemberContext;
 use crate::records::Outcome;
 use crate::status::Status;
 use crate::sys::clock::unix_time;
-use crate::telemetry::{Snapshot, Stage, age};
+use crate::telemetry::{Hop, ScrapeGauges, age};
 
-pub async fn metrics(State(parts): State<Arc<Parts>>) -> impl IntoResponse {
-    let (metrics, snapshot) = (&parts.telemetry.metrics, Snapshot::default());
+pub async fn metrics(State(member): State<Arc<MemberContext>>) -> impl IntoResponse {
+    let (metrics, gauges) = (&member.telemetry.metrics, ScrapeGauges::default());
     // From the leader alone, so that a sum over all members counts each message once.
     if metrics.leader.get() == 1 {
-        describe_cluster(&snapshot, &super::status_of(&parts).await);
+        describe_cluster(&gauges, &super::status_of(&member).await);
     }
-    read_board(&parts);
+    read_gauges(&member);
     let text = metrics
-        .encode(&snapshot)
+        .encode(&gauges)
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()));
     ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
 }
 
-fn describe_cluster(snapshot: &Snapshot, status: &Status) {
+fn describe_cluster(gauges: &ScrapeGauges, status: &Status) {
     let backlogs = status.shards.iter().filter_map(|it| Some((it.shard, it.backlog?)));
-    snapshot.gauges("shard_backlog_messages", "Messages on a shard topic.", "shard", backlogs);
+    gauges.gauges("shard_backlog_messages", "Messages on a shard topic.", "shard", backlogs);
     let backlogs = status.sources.iter().filter_map(|it| Some((&it.topic, it.backlog?)));
-    snapshot.gauges("source_backlog_messages", "Messages not yet routed.", "topic", backlogs);
+    gauges.gauges("source_backlog_messages", "Messages not yet routed.", "topic", backlogs);
     let homes = status.homes.iter().map(|it| (&it.home, it.up.into()));
-    snapshot.gauges("home_up", "Whether a home answers.", "home", homes);
-    snapshot.gauge(
+    gauges.gauges("home_up", "Whether a home answers.", "home", homes);
+    gauges.gauge(
         "shards_unowned",
         "Shards that lack an owner.",
         status.unowned_shards.len() as u64,
     );
     let paused = status.paused || status.draining || status.shards.iter().any(|it| it.paused);
-    snapshot.gauge("paused", "Whether a pause or a drain is in force.", paused.into());
+    gauges.gauge("paused", "Whether a pause or a drain is in force.", paused.into());
     let resharding = status.reshard.as_ref().is_some_and(|it| !it.step.is_final());
-    snapshot.gauge("resharding", "Whether a reshard is under way.", resharding.into());
+    gauges.gauge("resharding", "Whether a reshard is under way.", resharding.into());
 
     let jobs = || status.jobs.iter();
     let remaining = jobs()
         .map(|job| (&job.name, job.running.as_ref().map_or(0, |it| it.items_remaining.into())));
-    snapshot.gauges(
-        "job_items_remaining",
-        "Items that a run has yet to finish.",
-        "name",
-        remaining,
-    );
+    gauges.gauges("job_items_remaining", "Items that a run has yet to finish.", "name", remaining);
     let failed = jobs().map(|job| {
         (&job.name, job.last_run().is_some_and(|it| it.outcome != Outcome::Succeeded).into())
     });
-    snapshot.gauges("job_last_run_failed", "Whether a job's last run ended badly.", "name", failed);
+    gauges.gauges("job_last_run_failed", "Whether a job's last run ended badly.", "name", failed);
 }
 
-fn read_board(parts: &Parts) {
-    let metrics = &parts.telemetry.metrics;
-    let readings = parts.telemetry.board.readings();
-    for stage in Stage::ALL {
+fn read_gauges(member: &MemberContext) {
+    let metrics = &member.telemetry.metrics;
+    let readings = member.telemetry.notices.readings();
+    for hop in Hop::ALL {
         let (label, own) =
-            (stage.label(), || readings.iter().filter(|it| it.0 == stage).map(|it| it.1));
+            (hop.label(), || readings.iter().filter(|it| it.0 == hop).map(|it| it.1));
         let oldest = own().filter_map(|it| it.oldest).min();
         metrics
             .oldest_held_age

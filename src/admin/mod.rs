@@ -16,19 +16,19 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::net::TcpListener;
 
-use self::access::Gate;
-use crate::member::{Parts, Standing};
+use self::access::AccessCheck;
+use crate::member::{MemberContext, Readiness};
 use crate::status::Status;
 
-pub async fn serve(listener: TcpListener, parts: Arc<Parts>) {
+pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
     let on_loopback = listener.local_addr().is_ok_and(|address| address.ip().is_loopback());
-    let gate = Gate::new(parts.live.clone(), on_loopback);
+    let access = AccessCheck::new(member.live.clone(), on_loopback);
     let routes = Router::new()
         .route("/v1/steer", post(commands::steer))
         .route("/v1/skip", post(commands::skip))
         .route("/v1/locate", post(commands::locate))
         .route("/v1/dead-letters", post(commands::dead_letters))
-        .route_layer(middleware::from_fn_with_state(gate.clone(), access::require))
+        .route_layer(middleware::from_fn_with_state(access.clone(), access::require))
         // Losing etcd or nsqd is no reason to restart a pod, so this asks nothing of them.
         .route("/healthz", get(async || "ok\n"))
         .route("/readyz", get(readiness))
@@ -37,38 +37,39 @@ pub async fn serve(listener: TcpListener, parts: Arc<Parts>) {
         .route("/lookup", get(lookup::lookup))
         .route("/v1/status", get(status))
         .merge(page::routes())
-        .layer(Extension(gate));
-    if let Err(error) = axum::serve(listener, routes.with_state(parts)).await {
+        .layer(Extension(access));
+    if let Err(error) = axum::serve(listener, routes.with_state(member)).await {
         tracing::error!("the admin API has stopped: {error}");
     }
 }
 
 async fn readiness(
-    State(parts): State<Arc<Parts>>,
-    Extension(gate): Extension<Gate>,
+    State(member): State<Arc<MemberContext>>,
+    Extension(access): Extension<AccessCheck>,
     headers: HeaderMap,
 ) -> (StatusCode, String) {
-    let why = match *parts.standing.borrow() {
-        Standing::Ready => return (StatusCode::OK, "ready\n".to_owned()),
-        Standing::Joining => "not in the cluster",
-        Standing::WaitingForHandler => "the handler is not ready",
-        Standing::Leaving => "shutting down",
+    let why = match *member.readiness.borrow() {
+        Readiness::Ready => return (StatusCode::OK, "ready\n".to_owned()),
+        Readiness::Joining => "not in the cluster",
+        Readiness::WaitingForHandler => "the handler is not ready",
+        Readiness::Leaving => "shutting down",
     };
     let mut lines = vec![why.to_owned()];
-    if gate.check(&headers).is_ok() {
-        lines.extend(parts.telemetry.board.notices());
+    if access.check(&headers).is_ok() {
+        lines.extend(member.telemetry.notices.list());
     }
     (StatusCode::SERVICE_UNAVAILABLE, lines.join("\n") + "\n")
 }
 
 /// 200 on the promoted leader alone. Every member names the leader that it knows of.
-async fn leader(State(parts): State<Arc<Parts>>) -> (StatusCode, Json<serde_json::Value>) {
-    let primary = parts.cluster.view().borrow().state.primary.clone();
-    let promoted = parts.steward.condition().borrow().promoted;
+async fn leader(State(member): State<Arc<MemberContext>>) -> (StatusCode, Json<serde_json::Value>) {
+    let primary = member.cluster.view().borrow().state.primary.clone();
+    let promoted = member.service.state().borrow().promoted;
     let leads = promoted.is_some() && promoted == primary.as_ref().map(|it| it.epoch);
     // Cut off from etcd, a member may still hold the record of an office that it has given up.
-    let known = primary
-        .filter(|it| leads || (it.id != parts.id && *parts.standing.borrow() != Standing::Joining));
+    let known = primary.filter(|it| {
+        leads || (it.id != member.id && *member.readiness.borrow() != Readiness::Joining)
+    });
     let known = known.as_ref();
     let body = json!({
         "leader": known.map(|it| &it.id),
@@ -97,29 +98,29 @@ struct ServedBy {
 }
 
 async fn status(
-    State(parts): State<Arc<Parts>>,
-    Extension(gate): Extension<Gate>,
+    State(member): State<Arc<MemberContext>>,
+    Extension(access): Extension<AccessCheck>,
     headers: HeaderMap,
 ) -> Json<ServedStatus> {
     let served_by = ServedBy {
-        id: parts.id.clone(),
-        standalone: parts.standalone,
-        joined: *parts.standing.borrow() != Standing::Joining,
-        takes_token: parts.config().admin.token.is_some(),
-        refusal: gate.check(&headers).err().map(|refusal| refusal.why),
+        id: member.id.clone(),
+        standalone: member.standalone,
+        joined: *member.readiness.borrow() != Readiness::Joining,
+        takes_token: member.config().admin.token.is_some(),
+        refusal: access.check(&headers).err().map(|refusal| refusal.why),
     };
-    let status = status_of(&parts).await;
+    let status = status_of(&member).await;
     let status = if served_by.refusal.is_some() { status.redact() } else { status };
     Json(ServedStatus { status, served_by })
 }
 
-async fn status_of(parts: &Parts) -> Status {
-    let mut status = Status::gather(&parts.config(), &parts.cluster.state(), &parts.http).await;
-    if *parts.standing.borrow() == Standing::Joining {
+async fn status_of(member: &MemberContext) -> Status {
+    let mut status = Status::gather(&member.config(), &member.cluster.state(), &member.http).await;
+    if *member.readiness.borrow() == Readiness::Joining {
         status
             .notices
-            .push(format!("{} is not in the cluster, so this may be out of date", parts.id));
-        status.notices.extend(parts.telemetry.board.notices());
+            .push(format!("{} is not in the cluster, so this may be out of date", member.id));
+        status.notices.extend(member.telemetry.notices.list());
     }
     status
 }

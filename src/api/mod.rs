@@ -16,12 +16,12 @@ use tokio_util::task::TaskTracker;
 use crate::admin;
 use crate::cluster::Cluster;
 use crate::config::{self, Address, ConfigFile, Live};
-use crate::handler::{self, AnyHandler, Failure, Handler, Services};
+use crate::handler::{self, AnyHandler, Failure, Handler, HandlerContext};
 use crate::key::{KeyFunction, Keyed};
-use crate::leadership::{Leadership, Listener, Steward};
-use crate::member::{self, Parts, Standing};
+use crate::leadership::{Leadership, Listener, ServiceController};
+use crate::member::{MemberContext, Readiness};
 use crate::nsq::Http;
-use crate::records::{Office, Report};
+use crate::records::{Report, SavedLeadership};
 use crate::stream::worker::Skips;
 use crate::telemetry::Telemetry;
 
@@ -211,14 +211,14 @@ impl Member {
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
         let (fatal, mut faults) = mpsc::unbounded_channel();
         let telemetry = Telemetry::default();
-        let services = Services {
+        let context = HandlerContext {
             config: self.live(),
             fatal,
             stop: CancellationToken::new(),
             tasks: TaskTracker::new(),
-            board: telemetry.board.clone(),
+            notices: telemetry.notices.clone(),
         };
-        let stop_services = services.stop.clone().drop_guard();
+        let stop_handler = context.stop.clone().drop_guard();
         let mut background = JoinSet::new();
         if let Some(file) = self.file.clone() {
             background.spawn(file.follow(
@@ -227,10 +227,10 @@ impl Member {
                 telemetry.clone(),
             ));
         }
-        let (parts, listener, office) = self.assemble(&services, telemetry).await.map_err(Error)?;
-        background.spawn(admin::serve(listener, Arc::clone(&parts)));
+        let (member, listener, saved) = self.assemble(&context, telemetry).await.map_err(Error)?;
+        background.spawn(admin::serve(listener, Arc::clone(&member)));
         let stop = CancellationToken::new();
-        let mut running = std::pin::pin!(member::run(&parts, office, &stop));
+        let mut running = std::pin::pin!(crate::member::run(&member, saved, &stop));
         let ended = tokio::select! {
             ended = &mut running => ended,
             fault = async { tokio::select! { () = shutdown => None, fault = faults.recv() => fault } } => {
@@ -238,26 +238,30 @@ impl Member {
                 running.await.and(fault.map_or(Ok(()), Err))
             }
         };
-        drop(stop_services);
-        services.tasks.close();
-        services.tasks.wait().await;
+        drop(stop_handler);
+        context.tasks.close();
+        context.tasks.wait().await;
         ended.map_err(Error)
     }
 
     async fn assemble(
         self,
-        services: &Services,
+        context: &HandlerContext,
         telemetry: Telemetry,
-    ) -> anyhow::Result<(Arc<Parts>, TcpListener, Option<Office>)> {
+    ) -> anyhow::Result<(Arc<MemberContext>, TcpListener, Option<SavedLeadership>)> {
         let Self { id, admin, standalone, handler, key_function, listener, .. } = self;
-        let config = Arc::clone(&services.config.borrow());
+        let config = Arc::clone(&context.config.borrow());
         config.check_files()?;
         let id =
             id.unwrap_or_else(|| rustix::system::uname().nodename().to_string_lossy().into_owned());
         config::check_name(&id).map_err(|problem| anyhow!("the member id {problem}"))?;
 
-        let (steward, office) =
-            Steward::new(&id, config.leadership.clone(), listener, telemetry.board.clone())?;
+        let (service, saved) = ServiceController::new(
+            &id,
+            config.leadership.clone(),
+            listener,
+            telemetry.notices.clone(),
+        )?;
         let cluster = if standalone {
             Cluster::in_memory()
         } else {
@@ -274,23 +278,23 @@ impl Member {
         tracing::info!("admin API on http://{admin}");
         let (handler, nsq) = match handler {
             Some(own) => (Some(own), None),
-            None => handler::built_in(services).await?,
+            None => handler::built_in(context).await?,
         };
         let http = Http::new(&config.nsq);
-        let parts = Parts {
+        let member = MemberContext {
             id,
-            live: services.config.clone(),
+            live: context.config.clone(),
             standalone,
             key_function,
             handler,
-            steward,
+            service,
             cluster,
             http,
             skips: Skips::default(),
             telemetry,
             report: watch::Sender::new(Report { admin, nsq, ..Report::default() }),
-            standing: watch::Sender::new(Standing::Joining),
+            readiness: watch::Sender::new(Readiness::Joining),
         };
-        Ok((Arc::new(parts), listener, office))
+        Ok((Arc::new(member), listener, saved))
     }
 }

@@ -6,7 +6,7 @@ use super::output::{print, printable, table};
 use crate::cluster;
 use crate::config::Config;
 use crate::records::Layout;
-use crate::stream::dead_letter::{CHANNEL, DeadLetterOffice, Found};
+use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, ListedLetter};
 use crate::sys::clock::rfc3339;
 
 const BODY_CHARS_SHOWN: usize = 60;
@@ -42,11 +42,11 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
         None => None,
     };
     let layout = stored.or_else(|| Layout::of_file(config)).context(super::NO_STREAM)?;
-    let office = DeadLetterOffice::new(config, layout).select(channel, key);
+    let reader = DeadLetterReader::new(config, layout).select(channel, key);
     let failures = match action {
-        Action::List { json } => list(&office, json).await?,
+        Action::List { json } => list(&reader, json).await?,
         Action::Redrive => {
-            let (redriven, failures) = office.redrive().await;
+            let (redriven, failures) = reader.redrive().await;
             print(format_args!("dead letters sent to {}: {redriven}", config.redrive_topic()))?;
             failures
         }
@@ -55,8 +55,8 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
     Ok(())
 }
 
-async fn list(office: &DeadLetterOffice<'_>, json: bool) -> Result<Vec<String>> {
-    let listing = office.list().await;
+async fn list(reader: &DeadLetterReader<'_>, json: bool) -> Result<Vec<String>> {
+    let listing = reader.list().await;
     if json {
         listing.letters.iter().try_for_each(|letter| print(letter.as_json()))?;
     } else if listing.letters.is_empty() {
@@ -73,7 +73,7 @@ async fn list(office: &DeadLetterOffice<'_>, json: bool) -> Result<Vec<String>> 
     Ok(listing.failures)
 }
 
-fn row(Found { message, key, why, .. }: &Found) -> [String; 4] {
+fn row(ListedLetter { message, key, why, .. }: &ListedLetter) -> [String; 4] {
     let short = |text: &str| printable(text).chars().take(BODY_CHARS_SHOWN).collect();
     [
         rfc3339(message.timestamp / 1_000_000_000),

@@ -10,8 +10,8 @@ use crate::cluster::Cluster;
 use crate::config::{Config, Nsqd};
 use crate::nsq::{Http, TopicStats};
 use crate::records::{Layout, State};
+use crate::stream::backlog::ShardBacklog;
 use crate::stream::sources::find_sources;
-use crate::stream::survey::Survey;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -73,7 +73,9 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     ensure!(*state != State::default(), "etcd has no records of a cluster {}", config.cluster);
     let Some(layout) = &state.layout else { return Ok(Vec::new()) };
     // Without the layout, nothing would say where those messages belong.
-    if let Some((backlog, shard, channel)) = Survey::read(http, layout, &[], true).await?.largest {
+    if let Some((backlog, shard, channel)) =
+        ShardBacklog::read(http, layout, &[], true).await?.largest
+    {
         let remedy = match channel == layout.shard_channel {
             true => "start a member, and `drain` first",
             false => "let its consumers finish, or delete that channel",

@@ -15,7 +15,7 @@ use crate::config::{Address, Config, Nsqd, Sharding};
 use crate::key::Shard;
 use crate::nsq::Http;
 use crate::records::{Layout, Reshard, Step};
-use crate::stream::survey::Survey;
+use crate::stream::backlog::ShardBacklog;
 use crate::sys::clock::{millis, unix_time};
 
 const REFRESH: Duration = Duration::from_millis(500);
@@ -74,7 +74,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     to.former_homes = former_homes(&http, &to).await?;
     require_empty_new_topics(&http, &from, &to).await?;
-    let backlog = Survey::read(&http, &from, &abandoned, outside).await?.backlog;
+    let backlog = ShardBacklog::read(&http, &from, &abandoned, outside).await?.backlog;
     // The last one may have been asked for by a host whose clock is ahead.
     let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
     let reshard = Reshard {
@@ -131,7 +131,8 @@ async fn abandoned_homes(
 async fn former_homes(http: &Http, to: &Layout) -> Result<Vec<Nsqd>> {
     let mut identities = Vec::new();
     for home in &to.homes {
-        let identity = http.identity(home).await.map_err(|it| Survey::silent_home(home, &it))?;
+        let identity =
+            http.identity(home).await.map_err(|it| ShardBacklog::silent_home(home, &it))?;
         if let Some(same) = identities.iter().position(|it| *it == identity) {
             bail!("nsq.nsqd lists one nsqd twice, as {} and as {home}", to.homes[same]);
         }
@@ -205,9 +206,9 @@ async fn follow(cluster: &Cluster, http: &Http, asked: &Reshard, outside: bool) 
         }
         if timeout(REFRESH, views.changed()).await.is_err() {
             progress.set_message(
-                match Survey::read(http, &asked.from, &asked.abandoned, outside).await {
+                match ShardBacklog::read(http, &asked.from, &asked.abandoned, outside).await {
                     _ if state.leader.is_none() => "waiting for a leader".to_owned(),
-                    Ok(survey) => format!("backlog {}", survey.backlog),
+                    Ok(reading) => format!("backlog {}", reading.backlog),
                     Err(error) => error.to_string(),
                 },
             );

@@ -169,7 +169,7 @@ fn obstacle(status: &Status) -> String {
         _ if !status.draining => "the drain was undone".to_owned(),
         Some((shard, None)) => format!("the home {} does not answer", shard.home),
         Some((shard, Some(backlog @ 1..))) => {
-            let mut stuck = status.members.iter().flat_map(|it| &it.pulse.stuck_keys);
+            let mut stuck = status.members.iter().flat_map(|it| &it.activity.stuck_keys);
             let why = match stuck.find(|it| it.shard == shard.shard) {
                 _ if shard.paused => ": it is paused".to_owned(),
                 Some(stuck) => format!(": key {:?} is stuck {}", stuck.key, stuck.detail()),

@@ -2,8 +2,8 @@
 //!
 //! It lives in etcd, or for `--standalone` in memory behind the same view.
 
+mod endpoint_status;
 mod etcd;
-mod health;
 mod session;
 mod skip;
 mod view;
@@ -18,9 +18,9 @@ use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::endpoint_status::{EndpointStatus, endpoint_status};
 pub use self::etcd::Error;
 use self::etcd::Etcd;
-pub use self::health::{Health, health};
 pub use self::session::{Membership, Session};
 
 pub use self::view::{Prepared, Rollback, View};

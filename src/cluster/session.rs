@@ -11,11 +11,11 @@ use tokio_util::task::AbortOnDropHandle;
 use super::etcd::{Error, Etcd};
 use super::{Cluster, PAUSE_AFTER_FAILURE};
 use crate::config::MAX_MEMBERS;
-use crate::records::{Edit, Epoch, Incarnation, Member, Report, format};
+use crate::records::{Edit, Epoch, Incarnation, MemberRecord, Report, format};
 use crate::sys::backoff::Backoff;
 use crate::sys::clock::{millis, uptime};
 use crate::sys::fence::Fence;
-use crate::telemetry::Post;
+use crate::telemetry::NoticeSlot;
 
 /// One process's place in the cluster, across its sessions.
 pub struct Membership {
@@ -23,7 +23,7 @@ pub struct Membership {
     id: String,
     demote_ms: u64,
     report: watch::Receiver<Report>,
-    post: Post,
+    notice: NoticeSlot,
     /// The latest leases that this process asked for. A member key under one of them is its own.
     leases: Vec<i64>,
 }
@@ -41,9 +41,9 @@ impl Membership {
         id: String,
         demote_ms: u64,
         report: watch::Receiver<Report>,
-        post: Post,
+        notice: NoticeSlot,
     ) -> Self {
-        Self { cluster, id, demote_ms, report, post, leases: Vec::new() }
+        Self { cluster, id, demote_ms, report, notice, leases: Vec::new() }
     }
 
     /// Takes over the lease of a dead process, if that still leads under `epoch`. The caller must
@@ -83,11 +83,11 @@ impl Membership {
             };
             match joined {
                 Ok(Some(session)) if self.is_seen(&session).await => {
-                    self.post.clear();
+                    self.notice.clear();
                     return Ok(session);
                 }
                 Ok(_) => {}
-                Err(error) => self.post.warn(format_args!("waiting: {error}")),
+                Err(error) => self.notice.warn(format_args!("waiting: {error}")),
             }
             backoff.pause().await;
         }
@@ -155,7 +155,7 @@ impl Membership {
                     .then(|| view.state.members.get(&self.id).map(|it| it.incarnation.lease))
             };
             match holder {
-                Some(Some(lease)) if !self.leases.contains(&lease) => self.post.warn(format_args!(
+                Some(Some(lease)) if !self.leases.contains(&lease) => self.notice.warn(format_args!(
                     "waiting: another process holds the id {}. If that one has died, its lease ends \
                      within the TTL; if not, choose another id with --id",
                     self.id
@@ -258,7 +258,8 @@ fn trusted_part(ttl: Duration) -> Duration {
 }
 
 fn record(me: &Incarnation, report: &mut watch::Receiver<Report>) -> Edit {
-    let member = Member { incarnation: me.clone(), report: report.borrow_and_update().clone() };
+    let member =
+        MemberRecord { incarnation: me.clone(), report: report.borrow_and_update().clone() };
     Edit::Member(me.id.clone(), Some(member))
 }
 

@@ -156,13 +156,13 @@ fn lingers(who: &Incarnation) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::records::{Member, Report};
+    use crate::records::{MemberRecord, Report};
     use crate::testing::incarnation;
 
     const SECOND: Duration = Duration::from_secs(1);
 
     fn heartbeat(revision: i64) -> Record {
-        let member = Member { incarnation: incarnation("a", 1), report: Report::default() };
+        let member = MemberRecord { incarnation: incarnation("a", 1), report: Report::default() };
         Record { edit: Edit::Member("a".to_owned(), Some(member)), revision }
     }
 

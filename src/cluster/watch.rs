@@ -16,13 +16,13 @@ use crate::sys::clock::uptime;
 use crate::telemetry::Telemetry;
 
 pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {
-    let post = telemetry.board.post("watching the cluster");
+    let notice = telemetry.notices.slot("watching the cluster");
     let mut backoff = Backoff::RECONNECT;
     loop {
         let listed_and_watched = async {
             let (revision, records) = etcd.list().await?;
             view.send_modify(|view| view.replace(revision, records, uptime()));
-            post.clear();
+            notice.clear();
             backoff.reset();
             watch(&etcd, &view, revision).await
         };
@@ -30,7 +30,7 @@ pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {
             if matches!(error, Error::Unreadable { .. }) {
                 view.send_modify(|view| view.is_whole = false);
             }
-            post.warn(format_args!("waiting: {error}"));
+            notice.warn(format_args!("waiting: {error}"));
         }
         telemetry.metrics.reconnects.with_label_values(&["etcd"]).inc();
         backoff.pause().await;

@@ -47,7 +47,7 @@ impl ConfigFile {
         if !self.path.is_file() {
             return;
         }
-        let post = telemetry.board.post("reloading the config");
+        let notice = telemetry.notices.slot("reloading the config");
         let (mut applied, mut previous) = (Ok(self.text), None);
         loop {
             let is_asked = timeout(POLL, asked.notified()).await.is_ok();
@@ -68,12 +68,12 @@ impl ConfigFile {
             telemetry.metrics.config_refused.set(reloaded.is_err().into());
             match reloaded {
                 Err(error) => {
-                    post.warn(format_args!("refused, so the old settings stay: {error:#}"))
+                    notice.warn(format_args!("refused, so the old settings stay: {error:#}"))
                 }
                 Ok((config, waiting)) => {
                     live.send_replace(Arc::new(config));
                     tracing::info!("reloaded {}", self.path.display());
-                    post.set((!waiting.is_empty()).then(|| {
+                    notice.set((!waiting.is_empty()).then(|| {
                         format!("a restart is needed for the change to {}", waiting.join(", "))
                     }));
                 }

@@ -14,31 +14,31 @@ use super::http::Http;
 use super::nsq::Nsq;
 use super::stdout::Stdout;
 use crate::config::{Address, HandlerKind, Live};
-use crate::telemetry::Board;
+use crate::telemetry::Notices;
 
 /// What a built-in handler may use of its member.
-pub struct Services {
+pub struct HandlerContext {
     pub config: Live,
     /// For a fault that no retry can mend. The member then stops.
     pub fatal: UnboundedSender<anyhow::Error>,
     /// Cancelled after the last call. The member then waits for `tasks`.
     pub stop: CancellationToken,
     pub tasks: TaskTracker,
-    pub board: Board,
+    pub notices: Notices,
 }
 
 /// The handler, unless the member only routes, and where NSQ consumers can dial it, if they can.
-pub async fn built_in(services: &Services) -> Result<(Option<AnyHandler>, Option<Address>)> {
-    let config = Arc::clone(&services.config.borrow());
-    let (settings, timed) = (&config.handler, Some(services.config.clone()));
+pub async fn built_in(context: &HandlerContext) -> Result<(Option<AnyHandler>, Option<Address>)> {
+    let config = Arc::clone(&context.config.borrow());
+    let (settings, timed) = (&config.handler, Some(context.config.clone()));
     let mut address = None;
     let handler = match settings.kind {
         HandlerKind::None => return Ok((None, None)),
         HandlerKind::Discard => AnyHandler::new(async |_| Ok(()), None),
         // No timeout: a line that is blocked in a pipe cannot be taken back.
-        HandlerKind::Stdout => AnyHandler::new(Stdout::start(services.fatal.clone())?, None),
-        HandlerKind::Exec => AnyHandler::new(Exec::start(&settings.run, services)?, timed),
-        HandlerKind::Http => AnyHandler::new(Http::new(services.config.clone())?, timed),
+        HandlerKind::Stdout => AnyHandler::new(Stdout::start(context.fatal.clone())?, None),
+        HandlerKind::Exec => AnyHandler::new(Exec::start(&settings.run, context)?, timed),
+        HandlerKind::Http => AnyHandler::new(Http::new(context.config.clone())?, timed),
         HandlerKind::Nsq => {
             let listen = settings.listen.clone().expect("validation requires it");
             let listener = TcpListener::bind(listen.to_string()).await;
@@ -48,7 +48,7 @@ pub async fn built_in(services: &Services) -> Result<(Option<AnyHandler>, Option
             tracing::info!("NSQ consumers can connect to {bound}");
             address = settings.advertise.clone().or(Some(bound));
             // It times its calls itself, from when a consumer takes them, and `TOUCH` extends that.
-            AnyHandler::new(Nsq::start(listener, &config.source.topics[0], services), None)
+            AnyHandler::new(Nsq::start(listener, &config.source.topics[0], context), None)
         }
     };
     Ok((Some(handler), address))

@@ -27,14 +27,14 @@ impl AnyHandler {
         Arc::clone(&self.0).handle(delivery)
     }
 
-    pub fn notify(&self, event: Event) -> Answer {
+    pub fn notify(&self, event: Lifecycle) -> Answer {
         Arc::clone(&self.0).notify(event)
     }
 }
 
 /// The calls other than `handle`, each with its shard and epoch.
 #[derive(Clone, Copy)]
-pub enum Event {
+pub enum Lifecycle {
     Ready,
     Granted(u32, u64),
     Released(u32, u64),
@@ -43,7 +43,7 @@ pub enum Event {
 
 trait Calls: Send + Sync {
     fn handle(self: Arc<Self>, delivery: Delivery) -> Answer;
-    fn notify(self: Arc<Self>, event: Event) -> Answer;
+    fn notify(self: Arc<Self>, event: Lifecycle) -> Answer;
 }
 
 struct Guarded<H> {
@@ -62,15 +62,15 @@ impl<H: Handler> Calls for Guarded<H> {
         guard(self.timeout(), async move { self.handler.handle(delivery).await }).boxed()
     }
 
-    fn notify(self: Arc<Self>, event: Event) -> Answer {
+    fn notify(self: Arc<Self>, event: Lifecycle) -> Answer {
         let timeout =
-            if matches!(event, Event::Ready) { Some(READY_TIMEOUT) } else { self.timeout() };
+            if matches!(event, Lifecycle::Ready) { Some(READY_TIMEOUT) } else { self.timeout() };
         let call = async move {
             match event {
-                Event::Ready => self.handler.ready().await?,
-                Event::Granted(shard, epoch) => self.handler.granted(shard, epoch).await?,
-                Event::Released(shard, epoch) => self.handler.released(shard, epoch).await,
-                Event::Lost(shard, epoch) => self.handler.lost(shard, epoch).await,
+                Lifecycle::Ready => self.handler.ready().await?,
+                Lifecycle::Granted(shard, epoch) => self.handler.granted(shard, epoch).await?,
+                Lifecycle::Released(shard, epoch) => self.handler.released(shard, epoch).await,
+                Lifecycle::Lost(shard, epoch) => self.handler.lost(shard, epoch).await,
             }
             Ok(())
         };

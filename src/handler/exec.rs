@@ -17,12 +17,12 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Delivery, Failure, Handler, Reply, Services};
+use super::{Delivery, Failure, Handler, HandlerContext, Reply};
 use crate::config::Live;
 use crate::key::Shard;
 use crate::sys::backoff::Backoff;
-use crate::sys::child::Family;
-use crate::telemetry::Post;
+use crate::sys::child::ProcessGroup;
+use crate::telemetry::NoticeSlot;
 
 /// A child counts as ready once it has lived this long, and twice as long as an unstable
 /// predecessor. So one that keeps dying is given no shards.
@@ -34,12 +34,12 @@ const MAX_LINE: u64 = 64 << 10;
 const MAX_BATCH: usize = 256;
 
 /// The running child and when it counts as ready, or why there is none.
-type Link = Result<(mpsc::Sender<(Delivery, Reply)>, Instant), String>;
+type ChildHandle = Result<(mpsc::Sender<(Delivery, Reply)>, Instant), String>;
 /// What the child has been given, with when, and the call that waits for its answer.
 type Unanswered = Mutex<HashMap<(Shard, String), (Instant, Reply)>>;
 
 pub struct Exec {
-    link: Arc<Mutex<Link>>,
+    child_handle: Arc<Mutex<ChildHandle>>,
 }
 
 #[derive(Deserialize)]
@@ -60,25 +60,25 @@ enum Outcome {
 }
 
 impl Exec {
-    pub fn start(command: &[String], services: &Services) -> anyhow::Result<Self> {
+    pub fn start(command: &[String], context: &HandlerContext) -> anyhow::Result<Self> {
         let first = spawn(command)
             .with_context(|| format!("handler.run: cannot start {:?}", command[0]))?;
-        let link = Arc::new(Mutex::new(Err("the child is starting".to_owned())));
+        let child_handle = Arc::new(Mutex::new(Err("the child is starting".to_owned())));
         let supervisor = Supervisor {
             command: command.to_vec(),
-            config: services.config.clone(),
-            link: Arc::clone(&link),
-            stop: services.stop.clone(),
-            post: services.board.post("exec handler"),
+            config: context.config.clone(),
+            child_handle: Arc::clone(&child_handle),
+            stop: context.stop.clone(),
+            notice: context.notices.slot("exec handler"),
         };
-        services.tasks.spawn(supervisor.run(first));
-        Ok(Self { link })
+        context.tasks.spawn(supervisor.run(first));
+        Ok(Self { child_handle })
     }
 }
 
 impl Handler for Exec {
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
-        let (calls, _) = self.link.lock().clone().map_err(Failure::unavailable)?;
+        let (calls, _) = self.child_handle.lock().clone().map_err(Failure::unavailable)?;
         let (reply, answer) = oneshot::channel();
         let _ = calls.send((delivery, reply)).await;
         // Which message killed a child cannot be known, so none is charged an attempt.
@@ -88,7 +88,7 @@ impl Handler for Exec {
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        let (calls, ready_at) = self.link.lock().clone().map_err(Failure::unavailable)?;
+        let (calls, ready_at) = self.child_handle.lock().clone().map_err(Failure::unavailable)?;
         let _ =
             tokio::time::timeout_at(ready_at.min(Instant::now() + SETTLING_TIME), calls.closed())
                 .await;
@@ -102,22 +102,22 @@ impl Handler for Exec {
 struct Supervisor {
     command: Vec<String>,
     config: Live,
-    link: Arc<Mutex<Link>>,
+    child_handle: Arc<Mutex<ChildHandle>>,
     stop: CancellationToken,
-    post: Post,
+    notice: NoticeSlot,
 }
 
 impl Supervisor {
-    async fn run(self, first: Family) {
+    async fn run(self, first: ProcessGroup) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
         let (mut spawned, mut probation) = (Ok(first), SETTLING_TIME);
         loop {
             let started = Instant::now();
             let why = match spawned {
-                Ok(family) => self.attend(family, probation).await,
+                Ok(group) => self.serve(group, probation).await,
                 Err(error) => format!("cannot start {:?}: {error}", self.command[0]),
             };
-            *self.link.lock() = Err(why.clone());
+            *self.child_handle.lock() = Err(why.clone());
             probation = SETTLING_TIME.max(2 * started.elapsed());
             if started.elapsed() > STABLE_LIFE {
                 backoff.reset();
@@ -132,15 +132,15 @@ impl Supervisor {
     }
 
     /// Serves one child until it ends or the member stops. Returns how it ended.
-    async fn attend(&self, mut family: Family, probation: Duration) -> String {
-        let child = &mut family.child;
+    async fn serve(&self, mut group: ProcessGroup, probation: Duration) -> String {
+        let child = &mut group.child;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.expect("all three are piped");
         let log = tokio::spawn(each_line(stderr, |line| {
             tracing::info!("exec handler: {:?}", String::from_utf8_lossy(line));
         }));
         let (calls, queue) = mpsc::channel(MAX_BATCH);
-        *self.link.lock() = Ok((calls, Instant::now() + probation));
+        *self.child_handle.lock() = Ok((calls, Instant::now() + probation));
         let unanswered = Unanswered::default();
         let mut answers = std::pin::pin!(each_line(stdout, |line| self.on_line(line, &unanswered)));
         let read_to_the_end = tokio::select! {
@@ -158,7 +158,7 @@ impl Supervisor {
         };
         let _ = timeout(EXIT_GRACE, async { tokio::join!(last_answers, child.wait()) }).await;
         let status = child.try_wait();
-        drop(family);
+        drop(group);
         tokio::select! {
             _ = log => {}
             () = sleep(SETTLING_TIME) => {}
@@ -181,7 +181,7 @@ impl Supervisor {
     fn on_line(&self, line: &[u8], unanswered: &Unanswered) {
         let complain = |problem: &dyn std::fmt::Display| {
             let start: String = String::from_utf8_lossy(line).chars().take(200).collect();
-            self.post.warn_with_detail(
+            self.notice.warn_with_detail(
                 r#"a line on the child's stdout is no answer, and finishes nothing; expected {"shard": 0, "id": "...", "outcome": "done"}"#,
                 &format!(", got {start:?}: {:.200}", problem.to_string().escape_debug().to_string()),
             );
@@ -200,7 +200,7 @@ impl Supervisor {
             Outcome::Reject => Err(Failure::reject(reason)),
             Outcome::Unavailable => Err(Failure::unavailable(reason)),
         });
-        self.post.clear_after(STABLE_LIFE);
+        self.notice.clear_after(STABLE_LIFE);
     }
 }
 
@@ -239,6 +239,6 @@ async fn each_line(pipe: impl AsyncRead + Unpin, mut on_line: impl FnMut(&[u8]))
     }
 }
 
-fn spawn(command: &[String]) -> io::Result<Family> {
-    Family::spawn(command, &[], Stdio::piped())
+fn spawn(command: &[String]) -> io::Result<ProcessGroup> {
+    ProcessGroup::spawn(command, &[], Stdio::piped())
 }

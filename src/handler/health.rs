@@ -7,16 +7,16 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
-use super::{AnyHandler, Event};
+use super::{AnyHandler, Lifecycle};
 use crate::config::Live;
 use crate::sys::backoff::Backoff;
-use crate::telemetry::Post;
+use crate::telemetry::NoticeSlot;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL_UNREADY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
-pub struct Health {
+pub struct HandlerHealth {
     calls: Arc<Mutex<Calls>>,
     /// The key of the latest call, if that went unanswered.
     suspect: Arc<Mutex<Option<Arc<str>>>>,
@@ -29,7 +29,7 @@ struct Calls {
     unavailable: Option<String>,
 }
 
-impl Health {
+impl HandlerHealth {
     /// The handler answered for a message, whether it succeeded or not.
     pub fn answered(&self) {
         self.calls.lock().answered = true;
@@ -52,25 +52,25 @@ impl Health {
         handler: AnyHandler,
         config: Live,
         ready: watch::Sender<bool>,
-        post: Post,
+        notice: NoticeSlot,
     ) {
         let patience = || config.borrow().handler.unavailable_after;
-        let mut judge = Judge::new(patience());
+        let mut policy = ReadinessPolicy::new(patience());
         loop {
-            judge.patience = patience();
-            let probe = handler.notify(Event::Ready).await.map_err(|failure| failure.reason);
-            judge.observe(probe, std::mem::take(&mut self.calls.lock()), Instant::now());
-            match &judge.outage {
-                Some((_, reason)) => post.warn(format_args!("not available: {reason:?}")),
-                None => post.clear(),
+            policy.patience = patience();
+            let probe = handler.notify(Lifecycle::Ready).await.map_err(|failure| failure.reason);
+            policy.observe(probe, std::mem::take(&mut self.calls.lock()), Instant::now());
+            match &policy.outage {
+                Some((_, reason)) => notice.warn(format_args!("not available: {reason:?}")),
+                None => notice.clear(),
             }
-            ready.send_if_modified(|ready| std::mem::replace(ready, judge.ready) != judge.ready);
-            sleep(if judge.ready { PROBE_INTERVAL } else { PROBE_INTERVAL_UNREADY }).await;
+            ready.send_if_modified(|ready| std::mem::replace(ready, policy.ready) != policy.ready);
+            sleep(if policy.ready { PROBE_INTERVAL } else { PROBE_INTERVAL_UNREADY }).await;
         }
     }
 }
 
-struct Judge {
+struct ReadinessPolicy {
     patience: Duration,
     ready: bool,
     outage: Option<(Instant, String)>,
@@ -78,18 +78,25 @@ struct Judge {
     calls_fail: bool,
     /// Shards are asked for again from then on, as only real calls can show that it has recovered.
     try_again_at: Option<Instant>,
-    rests: Backoff,
+    retry_backoff: Backoff,
 }
 
-impl Judge {
+impl ReadinessPolicy {
     fn new(patience: Duration) -> Self {
-        let rests = Backoff::new(2 * patience, 30 * patience);
-        Self { patience, ready: false, outage: None, calls_fail: false, try_again_at: None, rests }
+        let retry_backoff = Backoff::new(2 * patience, 30 * patience);
+        Self {
+            patience,
+            ready: false,
+            outage: None,
+            calls_fail: false,
+            try_again_at: None,
+            retry_backoff,
+        }
     }
 
     fn observe(&mut self, probe: Result<(), String>, calls: Calls, now: Instant) {
         if calls.answered {
-            self.rests.reset();
+            self.retry_backoff.reset();
         }
         let probe_failed = probe.is_err();
         self.calls_fail |= calls.unavailable.is_some();
@@ -106,7 +113,7 @@ impl Judge {
         }
         self.ready &= now - *since < self.patience;
         if !self.ready && self.calls_fail && self.try_again_at.is_none() {
-            self.try_again_at = Some(now + self.rests.next_pause());
+            self.try_again_at = Some(now + self.retry_backoff.next_pause());
         }
     }
 }
@@ -118,13 +125,13 @@ mod tests {
     /// Each letter is 4 s: a passing probe alone (`.`), or with a call that was answered (`a`) or
     /// unavailable (`u`), or a failing probe (`x`). Returns `R` for each that ends ready.
     fn readiness(events: &str) -> String {
-        let (mut judge, mut now) = (Judge::new(Duration::from_secs(10)), Instant::now());
+        let (mut policy, mut now) = (ReadinessPolicy::new(Duration::from_secs(10)), Instant::now());
         let step = |event| {
             now += Duration::from_secs(4);
             let calls =
                 Calls { answered: event == 'a', unavailable: (event == 'u').then(String::new) };
-            judge.observe(if event == 'x' { Err(String::new()) } else { Ok(()) }, calls, now);
-            if judge.ready { 'R' } else { '-' }
+            policy.observe(if event == 'x' { Err(String::new()) } else { Ok(()) }, calls, now);
+            if policy.ready { 'R' } else { '-' }
         };
         events.chars().map(step).collect()
     }

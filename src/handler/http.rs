@@ -32,7 +32,7 @@ impl Http {
     }
 
     /// Whether `url` takes a connection, and our certificates if it is HTTPS.
-    async fn knock(&self, url: &Url) -> io::Result<()> {
+    async fn probe(&self, url: &Url) -> io::Result<()> {
         let connect = async {
             let stream = TcpStream::connect((host(url), port(url))).await?;
             if url.scheme() == "https" { self.tls.probe(host(url), stream).await } else { Ok(()) }
@@ -101,7 +101,7 @@ impl Handler for Http {
     async fn ready(&self) -> Result<(), Failure> {
         let Some(request) = self.request(Method::GET, |it| &it.health_url) else {
             let url = self.config.borrow().handler.url.clone().expect("validation requires it");
-            return self.knock(&url).await.map_err(|error| {
+            return self.probe(&url).await.map_err(|error| {
                 Failure::unavailable(format_args!(
                     "{}:{}: {}",
                     host(&url),

@@ -12,10 +12,10 @@ mod stdout;
 use std::fmt::Display;
 use std::time::Duration;
 
-pub use self::built_in::{Services, built_in};
+pub use self::built_in::{HandlerContext, built_in};
 pub use self::delivery::Delivery;
-pub use self::erased::{Answer, AnyHandler, Event, guard};
-pub use self::health::Health;
+pub use self::erased::{Answer, AnyHandler, Lifecycle, guard};
+pub use self::health::HandlerHealth;
 
 /// The work that a member does on its shards.
 ///

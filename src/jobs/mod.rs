@@ -8,7 +8,7 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Config, Job};
-use crate::plan::{Desk, Facts, Task};
+use crate::plan::{Facts, JobItem, JobPlanner};
 use crate::records::{Change, Ending, Incarnation, Outcome, State};
 use crate::sys::backoff::Backoff;
 use crate::sys::child::{self, End, Kind};
@@ -18,8 +18,8 @@ use crate::sys::fence::Fence;
 const MAX_BACKOFF: Duration = Duration::from_mins(5);
 
 pub struct Runner {
-    desk: Desk,
-    running: JoinSet<(Task, Ending)>,
+    planner: JobPlanner,
+    running: JoinSet<(JobItem, Ending)>,
     retries: watch::Sender<Retries>,
     shutdown: CancellationToken,
 }
@@ -35,7 +35,12 @@ enum Retries {
 impl Runner {
     pub fn new(shutdown: CancellationToken) -> Self {
         let retries = watch::Sender::new(Retries::Go);
-        Self { desk: Desk::new(fastrand::u32(..)), retries, running: JoinSet::new(), shutdown }
+        Self {
+            planner: JobPlanner::new(fastrand::u32(..)),
+            retries,
+            running: JoinSet::new(),
+            shutdown,
+        }
     }
 
     /// Starts the command of each ticket that `state` shows for the first time.
@@ -48,22 +53,22 @@ impl Runner {
             true => Retries::Wait,
             false => Retries::Go,
         });
-        for task in self.desk.new_tasks(state, me) {
+        for work in self.planner.new_items(state, me) {
             let execution = Execution {
-                job: config.job(&task.job).cloned(),
+                job: config.job(&work.job).cloned(),
                 member: me.id.clone(),
                 leader: state.leader.as_ref().map(|leader| leader.id.clone()).unwrap_or_default(),
                 retries: self.retries.subscribe(),
                 shutdown: self.shutdown.clone(),
                 drain_timeout: config.drain_timeout,
-                task,
+                work,
             };
             self.running.spawn(execution.run(fence.clone()));
         }
     }
 
     pub fn changes(&self, state: &State, facts: &Facts<'_>) -> Vec<Change> {
-        self.desk.changes(state, facts)
+        self.planner.changes(state, facts)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -78,23 +83,23 @@ impl Runner {
         }
     }
 
-    fn record(&mut self, ended: Result<(Task, Ending), tokio::task::JoinError>) {
-        let (task, ending) = ended.expect("a job's task does not panic");
-        let (Task { job, items, .. }, Ending { outcome, output, exit_status, .. }) =
-            (&task, &ending);
-        let item = items.map(|_| task.item);
+    fn record(&mut self, ended: Result<(JobItem, Ending), tokio::task::JoinError>) {
+        let (work, ending) = ended.expect("a job's task does not panic");
+        let (JobItem { job, items, .. }, Ending { outcome, output, exit_status, .. }) =
+            (&work, &ending);
+        let item = items.map(|_| work.item);
         match outcome {
             Outcome::Succeeded if item.is_some() => tracing::debug!(item, "job {job}: succeeded"),
             Outcome::Succeeded => tracing::info!("job {job}: succeeded"),
             _ => tracing::warn!(item, exit_status, ?output, "job {job}: {outcome}"),
         }
-        self.desk.ended(&task, ending);
+        self.planner.ended(&work, ending);
     }
 }
 
 /// One ticket's attempts.
 struct Execution {
-    task: Task,
+    work: JobItem,
     /// `None` if a reload has just removed it.
     job: Option<Job>,
     member: String,
@@ -105,8 +110,8 @@ struct Execution {
 }
 
 impl Execution {
-    async fn run(self, fence: Fence) -> (Task, Ending) {
-        let mut ending = Ending::interrupted(&self.member, self.task.item);
+    async fn run(self, fence: Fence) -> (JobItem, Ending) {
+        let mut ending = Ending::interrupted(&self.member, self.work.item);
         if let Some(job) = &self.job {
             tokio::select! {
                 biased;
@@ -114,7 +119,7 @@ impl Execution {
                 () = self.attempts(job, &mut ending) => {}
             }
         }
-        (self.task, ending)
+        (self.work, ending)
     }
 
     async fn attempts(&self, job: &Job, ending: &mut Ending) {
@@ -139,7 +144,7 @@ impl Execution {
     }
 
     async fn attempt(&self, job: &Job, ending: &mut Ending) {
-        let Task { item, items, fire_time, epoch, .. } = self.task;
+        let JobItem { item, items, fire_time, epoch, .. } = self.work;
         let mut variables = child::variables(&self.member, &self.leader, epoch);
         variables.extend([
             ("NSQSHARD_JOB", job.name.clone()),

@@ -17,10 +17,10 @@ pub use self::hooks::{Leadership, Listener};
 use self::state_file::StateFile;
 use crate::cluster::View;
 use crate::config;
-use crate::records::{Bid, Epoch, Incarnation, Mark, Office, Primary};
+use crate::records::{Bid, Epoch, Incarnation, Mark, Primary, SavedLeadership};
 use crate::sys::backoff::Backoff;
 use crate::sys::fence::Fence;
-use crate::telemetry::{Board, Post};
+use crate::telemetry::{NoticeSlot, Notices};
 
 /// A position may move while an election waits, so the rank is read this often until it is over.
 const RANK_INTERVAL: Duration = Duration::from_secs(1);
@@ -32,62 +32,62 @@ const AFTER_FAILED_FOLLOW: Backoff =
 
 /// What the planner needs to know of the service beside this member.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Condition {
+pub struct ServiceState {
     probe_fails: bool,
     /// Its promotion failed a moment ago.
-    rests: bool,
+    backs_off: bool,
     /// The probe failed while it was promoted, which a later pass does not undo.
     resigns: bool,
     pub bid: Option<Bid>,
     pub promoted: Option<Epoch>,
 }
 
-impl Condition {
+impl ServiceState {
     pub fn is_unfit(self) -> bool {
-        self.probe_fails || self.rests || self.resigns
+        self.probe_fails || self.backs_off || self.resigns
     }
 }
 
-pub struct Steward {
+pub struct ServiceController {
     hooks: Hooks,
     state_file: Option<StateFile>,
-    condition: watch::Sender<Condition>,
+    state: watch::Sender<ServiceState>,
     vacancy: watch::Sender<Option<Epoch>>,
     /// Of the latest session.
     fence: watch::Sender<Fence>,
     /// Held by `rank` and `on_follow`, and from promotion to demotion, so that they never overlap.
     /// It keeps the pause after a failed promotion.
-    turn: Mutex<Backoff>,
-    board: Board,
+    hook_lock: Mutex<Backoff>,
+    notices: Notices,
 }
 
-impl Steward {
+impl ServiceController {
     /// Also returns the office that an earlier process held when it died.
     pub fn new(
         member: &str,
         settings: config::Leadership,
         listener: Option<Listener>,
-        board: Board,
-    ) -> Result<(Arc<Self>, Option<Office>)> {
-        let (state_file, office) =
+        notices: Notices,
+    ) -> Result<(Arc<Self>, Option<SavedLeadership>)> {
+        let (state_file, saved) =
             settings.state_file.as_deref().map(StateFile::open).transpose()?.unzip();
-        let steward = Self {
-            condition: watch::Sender::new(Condition {
+        let service = Self {
+            state: watch::Sender::new(ServiceState {
                 probe_fails: settings.probe.is_some(),
-                ..Condition::default()
+                ..ServiceState::default()
             }),
             hooks: Hooks { member: member.to_owned(), settings, listener },
             state_file,
             vacancy: watch::Sender::new(None),
             fence: watch::Sender::new(Fence::until(Duration::ZERO)),
-            turn: Mutex::new(AFTER_FAILED_PROMOTION),
-            board,
+            hook_lock: Mutex::new(AFTER_FAILED_PROMOTION),
+            notices,
         };
-        Ok((Arc::new(steward), office.flatten()))
+        Ok((Arc::new(service), saved.flatten()))
     }
 
-    pub fn condition(&self) -> watch::Receiver<Condition> {
-        self.condition.subscribe()
+    pub fn state(&self) -> watch::Receiver<ServiceState> {
+        self.state.subscribe()
     }
 
     pub fn demotion(&self) -> Duration {
@@ -115,19 +115,20 @@ impl Steward {
         drain: CancellationToken,
         fence: Fence,
     ) -> Mark {
-        let mut rests = self.turn.lock().await;
-        let post = self.board.post("not leading for a while, since the promotion failed");
+        let mut backoff = self.hook_lock.lock().await;
+        let notice = self.notices.slot("not leading for a while, since the promotion failed");
         let trusted_until_ms = fence.deadline_ms();
-        let mut office = Office { incarnation: me, epoch, promoted: false, trusted_until_ms };
+        let mut saved =
+            SavedLeadership { incarnation: me, epoch, promoted: false, trusted_until_ms };
         let hold = async {
-            match self.promote(&mut office).await {
+            match self.promote(&mut saved).await {
                 Ok(()) => {
-                    rests.reset();
-                    self.keep_storing(&mut office, &fence).await;
+                    backoff.reset();
+                    self.keep_storing(&mut saved, &fence).await;
                 }
                 Err(error) => {
-                    post.warn(error);
-                    self.update(|it| it.rests = true);
+                    notice.warn(error);
+                    self.update(|it| it.backs_off = true);
                 }
             }
             pending().await
@@ -139,40 +140,40 @@ impl Steward {
             () = hold => {}
         }
         let mark = if fence.holds() { Mark::Clean } else { Mark::Dirty };
-        self.demote(office).await;
-        if self.condition.borrow().rests {
-            tokio::spawn(Arc::clone(&self).rest(rests.next_pause(), post));
+        self.demote(saved).await;
+        if self.state.borrow().backs_off {
+            tokio::spawn(Arc::clone(&self).back_off(backoff.next_pause(), notice));
         }
         mark
     }
 
-    async fn promote(&self, office: &mut Office) -> Result<()> {
-        let epoch = office.epoch;
-        if self.condition.borrow().promoted == Some(epoch) {
+    async fn promote(&self, saved: &mut SavedLeadership) -> Result<()> {
+        let epoch = saved.epoch;
+        if self.state.borrow().promoted == Some(epoch) {
             self.hooks.resume(epoch).await?;
         } else {
-            self.store(Some(office))?;
+            self.store(Some(saved))?;
             self.hooks.promote(epoch).await?;
         }
-        office.promoted = true;
-        self.store(Some(office))?;
+        saved.promoted = true;
+        self.store(Some(saved))?;
         self.update(|it| it.promoted = Some(epoch));
         Ok(())
     }
 
     /// If a write fails, the stored deadline is early, which is the safe side.
-    async fn keep_storing(&self, office: &mut Office, fence: &Fence) {
+    async fn keep_storing(&self, saved: &mut SavedLeadership, fence: &Fence) {
         while self.state_file.is_some() {
-            office.trusted_until_ms = fence.deadline_ms();
-            let _ = self.store(Some(office));
+            saved.trusted_until_ms = fence.deadline_ms();
+            let _ = self.store(Some(saved));
             sleep(STATE_FILE_INTERVAL).await;
         }
     }
 
-    pub async fn demote(&self, office: Office) {
+    pub async fn demote(&self, saved: SavedLeadership) {
         self.update(|it| it.promoted = None);
         let (epoch, noted) =
-            (office.epoch, self.store(Some(&Office { promoted: false, ..office })));
+            (saved.epoch, self.store(Some(&SavedLeadership { promoted: false, ..saved })));
         let demoted = self.hooks.demote(epoch).await;
         if let Err(error) = demoted.and(noted).and(self.store(None)) {
             tracing::error!(
@@ -182,13 +183,13 @@ impl Steward {
         self.update(|it| it.resigns = false);
     }
 
-    async fn rest(self: Arc<Self>, pause: Duration, _notice: Post) {
+    async fn back_off(self: Arc<Self>, pause: Duration, _notice: NoticeSlot) {
         sleep(pause).await;
-        self.update(|it| it.rests = false);
+        self.update(|it| it.backs_off = false);
     }
 
     /// Probes, bids and follows, for as long as the member runs.
-    pub async fn attend(self: Arc<Self>, views: watch::Receiver<View>) {
+    pub async fn run(self: Arc<Self>, views: watch::Receiver<View>) {
         tokio::join!(
             self.keep_probing(views.clone()),
             self.keep_bidding(),
@@ -198,7 +199,8 @@ impl Steward {
 
     async fn keep_probing(&self, views: watch::Receiver<View>) {
         let Some(probe) = &self.hooks.settings.probe else { return };
-        let (post, mut failures) = (self.board.post("not a candidate, since the probe fails"), 0);
+        let (notice, mut failures) =
+            (self.notices.slot("not a candidate, since the probe fails"), 0);
         loop {
             let next = Instant::now() + probe.interval;
             let (leader, epoch) = {
@@ -208,17 +210,17 @@ impl Steward {
                     state.leadership_epoch(),
                 )
             };
-            let promoted = self.condition.borrow().promoted.is_some();
+            let promoted = self.state.borrow().promoted.is_some();
             match self.hooks.probe(probe, &leader, epoch, promoted).await {
                 Ok(()) => {
                     failures = 0;
-                    post.clear();
+                    notice.clear();
                     self.update(|it| it.probe_fails = false);
                 }
                 Err(error) => {
                     failures += 1;
-                    if failures >= probe.failures.get() || self.condition.borrow().probe_fails {
-                        post.warn(error);
+                    if failures >= probe.failures.get() || self.state.borrow().probe_fails {
+                        notice.warn(error);
                         self.update(|it| {
                             (it.probe_fails, it.bid) = (true, None);
                             it.resigns |= it.promoted.is_some();
@@ -231,23 +233,23 @@ impl Steward {
     }
 
     async fn keep_bidding(&self) {
-        let (mut vacancy, post) = (self.vacancy.subscribe(), self.board.post("rank"));
+        let (mut vacancy, notice) = (self.vacancy.subscribe(), self.notices.slot("rank"));
         while !self.hooks.settings.rank.is_empty() {
             let after = *vacancy.borrow_and_update();
             tokio::select! {
                 _ = vacancy.changed() => self.update(|it| it.bid = None),
-                Some(()) = async { self.bid(after?, &post).await; Some(()) } => {}
+                Some(()) = async { self.bid(after?, &notice).await; Some(()) } => {}
             }
         }
     }
 
-    async fn bid(&self, after: Epoch, post: &Post) {
+    async fn bid(&self, after: Epoch, notice: &NoticeSlot) {
         self.wait_for(|it| !it.is_unfit()).await;
         let rank = {
-            let _turn = self.turn.lock().await;
+            let _turn = self.hook_lock.lock().await;
             self.hooks.rank(after).await
         };
-        let rank = rank.inspect(|_| post.clear()).inspect_err(|error| post.warn(error)).ok();
+        let rank = rank.inspect(|_| notice.clear()).inspect_err(|error| notice.warn(error)).ok();
         self.update(|it| it.bid = Some(Bid { after, rank }));
         sleep(RANK_INTERVAL).await;
     }
@@ -279,30 +281,30 @@ impl Steward {
     }
 
     async fn follow(&self, primary: &Primary) {
-        let (post, mut backoff) =
-            (self.board.post(format_args!("following {}", primary.id)), AFTER_FAILED_FOLLOW);
-        let _turn = self.turn.lock().await;
+        let (notice, mut backoff) =
+            (self.notices.slot(format_args!("following {}", primary.id)), AFTER_FAILED_FOLLOW);
+        let _turn = self.hook_lock.lock().await;
         while let Err(error) = self.hooks.follow(primary).await {
-            post.warn(error);
+            notice.warn(error);
             backoff.pause().await;
         }
-        post.clear();
+        notice.clear();
     }
 
-    async fn wait_for(&self, holds: impl FnMut(&Condition) -> bool) {
-        let _ = self.condition().wait_for(holds).await;
+    async fn wait_for(&self, holds: impl FnMut(&ServiceState) -> bool) {
+        let _ = self.state().wait_for(holds).await;
     }
 
-    fn update(&self, edit: impl FnOnce(&mut Condition)) {
-        self.condition.send_if_modified(|condition| {
-            let before = *condition;
-            edit(condition);
-            before != *condition
+    fn update(&self, edit: impl FnOnce(&mut ServiceState)) {
+        self.state.send_if_modified(|state| {
+            let before = *state;
+            edit(state);
+            before != *state
         });
     }
 
-    fn store(&self, office: Option<&Office>) -> Result<()> {
-        let stored = self.state_file.iter().try_for_each(|file| file.store(office));
+    fn store(&self, saved: Option<&SavedLeadership>) -> Result<()> {
+        let stored = self.state_file.iter().try_for_each(|file| file.store(saved));
         anyhow::Context::context(stored, "cannot write leadership.state_file")
     }
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::records::Office;
+use crate::records::SavedLeadership;
 
 const MAX_BYTES: u64 = 4096;
 
@@ -15,7 +15,7 @@ pub struct StateFile(File);
 
 impl StateFile {
     /// Locks the file for the life of the process. Returns what the last one left in it.
-    pub fn open(path: &Path) -> Result<(Self, Option<Office>)> {
+    pub fn open(path: &Path) -> Result<(Self, Option<SavedLeadership>)> {
         let open = || {
             let file =
                 File::options().read(true).write(true).create(true).truncate(false).open(path)?;
@@ -26,17 +26,17 @@ impl StateFile {
             }
             let mut text = Vec::new();
             (&file).take(MAX_BYTES).read_to_end(&mut text)?;
-            let office = (!text.is_empty()).then(|| serde_json::from_slice(&text)).transpose();
-            Ok((Self(file), office.context("it holds something else; name another, or remove it")?))
+            let saved = (!text.is_empty()).then(|| serde_json::from_slice(&text)).transpose();
+            Ok((Self(file), saved.context("it holds something else; name another, or remove it")?))
         };
         open().with_context(|| format!("leadership.state_file: cannot use {}", path.display()))
     }
 
     /// In place, since the lock is on this very file. One write of one length replaces it whole.
-    pub fn store(&self, office: Option<&Office>) -> io::Result<()> {
-        match office {
-            Some(office) => self.0.write_all_at(
-                format!("{:255}\n", serde_json::json!(office).to_string()).as_bytes(),
+    pub fn store(&self, saved: Option<&SavedLeadership>) -> io::Result<()> {
+        match saved {
+            Some(saved) => self.0.write_all_at(
+                format!("{:255}\n", serde_json::json!(saved).to_string()).as_bytes(),
                 0,
             ),
             None => self.0.set_len(0),

@@ -1,11 +1,11 @@
 //! Wires one process together, and takes it through one session after another.
 
+mod activity;
 mod preflight;
-mod pulse;
 mod reshard;
 mod roles;
+mod session_loop;
 mod skips;
-mod term;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,17 +16,17 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use self::term::Term;
+use self::session_loop::SessionLoop;
 use crate::cluster::{Cluster, Membership, Session};
 use crate::config::{Config, Live};
 use crate::handler::AnyHandler;
 use crate::jobs::Runner;
 use crate::key::KeyFunction;
-use crate::leadership::Steward;
+use crate::leadership::ServiceController;
 use crate::nsq::Http;
-use crate::plan::{Chronicle, Duties};
-use crate::records::{Office, Report};
-use crate::stream::worker::{Crew, Skips};
+use crate::plan::{Duties, EventRecorder};
+use crate::records::{Report, SavedLeadership};
+use crate::stream::worker::{SharedHandler, Skips};
 use crate::sys::clock::{millis, uptime};
 use crate::telemetry::Telemetry;
 
@@ -34,29 +34,29 @@ use crate::telemetry::Telemetry;
 const LEAVE_ALLOWANCE: Duration = Duration::from_secs(10);
 
 /// One member's parts. The admin API reads them too.
-pub struct Parts {
+pub struct MemberContext {
     pub id: String,
     pub live: Live,
     pub standalone: bool,
     pub key_function: Option<KeyFunction>,
     pub handler: Option<AnyHandler>,
-    pub steward: Arc<Steward>,
+    pub service: Arc<ServiceController>,
     pub cluster: Cluster,
     pub http: Http,
     pub skips: Skips,
     pub telemetry: Telemetry,
     pub report: watch::Sender<Report>,
-    pub standing: watch::Sender<Standing>,
+    pub readiness: watch::Sender<Readiness>,
 }
 
-impl Parts {
+impl MemberContext {
     pub fn config(&self) -> Arc<Config> {
         Arc::clone(&self.live.borrow())
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
+pub enum Readiness {
     Joining,
     WaitingForHandler,
     Ready,
@@ -64,110 +64,117 @@ pub enum Standing {
 }
 
 /// What a process carries from one term to the next.
-struct Career {
-    parts: Arc<Parts>,
+struct ProcessState {
+    context: Arc<MemberContext>,
     shutdown: CancellationToken,
-    crew: Option<Crew>,
+    handler: Option<SharedHandler>,
     handler_ready: watch::Receiver<bool>,
     jobs: Runner,
-    chronicle: Chronicle,
+    events: EventRecorder,
     /// Earlier incarnations whose claims may still need releasing.
     past: Vec<Duties>,
 }
 
 /// Runs until `shutdown`, then hands everything over. `office` is what a dead predecessor held.
 pub async fn run(
-    parts: &Arc<Parts>,
-    office: Option<Office>,
+    context: &Arc<MemberContext>,
+    saved: Option<SavedLeadership>,
     shutdown: &CancellationToken,
 ) -> Result<()> {
     let deadline = async {
         shutdown.cancelled().await;
-        sleep(parts.config().drain_timeout.max(parts.steward.demotion()) + LEAVE_ALLOWANCE).await;
+        sleep(context.config().drain_timeout.max(context.service.demotion()) + LEAVE_ALLOWANCE)
+            .await;
         tracing::warn!("leaving took too long; the lease will end by itself");
     };
     tokio::select! {
-        ended = serve(parts, office, shutdown) => ended,
+        ended = serve(context, saved, shutdown) => ended,
         () = deadline => Ok(()),
     }
 }
 
 async fn serve(
-    parts: &Arc<Parts>,
-    office: Option<Office>,
+    context: &Arc<MemberContext>,
+    saved: Option<SavedLeadership>,
     shutdown: &CancellationToken,
 ) -> Result<()> {
     let (mut background, (ready, handler_ready)) = (JoinSet::new(), watch::channel(false));
-    let crew = parts.handler.clone().map(|handler| Crew::new(handler, parts.skips.clone()));
-    if let Some(crew) = crew.clone() {
-        let post = parts.telemetry.board.post("handler");
-        background.spawn(crew.clone().follow_concurrency(parts.live.clone()));
-        background.spawn(crew.health.monitor(crew.handler, parts.live.clone(), ready, post));
+    let handler =
+        context.handler.clone().map(|handler| SharedHandler::new(handler, context.skips.clone()));
+    if let Some(handler) = handler.clone() {
+        let notice = context.telemetry.notices.slot("handler");
+        background.spawn(handler.clone().follow_concurrency(context.live.clone()));
+        background.spawn(handler.health.monitor(
+            handler.inner,
+            context.live.clone(),
+            ready,
+            notice,
+        ));
     }
-    if parts.config().sharding().is_some() {
-        background.spawn(preflight::warn_of_spilling(Arc::clone(parts)));
-        background.spawn(pulse::keep_taking(Arc::clone(parts)));
-        if parts.standalone {
+    if context.config().sharding().is_some() {
+        background.spawn(preflight::warn_of_spilling(Arc::clone(context)));
+        background.spawn(activity::keep_reporting(Arc::clone(context)));
+        if context.standalone {
             shutdown
-                .run_until_cancelled(preflight::require_free_source(parts))
+                .run_until_cancelled(preflight::require_free_source(context))
                 .await
                 .transpose()?;
         }
     }
 
     let mut membership = Membership::new(
-        parts.cluster.clone(),
-        parts.id.clone(),
-        millis(parts.steward.demotion()),
-        parts.report.subscribe(),
-        parts.telemetry.board.post("joining the cluster"),
+        context.cluster.clone(),
+        context.id.clone(),
+        millis(context.service.demotion()),
+        context.report.subscribe(),
+        context.telemetry.notices.slot("joining the cluster"),
     );
-    let mut session = resume(parts, &mut membership, office, shutdown).await;
-    background.spawn(Arc::clone(&parts.steward).attend(parts.cluster.view()));
-    let mut career = Career {
-        parts: Arc::clone(parts),
+    let mut session = resume(context, &mut membership, saved, shutdown).await;
+    background.spawn(Arc::clone(&context.service).run(context.cluster.view()));
+    let mut process = ProcessState {
+        context: Arc::clone(context),
         shutdown: shutdown.clone(),
-        crew,
+        handler,
         handler_ready,
         jobs: Runner::new(shutdown.clone()),
-        chronicle: Chronicle::default(),
+        events: EventRecorder::default(),
         past: Vec::new(),
     };
     loop {
         if session.is_none() {
-            let unfit = parts.steward.condition().borrow().is_unfit();
-            parts.report.send_modify(|report| report.unfit = unfit);
+            let unfit = context.service.state().borrow().is_unfit();
+            context.report.send_modify(|report| report.unfit = unfit);
             session = shutdown.run_until_cancelled(membership.join()).await.transpose()?;
         }
         let Some(session) = session.take() else { break };
-        tracing::info!(id = parts.id, "joined the cluster {}", parts.config().cluster);
-        parts.steward.set_fence(session.fence.clone());
-        Term::new(&mut career, session).run().await;
+        tracing::info!(id = context.id, "joined the cluster {}", context.config().cluster);
+        context.service.set_fence(session.fence.clone());
+        SessionLoop::new(&mut process, session).run().await;
     }
 
     membership.leave().await;
-    let last_releases = term::releases(&mut career.past, &parts.cluster.view().borrow());
-    let _ = timeout(Duration::from_secs(1), parts.cluster.clone().commit(last_releases)).await;
+    let last_releases = session_loop::releases(&mut process.past, &context.cluster.view().borrow());
+    let _ = timeout(Duration::from_secs(1), context.cluster.clone().commit(last_releases)).await;
     tracing::info!("left the cluster");
     Ok(())
 }
 
 /// Takes over the leadership that a killed process held, or else demotes what that left behind.
 async fn resume(
-    parts: &Parts,
+    context: &MemberContext,
     membership: &mut Membership,
-    office: Option<Office>,
+    saved: Option<SavedLeadership>,
     shutdown: &CancellationToken,
 ) -> Option<Session> {
-    let office = office?;
-    if let Some(left) = office.time_left(millis(uptime()))
-        && let resumed = timeout(left, membership.resume(office.incarnation.clone(), office.epoch))
+    let saved = saved?;
+    if let Some(left) = saved.time_left(millis(uptime()))
+        && let resumed = timeout(left, membership.resume(saved.incarnation.clone(), saved.epoch))
         && let Some(Ok(Some(session))) = shutdown.run_until_cancelled(resumed).await
     {
-        tracing::info!(epoch = office.epoch, "resumed the leadership from the state file");
-        parts.steward.resume(office.epoch);
+        tracing::info!(epoch = saved.epoch, "resumed the leadership from the state file");
+        context.service.resume(saved.epoch);
         return Some(session);
     }
-    parts.steward.demote(office).await;
+    context.service.demote(saved).await;
     None
 }

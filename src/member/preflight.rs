@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use rustix::process::{Resource, getrlimit};
 use tokio::time::{Instant, sleep};
 
-use super::Parts;
+use super::MemberContext;
 use crate::config::{Config, Nsqd};
 use crate::records::Layout;
 use crate::stream::sources::find_sources;
@@ -20,14 +20,14 @@ const RECHECK: Duration = Duration::from_millis(200);
 
 /// Warns once for each nsqd whose memory queue is smaller than the backlog that a member is set to
 /// recover. Waits for those that are down.
-pub async fn warn_of_spilling(parts: Arc<Parts>) {
-    let (config, http, board) = (parts.config(), &parts.http, &parts.telemetry.board);
+pub async fn warn_of_spilling(context: Arc<MemberContext>) {
+    let (config, http, notices) = (context.config(), &context.http, &context.telemetry.notices);
     let check = async |nsqd: &Nsqd| {
-        let (post, mut backoff) = (board.post(format_args!("nsqd {nsqd}")), Backoff::RECONNECT);
+        let (notice, mut backoff) = (notices.slot(format_args!("nsqd {nsqd}")), Backoff::RECONNECT);
         let size = loop {
             match http.mem_queue_size(nsqd).await {
                 Ok(size) => break size,
-                Err(error) => post.warn(format_args!("waiting: {error}")),
+                Err(error) => notice.warn(format_args!("waiting: {error}")),
             }
             backoff.pause().await;
         };
@@ -48,14 +48,14 @@ pub async fn warn_of_spilling(parts: Arc<Parts>) {
 }
 
 /// With no etcd to elect one router, a second client on the source channel would split its keys.
-pub async fn require_free_source(parts: &Parts) -> Result<()> {
-    let post = parts.telemetry.board.post("checking the source channel");
-    let (config, mut occupied_since) = (parts.config(), None);
+pub async fn require_free_source(context: &MemberContext) -> Result<()> {
+    let notice = context.telemetry.notices.slot("checking the source channel");
+    let (config, mut occupied_since) = (context.config(), None);
     loop {
-        let (sources, mut failures) = find_sources(&config, &config.nsq.nsqd, &parts.http).await;
+        let (sources, mut failures) = find_sources(&config, &config.nsq.nsqd, &context.http).await;
         let (mut occupied, mut answered) = (None, false);
         for source in &sources {
-            match parts.http.topic(&source.nsqd, &source.topic).await {
+            match context.http.topic(&source.nsqd, &source.topic).await {
                 Ok(topic) => {
                     answered = true;
                     let client =
@@ -81,7 +81,7 @@ pub async fn require_free_source(parts: &Parts) -> Result<()> {
                 }
             }
             (None, Some(failure)) if !answered && !lookupd_answered => {
-                post.warn(format_args!("waiting: {failure}"))
+                notice.warn(format_args!("waiting: {failure}"))
             }
             (None, _) => return Ok(()),
         }

@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Parts;
-use crate::plan::{Finding, Settling};
+use super::MemberContext;
+use crate::plan::{Observation, Settling};
 use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
-use crate::stream::survey::Survey;
+use crate::stream::backlog::ShardBacklog;
 use crate::sys::fence::Fence;
 
 /// Short, since it adds to the pause.
@@ -18,8 +18,8 @@ const DRAIN_POLL: Duration = Duration::from_millis(10);
 const SETTLE_POLL: Duration = Duration::from_millis(100);
 
 /// Runs for as long as `me` leads and a reshard is under way.
-pub async fn supervise(parts: Arc<Parts>, me: Incarnation, fence: Fence) {
-    let (mut views, mut halted) = (parts.cluster.view(), None);
+pub async fn supervise(context: Arc<MemberContext>, me: Incarnation, fence: Fence) {
+    let (mut views, mut halted) = (context.cluster.view(), None);
     loop {
         let under_way = views.wait_for(|view| view.state.reshard_step().is_some()).await;
         let Some(reshard) = under_way.ok().and_then(|view| view.state.reshard.clone()) else {
@@ -27,8 +27,8 @@ pub async fn supervise(parts: Arc<Parts>, me: Incarnation, fence: Fence) {
         };
         tracing::info!(step = ?reshard.step, "resharding to {} shards", reshard.to.shard_count);
         halted = halted.filter(|&(requested_ms, _)| requested_ms == reshard.requested_ms);
-        let supervisor = Supervisor { parts: &parts, reshard: &reshard, fence: &fence };
-        let finding = match reshard.step {
+        let supervisor = Supervisor { context: &context, reshard: &reshard, fence: &fence };
+        let observation = match reshard.step {
             Step::Settling => supervisor.settle().await,
             Step::Draining | Step::Releasing => {
                 supervisor
@@ -36,21 +36,22 @@ pub async fn supervise(parts: Arc<Parts>, me: Incarnation, fence: Fence) {
                     .await
             }
             Step::Cleaning | Step::Done | Step::Failed => {
-                Ok(Finding::Cleaned(supervisor.clean().await))
+                Ok(Observation::Cleaned(supervisor.clean().await))
             }
         };
-        let finding = finding.unwrap_or_else(|cause| Finding::GaveUp(format!("{cause:#}")));
+        let observation =
+            observation.unwrap_or_else(|cause| Observation::GaveUp(format!("{cause:#}")));
         let change = {
             let view = views.borrow();
-            reshard.advance(&view.state, &me, &finding).map(|change| view.prepare(change))
+            reshard.advance(&view.state, &me, &observation).map(|change| view.prepare(change))
         };
         // If it was not stored, the step is simply looked at again.
-        let _ = parts.cluster.clone().commit(Vec::from_iter(change)).await;
+        let _ = context.cluster.clone().commit(Vec::from_iter(change)).await;
     }
 }
 
 struct Supervisor<'a> {
-    parts: &'a Parts,
+    context: &'a MemberContext,
     reshard: &'a Reshard,
     fence: &'a Fence,
 }
@@ -60,7 +61,7 @@ impl Supervisor<'_> {
         Duration::from_millis(self.reshard.timeout_ms)
     }
 
-    async fn settle(&self) -> Result<Finding> {
+    async fn settle(&self) -> Result<Observation> {
         let (started, mut settling, mut has_topics) = (Instant::now(), Settling::default(), false);
         loop {
             let look = async {
@@ -69,27 +70,27 @@ impl Supervisor<'_> {
                     self.create_topics(&self.reshard.to).await?;
                     has_topics = true;
                 }
-                self.survey().await
+                self.read_backlog().await
             };
-            let survey = look.await;
+            let reading = look.await;
             let now = started.elapsed();
-            if survey.as_ref().is_ok_and(|it| settling.is_small(it.backlog, it.finished, now)) {
-                return Ok(Finding::Ready);
+            if reading.as_ref().is_ok_and(|it| settling.is_small(it.backlog, it.finished, now)) {
+                return Ok(Observation::Ready);
             }
             if settling.stalled_for(now) > self.patience() {
-                return Err(self.obstacle(&survey?));
+                return Err(self.obstacle(&reading?));
             }
             sleep(SETTLE_POLL).await;
         }
     }
 
-    async fn drain(&self, halted_at: Instant) -> Result<Finding> {
+    async fn drain(&self, halted_at: Instant) -> Result<Observation> {
         let mut deadline = halted_at + self.patience();
         if !self.reshard.abandoned.is_empty() {
             // The router, and then the owners, use up their drains on the dead home.
-            deadline += 2 * self.parts.config().drain_timeout;
+            deadline += 2 * self.context.config().drain_timeout;
         }
-        let mut views = self.parts.cluster.view();
+        let mut views = self.context.cluster.view();
         let released = views.wait_for(|view| self.reshard.awaited(&view.state).is_none());
         let _ = timeout(deadline - Instant::now(), released).await.map(drop);
         if let Some(role) = self.reshard.awaited(&views.borrow().state) {
@@ -98,23 +99,24 @@ impl Supervisor<'_> {
         // Twice, since a message that is moving inside nsqd can be missed once.
         let mut was_empty = false;
         loop {
-            let survey = self.survey().await;
-            let is_empty = survey.as_ref().is_ok_and(|it| it.backlog == 0);
+            let reading = self.read_backlog().await;
+            let is_empty = reading.as_ref().is_ok_and(|it| it.backlog == 0);
             if is_empty && was_empty {
-                return Ok(Finding::Ready);
+                return Ok(Observation::Ready);
             } else if !is_empty && deadline <= Instant::now() {
-                return Err(self.obstacle(&survey?));
-            } else if !is_empty && survey.is_ok() && self.reshard.step == Step::Releasing {
-                return Ok(Finding::NotEmpty);
+                return Err(self.obstacle(&reading?));
+            } else if !is_empty && reading.is_ok() && self.reshard.step == Step::Releasing {
+                return Ok(Observation::NotEmpty);
             }
             was_empty = is_empty;
-            sleep(if survey.is_ok() { DRAIN_POLL } else { SETTLE_POLL }).await;
+            sleep(if reading.is_ok() { DRAIN_POLL } else { SETTLE_POLL }).await;
         }
     }
 
-    async fn survey(&self) -> Result<Survey> {
+    async fn read_backlog(&self) -> Result<ShardBacklog> {
         let Reshard { from, abandoned, .. } = self.reshard;
-        Survey::read(&self.parts.http, from, abandoned, self.parts.handler.is_none()).await
+        ShardBacklog::read(&self.context.http, from, abandoned, self.context.handler.is_none())
+            .await
     }
 
     async fn create_topics(&self, layout: &Layout) -> Result<()> {
@@ -122,18 +124,18 @@ impl Supervisor<'_> {
             let here = layout.places().filter(|(at, _)| *at == home);
             let channels: Vec<_> =
                 here.map(|(_, topic)| (topic, layout.shard_channel.clone())).collect();
-            let created = self.parts.http.ensure(home, &channels).await;
+            let created = self.context.http.ensure(home, &channels).await;
             created
                 .with_context(|| format!("cannot create the shard topics on the home {home}"))?;
         }
         Ok(())
     }
 
-    fn obstacle(&self, survey: &Survey) -> anyhow::Error {
-        let Some((backlog, shard, channel)) = &survey.largest else {
+    fn obstacle(&self, reading: &ShardBacklog) -> anyhow::Error {
+        let Some((backlog, shard, channel)) = &reading.largest else {
             return anyhow!("it ran out of time");
         };
-        let why = why_waiting(&self.parts.cluster.view().borrow().state, *shard);
+        let why = why_waiting(&self.context.cluster.view().borrow().state, *shard);
         anyhow!("shard {shard} still has a backlog of {backlog} on the channel {channel}: {why}")
     }
 
@@ -152,7 +154,7 @@ impl Supervisor<'_> {
     }
 
     async fn delete_unused(&self, left: &mut Vec<String>) -> Result<()> {
-        let (Reshard { from, to, abandoned, .. }, http) = (self.reshard, &self.parts.http);
+        let (Reshard { from, to, abandoned, .. }, http) = (self.reshard, &self.context.http);
         let unchecked = "unused topics may be left";
         // One nsqd may be in the two layouts under two names.
         let mut identities = Vec::new();
@@ -190,8 +192,8 @@ fn why_waiting(state: &State, shard: u32) -> String {
     let Some(owner) = state.owner(Role::Shard(shard)).map(|claim| &claim.holder.id) else {
         return "no member consumes it, and no outside consumer has emptied it".to_owned();
     };
-    let pulse = state.members[owner].report.pulse.iter();
-    match pulse.flat_map(|pulse| &pulse.stuck_keys).find(|stuck| stuck.shard == shard) {
+    let activity = state.members[owner].report.activity.iter();
+    match activity.flat_map(|activity| &activity.stuck_keys).find(|stuck| stuck.shard == shard) {
         _ if state.controls.pauses(shard) => "it is paused".to_owned(),
         Some(stuck) => format!("key {:?} is stuck {}", stuck.key, stuck.detail()),
         None => format!("its owner {owner} did not finish it in time"),

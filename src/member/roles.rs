@@ -9,43 +9,53 @@ use tokio::sync::watch;
 use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
-use super::Parts;
+use super::MemberContext;
 use crate::cluster::Session;
 use crate::key::Keys;
 use crate::nsq::Client;
-use crate::plan::{Duties, Order};
+use crate::plan::{Duties, RoleCommand};
 use crate::records::{Epoch, Incarnation, Mark, Role, State};
-use crate::stream::context::Context;
+use crate::stream::context::RoleContext;
 use crate::stream::router;
-use crate::stream::worker::{self, Crew};
+use crate::stream::worker::{self, SharedHandler};
 
 pub struct Roles {
     pub duties: Duties,
-    parts: Arc<Parts>,
-    crew: Option<Crew>,
+    context: Arc<MemberContext>,
+    handler: Option<SharedHandler>,
     me: Incarnation,
     nsq: Client,
-    sources: router::Remembered,
-    reins: BTreeMap<Role, Reins>,
+    sources: router::KnownSources,
+    controls: BTreeMap<Role, RoleControls>,
     tasks: JoinSet<(Role, Mark)>,
 }
 
-struct Reins {
+struct RoleControls {
     drain: CancellationToken,
     paused: watch::Sender<bool>,
 }
 
 impl Roles {
-    pub fn new(parts: &Arc<Parts>, crew: Option<Crew>, session: &Session) -> Self {
-        let (http, fence) = (parts.http.clone(), session.fence.clone());
+    pub fn new(
+        context: &Arc<MemberContext>,
+        handler: Option<SharedHandler>,
+        session: &Session,
+    ) -> Self {
+        let (http, fence) = (context.http.clone(), session.fence.clone());
         Self {
             duties: Duties::new(session.me.clone()),
-            parts: Arc::clone(parts),
-            crew,
+            context: Arc::clone(context),
+            handler,
             me: session.me.clone(),
-            nsq: Client::new(&parts.config(), &parts.id, http, fence, parts.telemetry.clone()),
-            sources: router::Remembered::default(),
-            reins: BTreeMap::new(),
+            nsq: Client::new(
+                &context.config(),
+                &context.id,
+                http,
+                fence,
+                context.telemetry.clone(),
+            ),
+            sources: router::KnownSources::default(),
+            controls: BTreeMap::new(),
             tasks: JoinSet::new(),
         }
     }
@@ -55,17 +65,17 @@ impl Roles {
         while let Some(ended) = self.tasks.try_join_next() {
             self.record(ended);
         }
-        for order in self.duties.reconcile(state, leaving) {
-            match order {
-                Order::Start { role, epoch, inherited } => {
+        for command in self.duties.reconcile(state, leaving) {
+            match command {
+                RoleCommand::Start { role, epoch, inherited } => {
                     self.start(state, role, epoch, inherited)
                 }
-                Order::Drain(role) => self.reins[&role].drain.cancel(),
+                RoleCommand::Drain(role) => self.controls[&role].drain.cancel(),
             }
         }
-        for (&role, reins) in &self.reins {
+        for (&role, controls) in &self.controls {
             let paused = is_paused(state, role);
-            reins.paused.send_if_modified(|old| std::mem::replace(old, paused) != paused);
+            controls.paused.send_if_modified(|old| std::mem::replace(old, paused) != paused);
         }
     }
 
@@ -89,35 +99,35 @@ impl Roles {
     fn start(&mut self, state: &State, role: Role, epoch: Epoch, inherited: Mark) {
         tracing::info!(epoch, mark = ?inherited, "{role}: granted");
         self.count_move(role, "granted");
-        let reins = Reins {
+        let controls = RoleControls {
             drain: CancellationToken::new(),
             paused: watch::Sender::new(is_paused(state, role)),
         };
-        let drain = reins.drain.clone();
-        let work: BoxFuture<'_, _> = match (role, self.crew.clone()) {
-            (Role::Leadership, _) => Arc::clone(&self.parts.steward)
+        let drain = controls.drain.clone();
+        let work: BoxFuture<'_, _> = match (role, self.handler.clone()) {
+            (Role::Leadership, _) => Arc::clone(&self.context.service)
                 .lead(self.me.clone(), epoch, drain, self.nsq.fence.clone())
                 .boxed(),
             (Role::Router, _) => {
                 router::run(self.context(state, drain), inherited, self.sources.clone()).boxed()
             }
-            (Role::Shard(shard), Some(crew)) => {
-                let paused = reins.paused.subscribe();
-                worker::run(self.context(state, drain), crew, shard, epoch, inherited, paused)
+            (Role::Shard(shard), Some(handler)) => {
+                let paused = controls.paused.subscribe();
+                worker::run(self.context(state, drain), handler, shard, epoch, inherited, paused)
                     .boxed()
             }
             (Role::Shard(_), None) => std::future::ready(inherited).boxed(),
         };
-        self.reins.insert(role, reins);
+        self.controls.insert(role, controls);
         self.tasks.spawn(async move { (role, work.await) });
     }
 
-    fn context(&self, state: &State, drain: CancellationToken) -> Context {
+    fn context(&self, state: &State, drain: CancellationToken) -> RoleContext {
         let layout = state.layout.clone().expect("these roles are needed only under a layout");
-        let function = self.parts.key_function.clone();
-        Context {
-            config: self.parts.config(),
-            live: self.parts.live.clone(),
+        let function = self.context.key_function.clone();
+        RoleContext {
+            config: self.context.config(),
+            live: self.context.live.clone(),
             keys: function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function),
             layout: Arc::new(layout),
             nsq: self.nsq.clone(),
@@ -130,13 +140,13 @@ impl Roles {
         let how = if self.nsq.fence.holds() { "released" } else { "lost" };
         tracing::info!(?mark, "{role}: {how}");
         self.count_move(role, how);
-        self.reins.remove(&role);
+        self.controls.remove(&role);
         self.duties.ended(role, mark);
     }
 
     fn count_move(&self, role: Role, kind: &str) {
         if matches!(role, Role::Shard(_)) {
-            self.parts.telemetry.metrics.shard_moves.with_label_values(&[kind]).inc();
+            self.context.telemetry.metrics.shard_moves.with_label_values(&[kind]).inc();
         }
     }
 }

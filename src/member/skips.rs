@@ -8,13 +8,13 @@ use crate::records::{Change, Edit, Incarnation, Role, Skip, State};
 use crate::stream::worker::Skips;
 
 #[derive(Default)]
-pub struct SkipDesk {
+pub struct SkipRequests {
     /// By request. `None` until the worker has answered.
     answers: BTreeMap<i64, Option<bool>>,
     asked: JoinSet<(i64, bool)>,
 }
 
-impl SkipDesk {
+impl SkipRequests {
     pub fn take_requests(&mut self, state: &State, me: &Incarnation, workers: &Skips) {
         self.answers.retain(|request, _| state.skips.contains_key(request));
         for (&request, skip) in &state.skips {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::telemetry::Stage;
+use crate::telemetry::Hop;
 
 /// The whole stream passes the router, so each of its subscriptions counts for as many of the
 /// workers' as it takes to give it one part in this many.
@@ -43,10 +43,10 @@ struct Pool {
 
 impl Pool {
     /// What one subscription of `stage` has of the steady window.
-    fn reserved(&self, stage: Stage) -> Load {
-        let [routers, workers] = Stage::ALL.map(|stage| self.shares[stage as usize]);
+    fn reserved(&self, hop: Hop) -> Load {
+        let [routers, workers] = Hop::ALL.map(|hop| self.shares[hop as usize]);
         let weight = (workers / (routers.max(1) * (ROUTER_PART - 1))).max(1);
-        let own = if stage == Stage::Router { weight } else { 1 };
+        let own = if hop == Hop::Router { weight } else { 1 };
         let part = |all| all / (routers * weight + workers) * own;
         Load { messages: part(self.steady.messages), bytes: part(self.steady.bytes) }
     }
@@ -62,15 +62,15 @@ impl Budget {
         pool.steady.messages + pool.recovery.messages
     }
 
-    pub(super) fn share(&self, stage: Stage) -> Share {
-        self.0.lock().shares[stage as usize] += 1;
-        Share { budget: self.clone(), stage, borrowed: Load::default() }
+    pub(super) fn share(&self, hop: Hop) -> Share {
+        self.0.lock().shares[hop as usize] += 1;
+        Share { budget: self.clone(), hop, borrowed: Load::default() }
     }
 }
 
 pub(super) struct Share {
     budget: Budget,
-    stage: Stage,
+    hop: Hop,
     borrowed: Load,
 }
 
@@ -85,7 +85,7 @@ impl Share {
     /// Books what is held beyond the reserved part against the recovery window.
     pub fn account(&mut self, held: Load) -> Limits {
         let mut pool = self.budget.0.lock();
-        let steady = pool.reserved(self.stage);
+        let steady = pool.reserved(self.hop);
         let by_others = pool.lent.zip(self.borrowed, usize::saturating_sub);
         self.borrowed = held.zip(steady, usize::saturating_sub);
         pool.lent = by_others.zip(self.borrowed, usize::saturating_add);
@@ -97,7 +97,7 @@ impl Share {
 impl Drop for Share {
     fn drop(&mut self) {
         self.account(Load::default());
-        self.budget.0.lock().shares[self.stage as usize] -= 1;
+        self.budget.0.lock().shares[self.hop as usize] -= 1;
     }
 }
 
@@ -112,7 +112,7 @@ mod tests {
     #[test]
     fn a_greedy_subscription_takes_the_pool_but_never_a_reserved_part() {
         let budget = Budget::new(load(100), load(1000));
-        let (mut greedy, mut other) = (budget.share(Stage::Worker), budget.share(Stage::Router));
+        let (mut greedy, mut other) = (budget.share(Hop::Worker), budget.share(Hop::Router));
         assert_eq!(greedy.account(load(1050)).recovering, load(1050));
         assert_eq!(other.account(load(0)), Limits { steady: load(50), recovering: load(50) });
         drop(greedy);
@@ -122,8 +122,8 @@ mod tests {
     #[test]
     fn many_shards_leave_the_router_its_part() {
         let budget = Budget::new(load(20_000), load(0));
-        let mut routers = [0; 2].map(|_| budget.share(Stage::Router));
-        let mut workers = Vec::from_iter((0..1024).map(|_| budget.share(Stage::Worker)));
+        let mut routers = [0; 2].map(|_| budget.share(Hop::Router));
+        let mut workers = Vec::from_iter((0..1024).map(|_| budget.share(Hop::Worker)));
         let reserved = |share: &mut Share| share.account(load(0)).steady.messages;
         assert!(reserved(&mut routers[0]) > 2000 && reserved(&mut workers[0]) > 10);
         assert!(routers.iter_mut().chain(&mut workers).map(reserved).sum::<usize>() <= 20_000);

@@ -29,7 +29,7 @@ const MAX_READ: usize = 256 << 10;
 
 /// What nsqd allows this connection.
 #[derive(Clone, Copy, Debug, Deserialize)]
-pub struct Terms {
+pub struct ServerLimits {
     pub max_rdy_count: usize,
     /// In milliseconds. `TOUCH` cannot hold a message for longer.
     pub max_msg_timeout: u64,
@@ -62,7 +62,7 @@ impl Connection {
         address: &Address,
         client_id: &str,
         subscribe: Option<(Command<'_>, Duration)>,
-    ) -> Result<(Self, Terms), Error> {
+    ) -> Result<(Self, ServerLimits), Error> {
         let handshake = async {
             let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
             stream.set_nodelay(true)?;
@@ -79,10 +79,10 @@ impl Connection {
                 "msg_timeout": subscribe.map_or(0, |(_, msg_timeout)| millis(msg_timeout)),
             });
             let answer = connection.ask(Command::Identify(&identity.to_string())).await?;
-            let terms: Terms =
+            let limits: ServerLimits =
                 serde_json::from_slice(&answer).map_err(|_| Error::refused(&answer))?;
             if let Some(tls) = &client.tls {
-                let (true, Either::Left(plain)) = (terms.tls_v1, connection.stream) else {
+                let (true, Either::Left(plain)) = (limits.tls_v1, connection.stream) else {
                     return Err(Error::NoTls);
                 };
                 // With new buffers, so that nothing read in the clear passes for nsqd's word.
@@ -91,7 +91,7 @@ impl Connection {
                 connection.answer().await?;
             }
             // Only when asked: `AUTH` is fatal on an nsqd that has no auth server.
-            if terms.auth_required {
+            if limits.auth_required {
                 let secret = client.auth_secret.as_ref().ok_or(Error::AuthRequired)?;
                 let secret = text_file::reveal(secret).map_err(Error::Secret)?;
                 connection.ask(Command::Auth(&secret)).await?;
@@ -99,7 +99,7 @@ impl Connection {
             if let Some((sub, _)) = subscribe {
                 connection.ask(sub).await?;
             }
-            Ok((connection, terms))
+            Ok((connection, limits))
         };
         timeout(READ_DEADLINE, handshake).await.map_err(|_| Error::Silent)?
     }

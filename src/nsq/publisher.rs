@@ -16,7 +16,7 @@ use super::connection::Connection;
 use super::{Client, Error};
 use crate::config::Nsqd;
 use crate::sys::backoff::Backoff;
-use crate::telemetry::Post;
+use crate::telemetry::NoticeSlot;
 
 /// Begins the notice of a publisher that is held up.
 pub const PUBLISHING: &str = "publishing to nsqd";
@@ -59,8 +59,8 @@ impl<T: Body + Send + 'static> Publisher<T> {
     /// connection waits until there is something to publish.
     pub fn start(client: &Client, nsqd: &Nsqd, ensure: Vec<(String, String)>) -> Self {
         let (batches, inbox) = unbounded_channel();
-        let task = Task {
-            post: client.telemetry.board.post(format_args!("{PUBLISHING} {nsqd}")),
+        let task = Driver {
+            notice: client.telemetry.notices.slot(format_args!("{PUBLISHING} {nsqd}")),
             client: client.clone(),
             nsqd: nsqd.clone(),
             ensure,
@@ -85,11 +85,11 @@ impl<T: Body + Send + 'static> Publisher<T> {
     }
 }
 
-struct Task<T> {
+struct Driver<T> {
     client: Client,
     nsqd: Nsqd,
     ensure: Vec<(String, String)>,
-    post: Post,
+    notice: NoticeSlot,
     inbox: UnboundedReceiver<Batch<T>>,
     unsent: VecDeque<Batch<T>>,
     unconfirmed: VecDeque<Batch<T>>,
@@ -102,13 +102,13 @@ struct SizeLimits {
     publish: usize,
 }
 
-impl<T: Body> Task<T> {
+impl<T: Body> Driver<T> {
     async fn run(mut self) {
         if self.ensure.is_empty() {
             self.unsent.extend(self.inbox.recv().await);
         }
         while let Err(error) = self.connect_and_publish().await {
-            self.post.warn(format_args!("waiting: {error}"));
+            self.notice.warn(format_args!("waiting: {error}"));
             self.client.count_reconnect();
             // What nsqd took is a prefix of what was sent, so resending the rest keeps the order.
             self.unconfirmed.append(&mut self.unsent);
@@ -130,7 +130,7 @@ impl<T: Body> Task<T> {
         let (mut connection, _) =
             Connection::open(&self.client, &nsqd.tcp, &self.client.name, None).await?;
         if self.unsent.is_empty() {
-            self.post.clear();
+            self.notice.clear();
         }
         let mut silence = pin!(sleep_until(connection.read_deadline()));
         poll_fn(|cx| {
@@ -203,7 +203,7 @@ impl<T: Body> Task<T> {
             };
             let _ = batch.receipts.send(Receipt::Confirmed(batch.bodies));
             self.backoff.reset();
-            self.post.clear();
+            self.notice.clear();
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use tokio::sync::mpsc::unbounded_channel;
 
 use super::*;
 use crate::records::Mark;
-use crate::telemetry::Stage;
+use crate::telemetry::Hop;
 use crate::testing::{MINIMAL_CONFIG, id};
 
 impl Body for &str {}
@@ -64,7 +64,7 @@ impl Script {
         let channel =
             Channel { nsqd: self.nsqd.clone(), topic: "t".to_owned(), name: "c".to_owned() };
         let subscription =
-            Subscription::start(&self.client, channel, Mark::Clean, Stage::Worker, "test");
+            Subscription::start(&self.client, channel, Mark::Clean, Hop::Worker, "test");
         let (mut peer, identity) = self.accept().await;
         assert_eq!(
             (&identity["heartbeat_interval"], &identity["msg_timeout"]),

@@ -12,8 +12,7 @@ pub fn vacancy(state: &State, facts: &Facts<'_>) -> Option<Epoch> {
 
 pub(super) fn campaign(state: &State, facts: &Facts<'_>) -> Option<Change> {
     let (me, after) = (facts.me, vacancy(state, facts)?);
-    if facts.leaving || !state.is_present(me) || !favourites(state, facts, after).contains(&&*me.id)
-    {
+    if facts.leaving || !state.is_present(me) || !eligible(state, facts, after).contains(&&*me.id) {
         return None;
     }
     let claim = facts.grant(state, Role::Leadership, me)?;
@@ -24,39 +23,40 @@ pub(super) fn campaign(state: &State, facts: &Facts<'_>) -> Option<Change> {
 }
 
 /// The members that may campaign now. The first to write wins.
-fn favourites<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a str> {
+fn eligible<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a str> {
     let settings = &facts.config.leadership;
-    let mut field: Vec<_> = state.members.keys().map(String::as_str).collect();
-    field.retain(|id| state.is_candidate(id));
+    let mut candidates: Vec<_> = state.members.keys().map(String::as_str).collect();
+    candidates.retain(|id| state.is_candidate(id));
     let previous = state.claims.get(&Role::Leadership).map(|claim| claim.holder.id.as_str());
 
     let transfer = state.controls.transfer.as_ref().filter(|it| it.after == after);
     // The leader that was asked to go comes back only if no other can lead.
-    let is_welcome = |id: &str| transfer.is_none() || Some(id) != previous;
+    let is_preferred = |id: &str| transfer.is_none() || Some(id) != previous;
 
     if let Some(transfer) = transfer {
-        if let Some(&heir) = field.iter().find(|&&id| transfer.to.as_deref() == Some(id)) {
-            return vec![heir];
+        if let Some(&target) = candidates.iter().find(|&&id| transfer.to.as_deref() == Some(id)) {
+            return vec![target];
         }
     } else if facts.vacant_for < settings.grace
         && facts.left(state, Role::Leadership) == Some(Mark::Dirty)
     {
-        field.retain(|&id| Some(id) == previous);
-        return field;
+        candidates.retain(|&id| Some(id) == previous);
+        return candidates;
     }
     if settings.rank.is_empty() {
-        if field.len() > 1 {
-            field.retain(|id| is_welcome(id));
+        if candidates.len() > 1 {
+            candidates.retain(|id| is_preferred(id));
         }
-        return field;
+        return candidates;
     }
 
     let bid = |id: &str| state.members[id].report.bid.filter(|bid| bid.after == after);
-    if facts.vacant_for < settings.rank_timeout && field.iter().any(|id| bid(id).is_none()) {
+    if facts.vacant_for < settings.rank_timeout && candidates.iter().any(|id| bid(id).is_none()) {
         return Vec::new();
     }
-    let ranked =
-        field.into_iter().filter_map(|id| Some((is_welcome(id), bid(id)?.rank?, Reverse(id))));
+    let ranked = candidates
+        .into_iter()
+        .filter_map(|id| Some((is_preferred(id), bid(id)?.rank?, Reverse(id))));
     ranked.max().map(|(.., Reverse(id))| id).into_iter().collect()
 }
 
@@ -99,7 +99,7 @@ mod tests {
     }
 
     /// Who campaigns after a vacancy of `seconds`.
-    fn field(state: &State, settings: &str, seconds: u64) -> String {
+    fn candidates(state: &State, settings: &str, seconds: u64) -> String {
         let yaml = format!("cluster: c\netcd: {{endpoints: ['e:1']}}\nleadership: {{{settings}}}");
         let (config, vacant_for) =
             (Config::parse("test", &yaml, []).unwrap(), Duration::from_secs(seconds));
@@ -113,8 +113,8 @@ mod tests {
     fn nobody_campaigns_before_the_last_leader_is_demoted() {
         let mut state = led_by_a(&IDS);
         state.leader = None;
-        assert_eq!(field(&state, "", 60), "");
-        assert_eq!(field(&vacated(Mark::Clean), "", 0), "abc");
+        assert_eq!(candidates(&state, "", 60), "");
+        assert_eq!(candidates(&vacated(Mark::Clean), "", 0), "abc");
     }
 
     #[test]
@@ -124,16 +124,19 @@ mod tests {
         report(&mut state, "a").bid = Some(Bid { after: after - 1, rank: Some(99) });
         report(&mut state, "b").bid = Some(Bid { after, rank: Some(5) });
         report(&mut state, "c").bid = Some(Bid { after, rank: Some(7) });
-        assert_eq!([1, 2].map(|seconds| field(&state, ranked, seconds)), ["", "c"]);
+        assert_eq!([1, 2].map(|seconds| candidates(&state, ranked, seconds)), ["", "c"]);
         report(&mut state, "a").bid = Some(Bid { after, rank: None });
         report(&mut state, "c").unfit = true;
-        assert_eq!(field(&state, ranked, 0), "b");
+        assert_eq!(candidates(&state, ranked, 0), "b");
     }
 
     #[test]
     fn grace_is_for_a_leader_that_lost_its_lease() {
-        assert_eq!([4, 5].map(|at| field(&vacated(Mark::Dirty), "grace: 5s", at)), ["a", "abc"]);
-        assert_eq!(field(&vacated(Mark::Clean), "grace: 5s", 0), "abc");
+        assert_eq!(
+            [4, 5].map(|at| candidates(&vacated(Mark::Dirty), "grace: 5s", at)),
+            ["a", "abc"]
+        );
+        assert_eq!(candidates(&vacated(Mark::Clean), "grace: 5s", 0), "abc");
     }
 
     #[test]
@@ -141,9 +144,9 @@ mod tests {
         let mut state = vacated(Mark::Clean);
         let after = state.leadership_epoch();
         state.controls.transfer = Some(Transfer { after, to: Some("c".to_owned()) });
-        assert_eq!(field(&state, "rank: [x]", 0), "c");
+        assert_eq!(candidates(&state, "rank: [x]", 0), "c");
         state.controls.cordoned.insert("c".to_owned());
-        assert_eq!(field(&state, "", 0), "b");
+        assert_eq!(candidates(&state, "", 0), "b");
     }
 
     #[test]
@@ -152,8 +155,8 @@ mod tests {
         let after = state.leadership_epoch();
         state.controls.transfer = Some(Transfer { after, to: None });
         report(&mut state, "a").bid = Some(Bid { after, rank: Some(9) });
-        assert_eq!(field(&state, "rank: [x]", 2), "a");
+        assert_eq!(candidates(&state, "rank: [x]", 2), "a");
         report(&mut state, "b").bid = Some(Bid { after, rank: Some(1) });
-        assert_eq!(field(&state, "rank: [x]", 2), "b");
+        assert_eq!(candidates(&state, "rank: [x]", 2), "b");
     }
 }

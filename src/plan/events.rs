@@ -13,28 +13,28 @@ const MAX_RANGES_CHARS: usize = 60;
 /// Changes that come closer together are told as one event.
 const INTERVAL_MS: u64 = 500;
 /// A member recovers shard after shard. Telling of each would push all else out of the history.
-const RECOVERY_SPELL_MS: u64 = 60_000;
+const RECOVERY_QUIET_MS: u64 = 60_000;
 
 /// Every member keeps one, so that a new leader can tell what the last one had no time to, and what
 /// happened while there was none.
 #[derive(Default)]
-pub struct Chronicle {
+pub struct EventRecorder {
     /// On a follower, the state as it was when the leader last told of anything.
     seen: Option<State>,
     compared_ms: u64,
     /// When each member in a spell of recoveries finished its latest.
     recovered_ms: BTreeMap<String, u64>,
-    untold: Vec<Event>,
+    unwritten: Vec<Event>,
 }
 
-impl Chronicle {
+impl EventRecorder {
     /// Takes note of `state`. On the leader, returns the events that it does not hold yet.
     pub fn observe(&mut self, state: &State, me: &Incarnation, unix_ms: u64) -> Option<Change> {
         let seen = self.seen.get_or_insert_with(|| state.clone());
         if state.leader.as_ref().is_some_and(|leader| leader != me) {
             if next_number(seen) != next_number(state) {
                 seen.clone_from(state);
-                self.untold.clear();
+                self.unwritten.clear();
             }
             return None;
         }
@@ -43,36 +43,40 @@ impl Chronicle {
         }
         self.compared_ms = unix_ms;
         let before = std::mem::replace(seen, state.clone());
-        let is_told = |event: &Event| {
-            state.events.values().any(|told| (told.at_ms, &told.text) == (event.at_ms, &event.text))
+        let is_written = |event: &Event| {
+            state
+                .events
+                .values()
+                .any(|written| (written.at_ms, &written.text) == (event.at_ms, &event.text))
         };
-        self.untold.retain(|event| !is_told(event));
+        self.unwritten.retain(|event| !is_written(event));
         // The last leader's final events may arrive together with its end.
         let (mut news, since) = (differences(&before, state), next_number(&before));
         if news.iter().any(|(kind, _)| *kind == "failover") {
             self.recovered_ms.clear();
         }
         news.extend(self.recoveries(&before, state, unix_ms).map(|text| ("recovery", text)));
-        let latest = || state.events.values().filter(|told| told.number >= since);
-        news.retain(|(_, text)| !latest().any(|told| told.text == *text));
-        self.untold.extend(news.into_iter().map(|(kind, text)| Event {
+        let latest = || state.events.values().filter(|written| written.number >= since);
+        news.retain(|(_, text)| !latest().any(|written| written.text == *text));
+        self.unwritten.extend(news.into_iter().map(|(kind, text)| Event {
             number: 0,
             at_ms: unix_ms,
             kind: kind.to_owned(),
             text: text.chars().take(MAX_EVENT_CHARS).collect(),
         }));
-        self.untold.drain(..self.untold.len().saturating_sub(SLOTS as usize));
+        self.unwritten.drain(..self.unwritten.len().saturating_sub(SLOTS as usize));
 
         let edit = |(number, event): (u64, &Event)| {
             Edit::Event(number % SLOTS, Some(Arc::new(Event { number, ..event.clone() })))
         };
-        let edits: Vec<_> = (next_number(state)..).zip(&self.untold).map(edit).collect();
+        let edits: Vec<_> = (next_number(state)..).zip(&self.unwritten).map(edit).collect();
         (state.leads(me) && !edits.is_empty()).then(|| Change::by_leader(me, edits))
     }
 
     fn recoveries(&mut self, before: &State, after: &State, unix_ms: u64) -> Option<String> {
-        self.recovered_ms.retain(|_, at| unix_ms.abs_diff(*at) < RECOVERY_SPELL_MS);
-        let count = |member: &Member| member.report.pulse.as_ref().map_or(0, |it| it.recoveries);
+        self.recovered_ms.retain(|_, at| unix_ms.abs_diff(*at) < RECOVERY_QUIET_MS);
+        let count =
+            |member: &MemberRecord| member.report.activity.as_ref().map_or(0, |it| it.recoveries);
         // A member that comes back brings its old count along.
         let recovered = after.members.iter().filter(|(id, member)| {
             before.members.get(*id).is_some_and(|earlier| count(member) > count(earlier))
@@ -188,22 +192,22 @@ mod tests {
     /// Two members' chronicles, which look at one state a second apart.
     struct Pair {
         state: State,
-        chronicles: [(&'static str, Chronicle); 2],
+        recorders: [(&'static str, EventRecorder); 2],
         unix_ms: u64,
     }
 
     impl Pair {
         fn new() -> Self {
-            let chronicles = ["a", "b"].map(|id| (id, Chronicle::default()));
-            let mut pair = Self { state: led_by_a(&["a", "b"]), chronicles, unix_ms: 0 };
+            let recorders = ["a", "b"].map(|id| (id, EventRecorder::default()));
+            let mut pair = Self { state: led_by_a(&["a", "b"]), recorders, unix_ms: 0 };
             pair.look("ab");
             pair
         }
 
         fn look(&mut self, ids: &str) {
             self.unix_ms += 1000;
-            for (id, chronicle) in self.chronicles.iter_mut().filter(|(id, _)| ids.contains(id)) {
-                let change = chronicle.observe(&self.state, &incarnation(id, 1), self.unix_ms);
+            for (id, recorder) in self.recorders.iter_mut().filter(|(id, _)| ids.contains(id)) {
+                let change = recorder.observe(&self.state, &incarnation(id, 1), self.unix_ms);
                 for edit in change.into_iter().flat_map(|change| change.edits) {
                     self.state.apply(edit);
                 }
@@ -217,7 +221,7 @@ mod tests {
                 .insert(role, Claim { holder, epoch, tenure: Tenure::Held { inherited } });
         }
 
-        fn told(&self) -> Vec<String> {
+        fn written(&self) -> Vec<String> {
             self.state.events.values().map(|it| format!("{}: {}", it.kind, it.text)).collect()
         }
     }
@@ -234,12 +238,12 @@ mod tests {
             pair.grant(Role::Leadership, "b", Mark::Clean);
             pair.look("ab");
             pair.look("ab");
-            let told = [
+            let written = [
                 "control: the pause began",
                 "election: b was elected leader, after a",
                 "control: the cordon of a began",
             ];
-            assert_eq!(pair.told(), told);
+            assert_eq!(pair.written(), written);
         }
     }
 
@@ -252,32 +256,32 @@ mod tests {
         }
         (4..1024).step_by(2).for_each(|shard| pair.grant(Role::Shard(shard), "b", Mark::Fresh));
         pair.look("ab");
-        let told = [
+        let written = [
             "move: shards 0-1,3 went to a",
             "failover: shards 0-1,3 went from a to b, with no handover",
             "move: 510 shards went to b",
         ];
-        assert_eq!(pair.told(), told);
+        assert_eq!(pair.written(), written);
     }
 
     #[test]
     fn a_spell_of_recoveries_is_one_event_after_each_failover() {
-        let (mut pair, mut pulse) = (Pair::new(), Pulse::default());
+        let (mut pair, mut activity) = (Pair::new(), Activity::default());
         for _ in 0..2 {
             pair.grant(Role::Shard(0), "b", Mark::Dirty);
             for _ in 0..10 {
-                pulse.recoveries += 1;
-                pair.state.members.get_mut("b").unwrap().report.pulse = Some(pulse.clone());
+                activity.recoveries += 1;
+                pair.state.members.get_mut("b").unwrap().report.activity = Some(activity.clone());
                 pair.look("ab");
             }
         }
-        let told = [
+        let written = [
             "failover: shard 0 went to b, with no handover",
             "recovery: order recovery ran on b",
             "failover: shard 0 went back to b, with no handover",
             "recovery: order recovery ran on b",
         ];
-        assert_eq!(pair.told(), told);
+        assert_eq!(pair.written(), written);
     }
 
     #[test]

@@ -19,11 +19,11 @@ mod reshard;
 mod tests;
 
 pub use self::controls::Command;
-pub use self::duties::{Duties, Order};
+pub use self::duties::{Duties, RoleCommand};
 pub use self::election::vacancy;
-pub use self::events::{Chronicle, ranges};
+pub use self::events::{EventRecorder, ranges};
 pub use self::facts::Facts;
 pub use self::jobs::*;
 pub use self::leader::next_changes;
-pub use self::reshard::{Finding, Settling};
+pub use self::reshard::{Observation, Settling};
 use crate::records::*;

@@ -47,7 +47,7 @@ struct Node {
     /// The roles at work, whether each is draining, and the generation that it started under.
     working: BTreeMap<Role, (bool, u64)>,
     /// What it last found on the nsqds, and for which step.
-    finding: Option<(Arc<Reshard>, Finding)>,
+    observation: Option<(Arc<Reshard>, Observation)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -70,7 +70,7 @@ enum Act {
     Fault(Life),
     Route(u64),
     Finish,
-    Find(Finding),
+    Find(Observation),
 }
 
 impl Node {
@@ -89,7 +89,7 @@ impl Handover {
         let planned = if node.is_active() { next_changes(&node.view, &facts) } else { Vec::new() };
         let mut changes = [node.duties.releases(&node.view), planned].concat();
         changes.extend(
-            node.finding.as_ref().and_then(|(of, it)| of.advance(&node.view, &node.me, it)),
+            node.observation.as_ref().and_then(|(of, it)| of.advance(&node.view, &node.me, it)),
         );
         changes.retain(|change| applies(change, &node.view, &world.etcd));
         changes
@@ -157,21 +157,21 @@ impl Handover {
                 reshard.request(&world.etcd).ok().filter(|_| world.etcd.reshard.is_none());
             return acts.into_iter().chain(request.map(Act::Write)).collect();
         };
-        if !node.is_active() || !node.view.leads(&node.me) || node.finding.is_some() {
+        if !node.is_active() || !node.view.leads(&node.me) || node.observation.is_some() {
             return acts;
         }
         let can_read = !self.awaits_releases || reshard.awaited(&node.view).is_none();
-        let finding = match (reshard.step, world.unfinished) {
+        let observation = match (reshard.step, world.unfinished) {
             (Step::Done | Step::Failed, _) => return acts,
-            (Step::Cleaning, _) => Some(Finding::Cleaned(String::new())),
-            (Step::Settling, _) | (_, None) => Some(Finding::Ready),
+            (Step::Cleaning, _) => Some(Observation::Cleaned(String::new())),
+            (Step::Settling, _) | (_, None) => Some(Observation::Ready),
             (Step::Draining, Some(_)) => None,
-            (Step::Releasing, Some(_)) => Some(Finding::NotEmpty),
+            (Step::Releasing, Some(_)) => Some(Observation::NotEmpty),
         };
         let timeout = (world.faults_left > 0 && reshard.step != Step::Cleaning)
-            .then(|| Finding::GaveUp(String::new()));
+            .then(|| Observation::GaveUp(String::new()));
         acts.into_iter()
-            .chain(finding.filter(|_| can_read).into_iter().chain(timeout).map(Act::Find))
+            .chain(observation.filter(|_| can_read).into_iter().chain(timeout).map(Act::Find))
             .collect()
     }
 
@@ -209,15 +209,16 @@ impl World {
         match act {
             Act::Route(generation) => self.unfinished = Some(generation),
             Act::Finish => self.unfinished = None,
-            Act::Find(finding) => {
-                self.faults_left -= u8::from(matches!(finding, Finding::GaveUp(_)));
-                node.finding = node.view.reshard.clone().zip(Some(finding));
+            Act::Find(observation) => {
+                self.faults_left -= u8::from(matches!(observation, Observation::GaveUp(_)));
+                node.observation = node.view.reshard.clone().zip(Some(observation));
             }
             Act::Join => {
                 let report = Report { consumes: true, ..Report::default() };
-                Arc::make_mut(etcd)
-                    .members
-                    .insert(node.me.id.clone(), Member { incarnation: node.me.clone(), report });
+                Arc::make_mut(etcd).members.insert(
+                    node.me.id.clone(),
+                    MemberRecord { incarnation: node.me.clone(), report },
+                );
                 (node.life, node.view) = (Life::Serving, Arc::clone(etcd));
             }
             Act::Read => node.view = Arc::clone(etcd),
@@ -263,14 +264,14 @@ impl World {
         }
         let is_current =
             |of: &Arc<Reshard>| node.view.reshard.as_ref() == Some(of) && node.view.leads(&node.me);
-        if !node.is_active() || !node.finding.as_ref().is_some_and(|(of, _)| is_current(of)) {
-            node.finding = None;
+        if !node.is_active() || !node.observation.as_ref().is_some_and(|(of, _)| is_current(of)) {
+            node.observation = None;
         }
         let generation = node.view.layout.as_ref().map_or(0, |layout| layout.generation);
-        for order in node.duties.reconcile(&node.view, node.life != Life::Serving) {
-            match order {
-                Order::Drain(role) => node.working.get_mut(&role).unwrap().0 = true,
-                Order::Start { role, epoch, inherited } => {
+        for command in node.duties.reconcile(&node.view, node.life != Life::Serving) {
+            match command {
+                RoleCommand::Drain(role) => node.working.get_mut(&role).unwrap().0 = true,
+                RoleCommand::Start { role, epoch, inherited } => {
                     let (last_epoch, drained) =
                         self.last_start.insert(role, (epoch, false)).unwrap_or((0, true));
                     self.epoch_fell |= epoch <= last_epoch;
@@ -302,7 +303,7 @@ impl Model for Handover {
                 life: Life::Unborn,
                 view: Arc::default(),
                 working: BTreeMap::new(),
-                finding: None,
+                observation: None,
             }
         };
         vec![World {

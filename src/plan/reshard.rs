@@ -9,7 +9,7 @@ use super::*;
 
 /// What the leader found on the nsqds, in a reading begun while [`Reshard::awaited`] was `None`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Finding {
+pub enum Observation {
     /// The backlog is small enough for this step: empty, once routing has stopped.
     Ready,
     NotEmpty,
@@ -45,17 +45,24 @@ impl Reshard {
     }
 
     /// The next step, unless `state` has moved on since the reading.
-    pub fn advance(&self, state: &State, me: &Incarnation, finding: &Finding) -> Option<Change> {
+    pub fn advance(
+        &self,
+        state: &State,
+        me: &Incarnation,
+        observation: &Observation,
+    ) -> Option<Change> {
         if state.reshard.as_deref() != Some(self) || !state.leads(me) {
             return None;
         }
-        let (step, detail) = match (finding, self.step) {
-            (Finding::GaveUp(cause), _) => (Step::Failed, cause.as_str()),
-            (Finding::Cleaned(left), _) => (Step::Done, left.as_str()),
-            (Finding::NotEmpty, _) | (Finding::Ready, Step::Settling) => (Step::Draining, ""),
-            (Finding::Ready, Step::Draining) => (Step::Releasing, ""),
-            (Finding::Ready, Step::Releasing) => (Step::Cleaning, ""),
-            (Finding::Ready, _) => return None,
+        let (step, detail) = match (observation, self.step) {
+            (Observation::GaveUp(cause), _) => (Step::Failed, cause.as_str()),
+            (Observation::Cleaned(left), _) => (Step::Done, left.as_str()),
+            (Observation::NotEmpty, _) | (Observation::Ready, Step::Settling) => {
+                (Step::Draining, "")
+            }
+            (Observation::Ready, Step::Draining) => (Step::Releasing, ""),
+            (Observation::Ready, Step::Releasing) => (Step::Cleaning, ""),
+            (Observation::Ready, _) => return None,
         };
         let next = Self { step, detail: detail.to_owned(), ..self.clone() };
         let mut change = Change::by_leader(me, [Edit::Reshard(Some(Arc::new(next)))]);

@@ -62,7 +62,8 @@ pub struct Run {
     pub failed: u32,
     pub reissued: u32,
     /// The ending that the history will show: the first failure, or else the latest.
-    pub telling: Option<Ending>,
+    #[serde(rename = "telling")]
+    pub shown_ending: Option<Ending>,
 }
 
 impl Run {
@@ -125,7 +126,7 @@ impl fmt::Display for Outcome {
 
 /// One run, or a row of fires that were missed for one reason.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Entry {
+pub struct HistoryEntry {
     pub number: u64,
     pub fire: Fire,
     pub outcome: Outcome,

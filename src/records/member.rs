@@ -19,7 +19,7 @@ pub struct Incarnation {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Member {
+pub struct MemberRecord {
     pub incarnation: Incarnation,
     #[serde(flatten)]
     pub report: Report,
@@ -43,8 +43,8 @@ pub struct Report {
     pub unfit: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bid: Option<Bid>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub pulse: Option<Pulse>,
+    #[serde(rename = "pulse", default, skip_serializing_if = "Option::is_none")]
+    pub activity: Option<Activity>,
 }
 
 /// A member's rank, read after the leadership of epoch `after` had ended.
@@ -58,7 +58,7 @@ pub struct Bid {
 /// A member's latest second, for people to look at. No decision rests on it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Pulse {
+pub struct Activity {
     pub routed_per_second: u64,
     pub handled_per_second: u64,
     /// Means, of the two latency metrics.

@@ -11,7 +11,7 @@ pub struct State {
     pub layout: Option<Layout>,
     pub leader: Option<Incarnation>,
     pub primary: Option<Primary>,
-    pub members: BTreeMap<String, Member>,
+    pub members: BTreeMap<String, MemberRecord>,
     pub assignments: BTreeMap<String, Assignment>,
     pub claims: BTreeMap<Role, Claim>,
     pub controls: Controls,
@@ -21,7 +21,7 @@ pub struct State {
     pub skips: BTreeMap<i64, Skip>,
     pub jobs: BTreeMap<String, JobRecord>,
     /// By job and slot. Slots are reused in turn, which bounds the history.
-    pub history: BTreeMap<(String, u64), Arc<Entry>>,
+    pub history: BTreeMap<(String, u64), Arc<HistoryEntry>>,
     /// By slot.
     pub events: BTreeMap<u64, Arc<Event>>,
 }
@@ -32,14 +32,14 @@ pub enum Edit {
     Layout(Option<Layout>),
     Leader(Option<Incarnation>),
     Primary(Option<Primary>),
-    Member(String, Option<Member>),
+    Member(String, Option<MemberRecord>),
     Assignment(String, Option<Assignment>),
     Claim(Role, Option<Claim>),
     Controls(Option<Controls>),
     Reshard(Option<Arc<Reshard>>),
     Skip(i64, Option<Skip>),
     Job(String, Option<JobRecord>),
-    History(String, u64, Option<Arc<Entry>>),
+    History(String, u64, Option<Arc<HistoryEntry>>),
     Event(u64, Option<Arc<Event>>),
 }
 
@@ -79,7 +79,7 @@ impl State {
             Edit::Primary(primary) => replace(&mut self.primary, primary),
             Edit::Member(id, member) => {
                 if let Some((old, new)) = self.members.get_mut(&id).zip(member.as_ref()) {
-                    old.report.pulse.clone_from(&new.report.pulse);
+                    old.report.activity.clone_from(&new.report.activity);
                 }
                 set(&mut self.members, id, member)
             }
@@ -108,7 +108,7 @@ impl State {
 
     /// Whether it may become the leader, or stay that.
     pub fn is_candidate(&self, id: &str) -> bool {
-        let is_able = |member: &Member| !member.report.leaving && !member.report.unfit;
+        let is_able = |member: &MemberRecord| !member.report.leaving && !member.report.unfit;
         self.members.get(id).is_some_and(is_able) && !self.is_cordoned(id)
     }
 

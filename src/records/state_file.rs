@@ -8,7 +8,7 @@ use super::{Epoch, Incarnation};
 
 /// Stored from before `on_promote` until after `on_demote`.
 #[derive(Serialize, Deserialize)]
-pub struct Office {
+pub struct SavedLeadership {
     pub incarnation: Incarnation,
     pub epoch: Epoch,
     /// Whether `on_promote` has succeeded, and `on_demote` has not begun.
@@ -17,7 +17,7 @@ pub struct Office {
     pub trusted_until_ms: u64,
 }
 
-impl Office {
+impl SavedLeadership {
     /// How long a restarted process may try to resume it. A deadline that is further off than a
     /// TTL is from before a reboot.
     pub fn time_left(&self, now_ms: u64) -> Option<Duration> {

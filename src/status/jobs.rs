@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, Job};
 use crate::plan::FAR_AHEAD;
-use crate::records::{Cause, Entry, Outcome, Run, State};
+use crate::records::{Cause, HistoryEntry, Outcome, Run, State};
 use crate::sys::clock::rfc3339;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,7 +107,7 @@ impl CurrentRun {
 }
 
 impl PastRun {
-    fn of(entry: &Entry) -> Self {
+    fn of(entry: &HistoryEntry) -> Self {
         let ending = entry.ending.as_ref();
         Self {
             number: entry.number,

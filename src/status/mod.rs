@@ -17,7 +17,7 @@ pub use self::place::Place;
 use crate::config::Config;
 use crate::key::Shard;
 use crate::nsq::Http;
-use crate::records::{Epoch, Layout, Member, Pulse, Role, State, Step};
+use crate::records::{Activity, Epoch, Layout, MemberRecord, Role, State, Step};
 use crate::sys::clock::{rfc3339, unix_time};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -67,7 +67,7 @@ pub struct MemberStatus {
     pub admin: String,
     pub notices: Vec<String>,
     #[serde(flatten)]
-    pub pulse: Pulse,
+    pub activity: Activity,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -203,8 +203,8 @@ impl Status {
         self.redacted_notices = self.notices.len();
         for member in &mut self.members {
             self.redacted_notices += std::mem::take(&mut member.notices).len();
-            member.pulse.stuck_keys.clear();
-            member.pulse.busiest_keys.clear();
+            member.activity.stuck_keys.clear();
+            member.activity.busiest_keys.clear();
         }
         self.reshard.iter_mut().for_each(|reshard| reshard.detail.clear());
         self.jobs.iter_mut().flat_map(|job| &mut job.history).for_each(|run| run.output.clear());
@@ -213,7 +213,7 @@ impl Status {
 }
 
 impl MemberStatus {
-    fn of(id: &str, member: &Member, state: &State) -> Self {
+    fn of(id: &str, member: &MemberRecord, state: &State) -> Self {
         let report = member.report.clone();
         Self {
             id: id.to_owned(),
@@ -224,7 +224,7 @@ impl MemberStatus {
             unfit: report.unfit,
             admin: report.admin,
             notices: report.notices,
-            pulse: report.pulse.unwrap_or_default(),
+            activity: report.activity.unwrap_or_default(),
         }
     }
 }

@@ -10,7 +10,7 @@ use crate::nsq::Client;
 use crate::records::Layout;
 
 #[derive(Clone)]
-pub struct Context {
+pub struct RoleContext {
     /// As it was at the grant.
     pub config: Arc<Config>,
     pub live: Live,
@@ -21,7 +21,7 @@ pub struct Context {
     pub drain: CancellationToken,
 }
 
-impl Context {
+impl RoleContext {
     /// Ready when a drain has been asked for and has had its time.
     pub async fn drain_expired(&self) {
         self.drain.cancelled().await;

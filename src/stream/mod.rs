@@ -1,8 +1,8 @@
 //! The path of a message: source topic, router, shard topic, worker, and the dead-letter topic.
 
+pub mod backlog;
 pub mod context;
 pub mod dead_letter;
 pub mod router;
 pub mod sources;
-pub mod survey;
 pub mod worker;

@@ -18,21 +18,21 @@ const GUARD: &str = r#"trap "" TERM INT HUP; read child; read _; kill -KILL -$ch
 /// Between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(2);
 /// A process left in the background may keep the pipes open for ever.
-const LAST_WORDS: Duration = Duration::from_millis(50);
+const LAST_OUTPUT_TIMEOUT: Duration = Duration::from_millis(50);
 const TAIL_BYTES: usize = 1024;
 const TAIL_LINES: usize = 10;
 
 /// A child and whatever it starts. All are killed when this is dropped.
-pub struct Family {
+pub struct ProcessGroup {
     pub child: Child,
     guard: Child,
-    _lifeline: PipeWriter,
+    _guard_pipe: PipeWriter,
 }
 
-impl Family {
+impl ProcessGroup {
     /// Its own process group also keeps a terminal's Ctrl-C from ending it before the drain.
     pub fn spawn(words: &[String], variables: &Variables, stdin: Stdio) -> io::Result<Self> {
-        let ((far_end, mut lifeline), mut guard) = (io::pipe()?, Command::new("/bin/sh"));
+        let ((far_end, mut guard_pipe), mut guard) = (io::pipe()?, Command::new("/bin/sh"));
         guard.args(["-c", GUARD]).stdin(far_end).stdout(Stdio::null()).stderr(Stdio::null());
         let guard = guard.process_group(0).spawn()?;
         let mut command = Command::new(&words[0]);
@@ -40,8 +40,8 @@ impl Family {
         command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let group = guard.id().expect("it has not been waited for");
         let child = command.process_group(group as i32).spawn()?;
-        writeln!(lifeline, "{}", child.id().expect("nor has this"))?;
-        Ok(Self { child, guard, _lifeline: lifeline })
+        writeln!(guard_pipe, "{}", child.id().expect("nor has this"))?;
+        Ok(Self { child, guard, _guard_pipe: guard_pipe })
     }
 
     /// Until a process is waited for, its id cannot come to name another group.
@@ -53,12 +53,12 @@ impl Family {
     }
 
     /// Lets whatever is still running live on.
-    async fn disband(mut self) {
+    async fn detach(mut self) {
         let _ = self.guard.kill().await;
     }
 }
 
-impl Drop for Family {
+impl Drop for ProcessGroup {
     fn drop(&mut self) {
         self.signal(Signal::KILL);
     }
@@ -104,15 +104,15 @@ pub async fn run(
     variables: &Variables,
     stop: impl Future<Output = ()>,
 ) -> Finished {
-    let mut family = match Family::spawn(words, variables, Stdio::null()) {
-        Ok(family) => family,
+    let mut group = match ProcessGroup::spawn(words, variables, Stdio::null()) {
+        Ok(group) => group,
         Err(error) => {
             let output = format!("cannot start {:?}: {error}", words[0]);
             return Finished { end: End::NotStarted, output, stdout: String::new() };
         }
     };
     let (both, stdout) = (Tail::default(), Tail::default());
-    let pipes = family.child.stdout.take().zip(family.child.stderr.take()).expect("both are piped");
+    let pipes = group.child.stdout.take().zip(group.child.stderr.take()).expect("both are piped");
     let readers =
         join(copy(pipes.0, vec![both.clone(), stdout.clone()]), copy(pipes.1, vec![both.clone()]))
             .shared();
@@ -120,20 +120,20 @@ pub async fn run(
     tokio::spawn(readers.clone());
     let end = tokio::select! {
         biased;
-        Ok(status) = family.child.wait() => End::Exited(status),
+        Ok(status) = group.child.wait() => End::Exited(status),
         () = stop => End::Stopped,
     };
     match (kind, &end) {
-        (Kind::Hook, End::Exited(_)) => family.disband().await,
+        (Kind::Hook, End::Exited(_)) => group.detach().await,
         (Kind::Job, End::Stopped) => {
-            family.signal(Signal::TERM);
+            group.signal(Signal::TERM);
             // A wrapper dies at once, but what it started holds the pipes until it is done.
-            let _ = timeout(GRACE, readers.clone().then(|_| family.child.wait())).await;
-            drop(family);
+            let _ = timeout(GRACE, readers.clone().then(|_| group.child.wait())).await;
+            drop(group);
         }
-        _ => drop(family),
+        _ => drop(group),
     }
-    let _ = timeout(LAST_WORDS, readers).await;
+    let _ = timeout(LAST_OUTPUT_TIMEOUT, readers).await;
     Finished { end, output: both.text(), stdout: stdout.text() }
 }
 

@@ -15,12 +15,12 @@ const LATENCY_BUCKETS: [f64; 14] =
 
 /// Which hop a subscription serves: the `stage` label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub enum Hop {
     Router,
     Worker,
 }
 
-impl Stage {
+impl Hop {
     pub const ALL: [Self; 2] = [Self::Router, Self::Worker];
 
     pub fn label(self) -> [&'static str; 1] {
@@ -58,8 +58,8 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn encode(&self, snapshot: &Snapshot) -> prometheus::Result<String> {
-        TextEncoder::new().encode_to_string(&[self.registry.gather(), snapshot.0.gather()].concat())
+    pub fn encode(&self, gauges: &ScrapeGauges) -> prometheus::Result<String> {
+        TextEncoder::new().encode_to_string(&[self.registry.gather(), gauges.0.gather()].concat())
     }
 
     /// The sum over all of a family's series, of a counter's value or a histogram's count.
@@ -74,9 +74,9 @@ impl Metrics {
 
 /// Gauges that are read for one scrape, so that a series goes when its subject does.
 #[derive(Default)]
-pub struct Snapshot(Registry);
+pub struct ScrapeGauges(Registry);
 
-impl Snapshot {
+impl ScrapeGauges {
     pub fn gauge(&self, name: &str, help: &str, value: u64) {
         add(&self.0, IntGauge::with_opts(opts(name, help))).set(value as i64);
     }
@@ -112,7 +112,7 @@ impl Default for Metrics {
             values.iter().for_each(|value| family.with_label_values(&[value]).reset());
             family
         };
-        let stages = &Stage::ALL.map(|stage| stage.label()[0]);
+        let hops = &Hop::ALL.map(|hop| hop.label()[0]);
         Self {
             routed: counter("routed_messages_total", "Messages confirmed by a shard topic."),
             handled: counter("handled_messages_total", "Messages that the handler completed."),
@@ -133,7 +133,7 @@ impl Default for Metrics {
                 "out_of_order_messages_total",
                 "Messages passed on after one with a higher nsqd ID.",
                 "stage",
-                stages,
+                hops,
             ),
             route_latency: histogram(
                 "route_latency_seconds",

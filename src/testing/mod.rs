@@ -7,7 +7,7 @@ use proptest::test_runner::{Config as Properties, RngSeed};
 use crate::config::{Config, Job, LeaderConsumes};
 use crate::nsq::MessageId;
 use crate::plan::{self, Facts};
-use crate::records::{Incarnation, Layout, Member, Report, State};
+use crate::records::{Incarnation, Layout, MemberRecord, Report, State};
 
 pub const MINIMAL_CONFIG: &str = "cluster: c
 nsq: {nsqd: ['127.0.0.1:4150']}
@@ -65,7 +65,9 @@ pub fn led_by_a(ids: &[&str]) -> State {
     let mut state = State::default();
     for id in ids {
         let report = Report { consumes: true, ..Report::default() };
-        state.members.insert((*id).to_owned(), Member { incarnation: incarnation(id, 1), report });
+        state
+            .members
+            .insert((*id).to_owned(), MemberRecord { incarnation: incarnation(id, 1), report });
     }
     let election = plan::next_changes(&state, &facts(&incarnation("a", 1), &config(1))).remove(0);
     election.edits.into_iter().for_each(|edit| _ = state.apply(edit));

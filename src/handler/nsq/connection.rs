@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
 use super::Server;
-use super::hub::{Hub, MAX_HOLD};
+use super::consumer_pool::{ConsumerPool, MAX_HOLD};
 use super::protocol::{self, Command, Identity, MAX_RDY, Refusal, WireId, refuse};
 use crate::config::check_name;
 use crate::handler::Failure;
@@ -46,17 +46,17 @@ pub(super) async fn serve(mut stream: TcpStream, who: SocketAddr, server: Arc<Se
         heartbeat: DEFAULT_HEARTBEAT,
     };
     let ended = connection.run(&mut stream).await;
-    connection.server.hub.lock().remove(who);
+    connection.server.pool.lock().remove(who);
     if let Err(Refusal(why)) = ended {
         tracing::warn!("nsq handler: refused the consumer at {who}: {why}");
         protocol::error(&mut connection.output, &why);
         // Closing with input unread would reset the socket, and could lose the error.
-        let farewell = async {
+        let close = async {
             stream.write_all(&connection.output).await?;
             stream.shutdown().await?;
             tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
         };
-        let _ = timeout(Duration::from_secs(1), farewell).await;
+        let _ = timeout(Duration::from_secs(1), close).await;
     }
 }
 
@@ -89,12 +89,12 @@ impl Connection {
                         last_beat = Instant::now();
                         protocol::respond(&mut self.output, "_heartbeat_");
                     }
-                    if let Some(consumer) = self.server.hub.lock().consumer(self.who) {
+                    if let Some(consumer) = self.server.pool.lock().consumer(self.who) {
                         consumer.expire(Instant::now());
                     }
                 }
             }
-            self.server.hub.lock().take(self.who, &mut self.output, WRITE_AHEAD, Instant::now());
+            self.server.pool.lock().take(self.who, &mut self.output, WRITE_AHEAD, Instant::now());
         }
     }
 
@@ -108,18 +108,23 @@ impl Connection {
             self.greeted = true;
         }
         let server = Arc::clone(&self.server);
-        let mut hub = server.hub.lock();
+        let mut pool = server.pool.lock();
         while let Some(command) = protocol::parse(input)? {
-            self.obey(command, &mut hub, now)?;
+            self.obey(command, &mut pool, now)?;
         }
         Ok(())
     }
 
-    fn obey(&mut self, command: Command, hub: &mut Hub, now: Instant) -> Result<(), Refusal> {
-        match (command, hub.consumer(self.who)) {
+    fn obey(
+        &mut self,
+        command: Command,
+        pool: &mut ConsumerPool,
+        now: Instant,
+    ) -> Result<(), Refusal> {
+        match (command, pool.consumer(self.who)) {
             (Command::Nop, _) => {}
             (Command::Identify(identity), None) => self.identify(&identity)?,
-            (Command::Sub { topic, channel }, None) => self.subscribe(&topic, &channel, hub)?,
+            (Command::Sub { topic, channel }, None) => self.subscribe(&topic, &channel, pool)?,
             (Command::Identify(_) | Command::Sub { .. }, Some(_)) => {
                 return refuse("E_INVALID already subscribed");
             }
@@ -141,7 +146,7 @@ impl Connection {
                 }
             }
             (Command::Cls, Some(_)) => {
-                hub.close(self.who);
+                pool.close(self.who);
                 protocol::respond(&mut self.output, "CLOSE_WAIT");
             }
         }
@@ -179,7 +184,12 @@ impl Connection {
         Ok(())
     }
 
-    fn subscribe(&mut self, topic: &str, channel: &str, hub: &mut Hub) -> Result<(), Refusal> {
+    fn subscribe(
+        &mut self,
+        topic: &str,
+        channel: &str,
+        pool: &mut ConsumerPool,
+    ) -> Result<(), Refusal> {
         if topic != self.server.topic {
             return refuse(format!(
                 "E_BAD_TOPIC this nsqshard serves {}, not {topic:?}",
@@ -188,7 +198,7 @@ impl Connection {
         }
         let lasting = channel.strip_suffix("#ephemeral").unwrap_or(channel);
         check_name(lasting).map_err(|problem| Refusal(format!("E_BAD_CHANNEL {problem}")))?;
-        hub.subscribe(self.who, channel, self.msg_timeout, Arc::clone(&self.wake))?;
+        pool.subscribe(self.who, channel, self.msg_timeout, Arc::clone(&self.wake))?;
         tracing::info!("nsq handler: the consumer at {} subscribed as {channel}", self.who);
         protocol::respond(&mut self.output, "OK");
         Ok(())

@@ -1,7 +1,7 @@
 //! Speaks nsqd's protocol, so that an existing consumer changes only the address that it dials.
 
 mod connection;
-mod hub;
+mod consumer_pool;
 pub mod protocol;
 
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 
-use self::hub::Hub;
-use super::{Delivery, Failure, Handler, Services};
+use self::consumer_pool::ConsumerPool;
+use super::{Delivery, Failure, Handler, HandlerContext};
 use crate::config::Live;
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
@@ -26,18 +26,18 @@ struct Server {
     topic: String,
     /// Its `handler.timeout` is for a consumer that asks for none.
     config: Live,
-    hub: Mutex<Hub>,
+    pool: Mutex<ConsumerPool>,
 }
 
 impl Nsq {
-    pub fn start(listener: TcpListener, topic: &str, services: &Services) -> Self {
+    pub fn start(listener: TcpListener, topic: &str, context: &HandlerContext) -> Self {
         let server = Arc::new(Server {
             topic: topic.to_owned(),
-            config: services.config.clone(),
-            hub: Mutex::default(),
+            config: context.config.clone(),
+            pool: Mutex::default(),
         });
         let accepting = accept(listener, Arc::clone(&server));
-        services.tasks.spawn(services.stop.clone().run_until_cancelled_owned(accepting));
+        context.tasks.spawn(context.stop.clone().run_until_cancelled_owned(accepting));
         Self { server }
     }
 }
@@ -61,12 +61,12 @@ async fn accept(listener: TcpListener, server: Arc<Server>) {
 impl Handler for Nsq {
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
         let (reply, answer) = oneshot::channel();
-        self.server.hub.lock().offer(delivery, reply);
+        self.server.pool.lock().offer(delivery, reply);
         answer.await.unwrap_or_else(|_| Err(Failure::unavailable("the consumer has disconnected")))
     }
 
     async fn ready(&self) -> Result<(), Failure> {
-        let has_taker = self.server.hub.lock().has_taker();
+        let has_taker = self.server.pool.lock().has_taker();
         has_taker
             .then_some(())
             .ok_or_else(|| Failure::unavailable("no consumer is subscribed with RDY above 0"))

@@ -81,7 +81,7 @@ impl Held {
         let entry = self.entries.remove(&id)?;
         self.bytes -= entry.size;
         if entry.link.is_none() || may_have_expired(entry.delivered, entry.touched) {
-            self.bury(id);
+            self.remember_finished(id);
         }
         entry.link.inspect(|&link| self.in_flight[link] -= 1)
     }
@@ -94,11 +94,11 @@ impl Held {
                 self.in_flight[link] -= 1;
             }
             Some(_) => {}
-            None => self.bury(id),
+            None => self.remember_finished(id),
         }
     }
 
-    fn bury(&mut self, id: MessageId) {
+    fn remember_finished(&mut self, id: MessageId) {
         self.tombstones.insert(id);
         if self.tombstones.len() > self.max_tombstones {
             self.tombstones.pop_first();

@@ -16,7 +16,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{Channel, Client, Message, MessageId};
 use crate::records::Mark;
-use crate::telemetry::Stage;
+use crate::telemetry::Hop;
 
 enum Request {
     Finish(Vec<MessageId>),
@@ -35,12 +35,12 @@ impl Subscription {
         client: &Client,
         channel: Channel,
         start: Mark,
-        stage: Stage,
+        hop: Hop,
         subject: impl Display,
     ) -> Self {
         let (deliver, batches) = unbounded_channel();
         let (requests, inbox) = unbounded_channel();
-        let task = task::Task::new(client, channel, stage, subject.to_string(), deliver);
+        let task = task::Task::new(client, channel, hop, subject.to_string(), deliver);
         Self {
             batches,
             requests,

@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::time::Instant;
 
-use super::recovery::{Census, Recovery, Risk, Verdict, Wait};
+use super::recovery::{ChannelSnapshot, Recovery, Risk, Verdict, Wait};
 use crate::nsq::{Message, MessageId};
-use crate::telemetry::{Stage, Telemetry};
+use crate::telemetry::{Hop, Telemetry};
 
 /// A recovery that takes longer says what it is waiting for.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
@@ -20,7 +20,7 @@ const POLL_STEADY: Duration = Duration::from_secs(5);
 
 pub struct Order {
     subject: String,
-    stage: Stage,
+    hop: Hop,
     telemetry: Telemetry,
     msg_timeout: Duration,
     recovery: Option<Recovery>,
@@ -35,13 +35,13 @@ pub struct Order {
 impl Order {
     pub fn new(
         subject: String,
-        stage: Stage,
+        hop: Hop,
         client: &crate::nsq::Client,
         caller: UnboundedSender<Vec<Message>>,
     ) -> Self {
         Self {
             subject,
-            stage,
+            hop,
             telemetry: client.telemetry.clone(),
             msg_timeout: client.msg_timeout,
             recovery: None,
@@ -67,18 +67,18 @@ impl Order {
     }
 
     /// Returns whether this reading completed a recovery with the whole backlog held.
-    pub fn observe(&mut self, census: &Census, held: usize, now: Instant) -> bool {
+    pub fn observe(&mut self, snapshot: &ChannelSnapshot, held: usize, now: Instant) -> bool {
         let Some(recovery) = &mut self.recovery else {
-            if let Some(address) = &census.other_client {
+            if let Some(address) = &snapshot.other_client {
                 self.run_risk(Risk::ForeignClient(address.clone()));
             }
             match self.risk {
                 // It may have stranded messages as it left.
-                Some(Risk::ForeignClient(_)) if census.other_client.is_none() => {
+                Some(Risk::ForeignClient(_)) if snapshot.other_client.is_none() => {
                     self.risk = None;
                     self.disturb(now);
                 }
-                Some(Risk::Stranded) if census.in_flight as i64 <= census.my_in_flight => {
+                Some(Risk::Stranded) if snapshot.in_flight as i64 <= snapshot.my_in_flight => {
                     self.risk = None;
                 }
                 _ => {}
@@ -86,7 +86,7 @@ impl Order {
             return false;
         };
         let took = (now - recovery.started).as_secs_f64();
-        let whole = match recovery.observe(census, held, now) {
+        let whole = match recovery.observe(snapshot, held, now) {
             Verdict::Gather(_) | Verdict::Verify => return false,
             Verdict::GiveUp(risk) => {
                 self.run_risk(risk);
@@ -105,7 +105,7 @@ impl Order {
             }
         };
         let durations = &self.telemetry.metrics.recovery_duration;
-        durations.with_label_values(&self.stage.label()).observe(took);
+        durations.with_label_values(&self.hop.label()).observe(took);
         self.recovery = None;
         self.passing.extend(std::mem::take(&mut self.sorting).into_values());
         whole
@@ -138,7 +138,7 @@ impl Order {
         };
         if let late @ 1.. = self.passing.iter().filter(is_late).count() {
             let counters = &self.telemetry.metrics.out_of_order;
-            counters.with_label_values(&self.stage.label()).inc_by(late as u64);
+            counters.with_label_values(&self.hop.label()).inc_by(late as u64);
         }
         let _ = self.caller.send(std::mem::take(&mut self.passing));
     }

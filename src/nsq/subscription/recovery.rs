@@ -19,7 +19,7 @@ const STRANDED_PATIENCE: Duration = Duration::from_secs(65);
 
 /// What one reading of `/stats` says about a channel, to the client called `me`.
 #[derive(Clone, Debug, Default)]
-pub struct Census {
+pub struct ChannelSnapshot {
     pub queued: u64,
     pub on_disk: bool,
     /// nsqd has restarted under this backlog, which puts what was in flight at its tail.
@@ -33,7 +33,7 @@ pub struct Census {
     pub my_rdy: i64,
 }
 
-impl Census {
+impl ChannelSnapshot {
     pub fn new(topic: &TopicStats, channel: &str, me: &str) -> Self {
         let absent = ChannelStats::default();
         let channel = topic.channel(channel).unwrap_or(&absent);
@@ -140,21 +140,21 @@ impl Recovery {
         (self.returned, self.agreed) = (None, None);
     }
 
-    /// `held` is what this subscription had in flight *before* it asked for `census`. A later count
+    /// `held` is what this subscription had in flight *before* it asked for `snapshot`. A later count
     /// could include a new message, which would hide a stranded one.
-    pub fn observe(&mut self, census: &Census, held: usize, now: Instant) -> Verdict {
-        let verdict = self.judge(census, held, now);
+    pub fn observe(&mut self, snapshot: &ChannelSnapshot, held: usize, now: Instant) -> Verdict {
+        let verdict = self.judge(snapshot, held, now);
         if let Verdict::Gather(wait) = verdict {
             self.wait = wait;
         }
         verdict
     }
 
-    fn judge(&mut self, census: &Census, held: usize, now: Instant) -> Verdict {
-        let none_returned = self.returned.replace(census.returned) == Some(census.returned);
+    fn judge(&mut self, snapshot: &ChannelSnapshot, held: usize, now: Instant) -> Verdict {
+        let none_returned = self.returned.replace(snapshot.returned) == Some(snapshot.returned);
         let agreed = self.agreed.take();
 
-        if let Some(address) = &census.other_client {
+        if let Some(address) = &snapshot.other_client {
             if now - *self.other_client_since.get_or_insert(now) > FOREIGN_CLIENT_PATIENCE {
                 return Verdict::GiveUp(Risk::ForeignClient(address.clone()));
             }
@@ -163,19 +163,19 @@ impl Recovery {
         self.other_client_since = None;
 
         let Some(agreed) = agreed else {
-            return match census.queued {
+            return match snapshot.queued {
                 0 if none_returned => self.verify(0),
-                1.. if census.paused => Verdict::Gather(Wait::Paused),
+                1.. if snapshot.paused => Verdict::Gather(Wait::Paused),
                 _ => Verdict::Gather(self.wait),
             };
         };
         if !none_returned {
             self.stranded_since = None;
             Verdict::Gather(Wait::Backlog)
-        } else if census.my_rdy > 0 || census.my_in_flight > held as i64 {
+        } else if snapshot.my_rdy > 0 || snapshot.my_in_flight > held as i64 {
             // nsqd has yet to read our commands, or we its last messages.
             self.verify(0)
-        } else if census.in_flight == held {
+        } else if snapshot.in_flight == held {
             if agreed == 0 { self.verify(1) } else { Verdict::Whole }
         } else if now - *self.stranded_since.get_or_insert(now) > self.stranded_patience {
             Verdict::GiveUp(Risk::Stranded)
@@ -201,7 +201,11 @@ mod tests {
         let mut recovery = Recovery::new(Duration::from_secs(1), now);
         let observe = |&(queued, in_flight, returned): &_| {
             now += Duration::from_secs(gap);
-            recovery.observe(&Census { queued, in_flight, returned, ..Census::default() }, 10, now)
+            recovery.observe(
+                &ChannelSnapshot { queued, in_flight, returned, ..ChannelSnapshot::default() },
+                10,
+                now,
+            )
         };
         readings.iter().map(observe).skip(1).collect()
     }
@@ -231,14 +235,15 @@ mod tests {
 
     #[test]
     fn a_clean_start_recovers_only_from_what_nsqd_shows() {
-        let backlog = Census { queued: 5, returned: 3, ..Census::default() };
+        let backlog = ChannelSnapshot { queued: 5, returned: 3, ..ChannelSnapshot::default() };
         assert!(!backlog.calls_for_recovery(Mark::Clean, true));
         assert!(backlog.calls_for_recovery(Mark::Fresh, true));
-        let restarted = Census { queued: 5, older_than_nsqd: true, ..Census::default() };
+        let restarted =
+            ChannelSnapshot { queued: 5, older_than_nsqd: true, ..ChannelSnapshot::default() };
         assert!(restarted.calls_for_recovery(Mark::Fresh, false));
-        let on_disk = Census { on_disk: true, ..backlog.clone() };
+        let on_disk = ChannelSnapshot { on_disk: true, ..backlog.clone() };
         assert!(on_disk.calls_for_recovery(Mark::Clean, true));
         assert!(!on_disk.calls_for_recovery(Mark::Clean, false));
-        assert!(Census { in_flight: 1, ..backlog }.calls_for_recovery(Mark::Clean, true));
+        assert!(ChannelSnapshot { in_flight: 1, ..backlog }.calls_for_recovery(Mark::Clean, true));
     }
 }

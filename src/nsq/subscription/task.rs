@@ -13,15 +13,15 @@ use super::Request;
 use super::held::{Arrival, Held};
 use super::links::{Appetite, Links};
 use super::order::Order;
-use super::recovery::Census;
+use super::recovery::ChannelSnapshot;
 use crate::nsq::budget::Share;
 use crate::nsq::codec::{Command, Frame};
-use crate::nsq::connection::{Connection, Terms};
+use crate::nsq::connection::{Connection, ServerLimits};
 use crate::nsq::{Channel, Client, Error, HttpError, Message, MessageId};
 use crate::records::Mark;
 use crate::sys::backoff::Backoff;
 use crate::sys::slot::completion;
-use crate::telemetry::{Post, Reading, Stage};
+use crate::telemetry::{Hop, NoticeSlot, Reading};
 
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// After this much silence, whatever nsqd has buffered is flushed through `RDY`.
@@ -36,12 +36,12 @@ const ROUTER_BYTES: usize = 6 << 20;
 
 struct Opened {
     connection: Connection,
-    terms: Terms,
+    limits: ServerLimits,
     must_recover: bool,
 }
 
 struct Counted {
-    census: Census,
+    snapshot: ChannelSnapshot,
     /// What was in flight here when the reading was asked for.
     held_before: usize,
 }
@@ -51,8 +51,8 @@ pub struct Task {
     channel: Channel,
     /// Tells this subscription's connections from all others in `/stats`.
     client_id: String,
-    stage: Stage,
-    post: Post,
+    hop: Hop,
+    notice: NoticeSlot,
     share: Share,
     held: Held,
     order: Order,
@@ -79,18 +79,18 @@ impl Task {
     pub fn new(
         client: &Client,
         channel: Channel,
-        stage: Stage,
+        hop: Hop,
         subject: String,
         caller: UnboundedSender<Vec<Message>>,
     ) -> Self {
         Self {
             client_id: format!("{}/{:08x}", client.name, fastrand::u32(..)),
-            post: client.telemetry.board.post(&subject),
-            share: client.budget.share(stage),
-            order: Order::new(subject, stage, client, caller),
+            notice: client.telemetry.notices.slot(&subject),
+            share: client.budget.share(hop),
+            order: Order::new(subject, hop, client, caller),
             client: client.clone(),
             channel,
-            stage,
+            hop,
             held: Held::new(client.budget.most_messages()),
             links: Links::default(),
             max_hold: Duration::MAX,
@@ -202,14 +202,14 @@ impl Task {
     }
 
     fn on_opened(&mut self, opened: Result<Opened, Error>) {
-        let Opened { connection, terms, must_recover } = match opened {
+        let Opened { connection, limits, must_recover } = match opened {
             Ok(opened) => opened,
             Err(error) if self.links.len() == 0 => return self.on_failure(error),
             Err(error) => return self.on_failed_spare(&error),
         };
         if self.links.len() == 0 {
-            (self.links.max_rdy, self.links.at_most) = (terms.max_rdy_count, MAX_LINKS);
-            self.max_hold = Duration::from_millis(terms.max_msg_timeout);
+            (self.links.max_rdy, self.links.at_most) = (limits.max_rdy_count, MAX_LINKS);
+            self.max_hold = Duration::from_millis(limits.max_msg_timeout);
             (self.start, self.trouble) = (None, None);
         }
         self.links.add(connection);
@@ -233,13 +233,13 @@ impl Task {
         self.trouble = counted.as_ref().err().map(|error| format!("waiting: {error}"));
         match counted {
             // A message can follow `CLOSE_WAIT`, so only nsqd's own count ends a drain.
-            Ok(Counted { census, .. }) if self.draining => {
+            Ok(Counted { snapshot, .. }) if self.draining => {
                 let settled =
-                    census.my_rdy == 0 && census.my_in_flight <= self.order.held_back() as i64;
+                    snapshot.my_rdy == 0 && snapshot.my_in_flight <= self.order.held_back() as i64;
                 self.drained = settled && self.with_caller() == 0;
             }
-            Ok(Counted { census, held_before }) => {
-                if self.order.observe(&census, held_before, now) {
+            Ok(Counted { snapshot, held_before }) => {
+                if self.order.observe(&snapshot, held_before, now) {
                     self.held.forget_finished();
                 }
             }
@@ -274,7 +274,7 @@ impl Task {
             recovering: self.order.is_recovering(),
             order_at_risk: self.order.is_at_risk(),
         };
-        self.post.record(self.stage, reading);
+        self.notice.record(self.hop, reading);
         self.quiet_at.into_iter().chain(self.next_count).fold(self.next_tick, Instant::min)
     }
 
@@ -296,8 +296,8 @@ impl Task {
             (self.links.at_most, self.failed_opens) = (MAX_LINKS, 0);
         }
         match self.trouble.clone().or_else(|| self.order.notice(now)) {
-            Some(notice) => self.post.warn(notice),
-            None => self.post.clear(),
+            Some(notice) => self.notice.warn(notice),
+            None => self.notice.clear(),
         }
         if self.links.len() > 0 && self.trouble.is_none() {
             self.backoff.reset();
@@ -323,7 +323,7 @@ impl Task {
         let limits = self.share.account(self.held.load());
         let size = self.held.mean_size();
         let mut steady = limits.steady.fits(size).min(self.links.max_rdy).max(1);
-        if self.stage == Stage::Router {
+        if self.hop == Hop::Router {
             steady = steady.min(ROUTER_BYTES.div_ceil(size.max(1)));
         }
         if self.draining || self.links.len() == 0 || self.order.is_verifying() {
@@ -367,41 +367,47 @@ impl Task {
         };
         self.next_count = pause.map(|pause| self.next_count.unwrap_or(now + pause));
         if self.next_count.take_if(|due| *due <= now).is_some() {
-            let (census, held_before) = (self.census(), self.held.in_flight());
+            let (snapshot, held_before) = (self.snapshot(), self.held.in_flight());
             self.counting =
-                Some(Box::pin(async move { Ok(Counted { census: census.await?, held_before }) }));
+                Some(Box::pin(
+                    async move { Ok(Counted { snapshot: snapshot.await?, held_before }) },
+                ));
         }
     }
 
-    fn census(&self) -> impl Future<Output = Result<Census, HttpError>> + use<> {
+    fn snapshot(&self) -> impl Future<Output = Result<ChannelSnapshot, HttpError>> + use<> {
         let (http, channel, me) =
             (self.client.http.clone(), self.channel.clone(), self.client_id.clone());
         async move {
-            Ok(Census::new(&http.topic(&channel.nsqd, &channel.topic).await?, &channel.name, &me))
+            Ok(ChannelSnapshot::new(
+                &http.topic(&channel.nsqd, &channel.topic).await?,
+                &channel.name,
+                &me,
+            ))
         }
     }
 
     fn open(&mut self, after: Duration) {
         let (client, channel, me) =
             (self.client.clone(), self.channel.clone(), self.client_id.clone());
-        let (start, census) = (self.start, self.census());
+        let (start, snapshot) = (self.start, self.snapshot());
         let opening = async move {
             sleep(after).await;
             let must_recover = match start {
                 // Before `SUB`, which may create the channel and set the backlog moving.
                 Some(start) => {
-                    let census = census.await?;
+                    let snapshot = snapshot.await?;
                     let has_spilled =
-                        census.on_disk && client.http.mem_queue_size(&channel.nsqd).await? > 0;
-                    census.calls_for_recovery(start, has_spilled)
+                        snapshot.on_disk && client.http.mem_queue_size(&channel.nsqd).await? > 0;
+                    snapshot.calls_for_recovery(start, has_spilled)
                 }
                 None => false,
             };
             let sub = Command::Sub { topic: &channel.topic, channel: &channel.name };
             let subscribe = Some((sub, client.msg_timeout));
-            let (connection, terms) =
+            let (connection, limits) =
                 Connection::open(&client, &channel.nsqd.tcp, &me, subscribe).await?;
-            Ok(Opened { connection, terms, must_recover })
+            Ok(Opened { connection, limits, must_recover })
         };
         self.opening = Some(opening.boxed());
     }

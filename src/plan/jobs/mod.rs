@@ -4,15 +4,15 @@
 //! start a command only once the view shows the ticket. A job with no items is a run of one item,
 //! which only the leader takes.
 
-mod desk;
-mod ledger;
+mod editor;
+mod planner;
 #[cfg(test)]
 mod tests;
 
 use anyhow::{Context, Result, ensure};
 
-pub use self::desk::{Desk, Task};
-pub use self::ledger::FAR_AHEAD;
+pub use self::editor::FAR_AHEAD;
+pub use self::planner::{JobItem, JobPlanner};
 use crate::config::Config;
 use crate::records::*;
 

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use crate::cluster::{self, Health};
+use crate::cluster::{self, EndpointStatus};
 use crate::config::{Config, Nsqd};
 use crate::key::Shard;
 use crate::nsq::{Channel, Client, Http, HttpError, Stats};
@@ -18,7 +18,7 @@ const IDENTITY_SAMPLES: usize = 12;
 
 pub struct Examination {
     /// One for each endpoint.
-    pub etcd: Vec<Result<Health, cluster::Error>>,
+    pub etcd: Vec<Result<EndpointStatus, cluster::Error>>,
     pub cluster: Result<Records>,
     pub stream: Option<Stream>,
 }
@@ -53,7 +53,9 @@ pub async fn examine(
 ) -> Examination {
     let endpoints = async {
         let Some(settings) = &config.etcd else { return Vec::new() };
-        cluster::health(&config.cluster, settings).await.unwrap_or_else(|error| vec![Err(error)])
+        cluster::endpoint_status(&config.cluster, settings)
+            .await
+            .unwrap_or_else(|error| vec![Err(error)])
     };
     let (etcd, cluster) = tokio::join!(endpoints, read_records(config, standalone));
     let stored = cluster.as_ref().ok().and_then(|it| it.status.layout.clone());

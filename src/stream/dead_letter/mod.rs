@@ -1,7 +1,7 @@
 //! Sets messages aside, byte for byte, on the nsqd that they came from, which is known to take
 //! their size.
 
-mod office;
+mod reader;
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,13 +10,13 @@ use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
-pub use self::office::{CHANNEL, DeadLetterOffice, Found};
+pub use self::reader::{CHANNEL, DeadLetterReader, ListedLetter};
 use crate::config::Nsqd;
 use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};
 use crate::records::{Fingerprint, Note};
-use crate::stream::context::Context;
-use crate::telemetry::{Post, Telemetry};
+use crate::stream::context::RoleContext;
+use crate::telemetry::{NoticeSlot, Telemetry};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -87,13 +87,13 @@ pub struct DeadLetters {
     publisher: Publisher<Letter>,
     receipts: (UnboundedSender<Receipt<Letter>>, UnboundedReceiver<Receipt<Letter>>),
     telemetry: Telemetry,
-    post: Post,
+    notice: NoticeSlot,
     unlogged: u64,
     next_log: Instant,
 }
 
 impl DeadLetters {
-    pub fn new(context: &Context, nsqd: &Nsqd, subject: impl fmt::Display) -> Self {
+    pub fn new(context: &RoleContext, nsqd: &Nsqd, subject: impl fmt::Display) -> Self {
         let telemetry = context.nsq.telemetry.clone();
         Self {
             subject: subject.to_string(),
@@ -101,7 +101,7 @@ impl DeadLetters {
             why_topic: context.config.why_topic().into(),
             publisher: Publisher::start(&context.nsq, nsqd, Vec::new()),
             receipts: unbounded_channel(),
-            post: telemetry.board.post(subject),
+            notice: telemetry.notices.slot(subject),
             telemetry,
             unlogged: 0,
             next_log: Instant::now(),
@@ -125,7 +125,7 @@ impl DeadLetters {
                     letters.iter().for_each(|letter| self.record(letter));
                     return letters;
                 }
-                Receipt::TooLarge(_) => self.post.warn(
+                Receipt::TooLarge(_) => self.notice.warn(
                     "a message is held unfinished: its own nsqd's --max-msg-size has been lowered \
                      below its size. Raise that, and restart this member",
                 ),

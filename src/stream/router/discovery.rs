@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::Nsqd;
-use crate::stream::context::Context;
+use crate::stream::context::RoleContext;
 use crate::stream::sources::{Sources, ask, on_each, source};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,26 +23,26 @@ type Findings = watch::Sender<BTreeMap<usize, Sources>>;
 
 /// What this member's last router was reading, since lookupd may be down or may have dropped some.
 #[derive(Clone, Default)]
-pub struct Remembered(Arc<Mutex<Sources>>);
+pub struct KnownSources(Arc<Mutex<Sources>>);
 
 /// Follows the sources over time. Each lookupd is polled apart, so a silent one delays no other.
 pub struct Discovery {
     found: watch::Receiver<BTreeMap<usize, Sources>>,
-    remembered: Remembered,
+    known: KnownSources,
     _pollers: Vec<AbortOnDropHandle<()>>,
     /// Keeps the channel open when there is no lookupd to poll.
     _fixed: Findings,
 }
 
 impl Discovery {
-    pub fn start(context: &Context, remembered: Remembered) -> Self {
+    pub fn start(context: &RoleContext, known: KnownSources) -> Self {
         let (report, found) = watch::channel(BTreeMap::new());
         let config = &context.config;
         if config.nsq.lookupd.is_empty() {
             report.send_replace([(0, on_each(config, &context.layout.homes))].into());
         }
         let poller = |index| {
-            let poller = poll(context.clone(), index, remembered.0.lock().clone(), report.clone());
+            let poller = poll(context.clone(), index, known.0.lock().clone(), report.clone());
             AbortOnDropHandle::new(tokio::spawn(poller))
         };
         let (layout, lookupds) = (&context.layout, config.nsq.lookupd.len());
@@ -53,31 +53,31 @@ impl Discovery {
             let poller = poll_leftovers(context.clone(), home.clone(), index, report.clone());
             pollers.push(AbortOnDropHandle::new(tokio::spawn(poller)));
         }
-        Self { found, remembered, _pollers: pollers, _fixed: report }
+        Self { found, known, _pollers: pollers, _fixed: report }
     }
 
     /// The union of what the lookupds say, after each answer. Safe to cancel.
     pub async fn next(&mut self) -> Sources {
         self.found.changed().await.expect("this holds a sender");
         let sources: Sources = self.found.borrow_and_update().values().flatten().cloned().collect();
-        self.remembered.0.lock().clone_from(&sources);
+        self.known.0.lock().clone_from(&sources);
         sources
     }
 }
 
-async fn poll(context: Context, index: usize, remembered: Sources, report: Findings) {
+async fn poll(context: RoleContext, index: usize, known: Sources, report: Findings) {
     let (config, http) = (&context.config, &context.nsq.http);
-    let post = context.nsq.telemetry.board.post("finding sources");
-    let mut last_seen = BTreeMap::from_iter(remembered.into_iter().map(|it| (it, Instant::now())));
+    let notice = context.nsq.telemetry.notices.slot("finding sources");
+    let mut last_seen = BTreeMap::from_iter(known.into_iter().map(|it| (it, Instant::now())));
     loop {
         let listed = ask(config, &config.nsq.lookupd[index], http).await;
         match &listed {
-            Ok(listed) if listed.is_empty() => post.warn(format_args!(
+            Ok(listed) if listed.is_empty() => notice.warn(format_args!(
                 "lookupd {} knows no nsqd with a source topic yet",
                 config.nsq.lookupd[index]
             )),
-            Ok(_) => post.clear(),
-            Err(error) => post.warn(format_args!("waiting: {error}")),
+            Ok(_) => notice.clear(),
+            Err(error) => notice.warn(format_args!("waiting: {error}")),
         }
         let answered = listed.is_ok();
         if let Ok(listed) = listed {
@@ -103,7 +103,7 @@ async fn poll(context: Context, index: usize, remembered: Sources, report: Findi
 }
 
 /// A change of homes must not strand what was published or redriven on one.
-async fn poll_leftovers(context: Context, home: Nsqd, index: usize, report: Findings) {
+async fn poll_leftovers(context: RoleContext, home: Nsqd, index: usize, report: Findings) {
     let config = &context.config;
     let mut wanted = vec![config.redrive_topic()];
     if config.nsq.lookupd.is_empty() && context.layout.former_homes.contains(&home) {

@@ -11,11 +11,11 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
-pub use self::discovery::Remembered;
+pub use self::discovery::KnownSources;
 use crate::key::Shard;
 use crate::nsq::{Channel, Client, Message, Publisher};
 use crate::records::{Layout, Mark};
-use crate::stream::context::Context;
+use crate::stream::context::RoleContext;
 use crate::stream::sources::redrive_channel;
 
 /// An nsqd can be missing from a restarted lookupd for its 15 s ping. A router that stops sooner
@@ -43,9 +43,9 @@ impl Homes {
 }
 
 /// Routes until it is drained or fenced. Returns the mark for the next router.
-pub async fn run(context: Context, inherited: Mark, remembered: Remembered) -> Mark {
+pub async fn run(context: RoleContext, inherited: Mark, known: KnownSources) -> Mark {
     let homes = Arc::new(Homes::connect(&context.nsq, &context.layout));
-    let mut discovery = Discovery::start(&context, remembered);
+    let mut discovery = Discovery::start(&context, known);
     let redrive = redrive_channel(&context.config, &context.layout);
     let mut reading = BTreeMap::<Channel, CancellationToken>::new();
     let mut tasks = JoinSet::new();
@@ -66,7 +66,7 @@ pub async fn run(context: Context, inherited: Mark, remembered: Remembered) -> M
                     // A clean mark speaks only for the sources that the last router could see.
                     let unseen = if has_looked && inherited == Mark::Clean { Mark::Fresh } else { inherited };
                     let mark = left.remove(&channel).unwrap_or(unseen);
-                    let context = Context { drain: context.drain.child_token(), ..context.clone() };
+                    let context = RoleContext { drain: context.drain.child_token(), ..context.clone() };
                     reading.insert(channel.clone(), context.drain.clone());
                     let homes = Arc::clone(&homes);
                     tasks.spawn(async move { (source::run(&context, &channel, mark, &homes).await, channel) });

@@ -8,23 +8,23 @@ use super::Homes;
 use crate::key::shard_of;
 use crate::nsq::{Channel, Message, MessageId, Receipt, Subscription};
 use crate::records::Mark;
-use crate::stream::context::Context;
+use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::{DeadLetters, Letter, Reason};
-use crate::telemetry::{Stage, observe_ages};
+use crate::telemetry::{Hop, observe_ages};
 
 /// For the busiest keys.
 const SAMPLES_PER_BATCH: usize = 4;
 
 pub(super) async fn run(
-    context: &Context,
+    context: &RoleContext,
     channel: &Channel,
     inherited: Mark,
     homes: &Homes,
 ) -> Mark {
     let subject = format!("source {} on {}", channel.topic, channel.nsqd);
     if context.layout.writes_to(&channel.topic) {
-        let post = context.nsq.telemetry.board.post(subject);
-        post.warn("not read, since the stored layout makes it a shard or dead-letter topic");
+        let notice = context.nsq.telemetry.notices.slot(subject);
+        notice.warn("not read, since the stored layout makes it a shard or dead-letter topic");
         tokio::select! {
             () = context.drain.cancelled() => return inherited,
             () = context.nsq.fence.lapsed() => return inherited,
@@ -32,7 +32,7 @@ pub(super) async fn run(
     }
     tracing::info!("{subject}: routing");
     let mut subscription =
-        Subscription::start(&context.nsq, channel.clone(), inherited, Stage::Router, &subject);
+        Subscription::start(&context.nsq, channel.clone(), inherited, Hop::Router, &subject);
     let (receipts, mut inbox) = unbounded_channel();
     let mut source = Source {
         context,
@@ -69,7 +69,7 @@ pub(super) async fn run(
 }
 
 struct Source<'a> {
-    context: &'a Context,
+    context: &'a RoleContext,
     homes: &'a Homes,
     dead_letters: DeadLetters,
     by_shard: Vec<Vec<Message>>,
@@ -79,7 +79,7 @@ struct Source<'a> {
 impl Source<'_> {
     /// Publishes one batch per shard. Returns the messages that are skipped.
     fn route(&mut self, messages: Vec<Message>) -> Vec<MessageId> {
-        let Context { layout, keys, nsq, .. } = self.context;
+        let RoleContext { layout, keys, nsq, .. } = self.context;
         let (mut touched, mut skipped, mut letters) = (Vec::new(), Vec::new(), Vec::new());
         let likely_batch = 1 + messages.len() / self.by_shard.len() * 5 / 4;
         let stride = messages.len().div_ceil(SAMPLES_PER_BATCH).max(1);
@@ -90,7 +90,7 @@ impl Source<'_> {
             match keys.extract(&message.body) {
                 Ok(key) => {
                     if is_sampled {
-                        nsq.telemetry.tally.count(&key, stride);
+                        nsq.telemetry.key_sampler.count(&key, stride);
                     }
                     let shard = shard_of(&key, layout.shard_count);
                     let batch = &mut self.by_shard[shard as usize];

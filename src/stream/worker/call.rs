@@ -5,21 +5,21 @@ use std::task::{Context, Poll};
 
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::dispatcher::Job;
+use super::dispatcher::KeyHead;
 use crate::handler::{Answer, Failure};
 
 pub struct Call {
     /// Present until the call has ended.
-    pub job: Option<Job>,
+    pub head: Option<KeyHead>,
     pub answer: Answer,
     pub _slot: OwnedSemaphorePermit,
 }
 
 impl Future for Call {
-    type Output = (Job, Result<(), Failure>);
+    type Output = (KeyHead, Result<(), Failure>);
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let answer = self.answer.as_mut().poll(cx);
-        answer.map(|answer| (self.job.take().expect("a call ends once"), answer))
+        answer.map(|answer| (self.head.take().expect("a call ends once"), answer))
     }
 }

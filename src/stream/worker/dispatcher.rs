@@ -20,7 +20,7 @@ const MAX_OUTAGE_PAUSE: Duration = Duration::from_secs(2);
 const BLIP: Duration = Duration::from_secs(1);
 
 /// The oldest unfinished message of a key.
-pub struct Job {
+pub struct KeyHead {
     pub key: Arc<str>,
     pub message: Message,
     /// The number of the next or running attempt.
@@ -28,14 +28,14 @@ pub struct Job {
 }
 
 /// A key with a job in progress.
-struct Lane {
+struct KeyQueue {
     behind: VecDeque<Message>,
     /// When its job became the oldest.
     since: Instant,
     trouble: Option<Box<Trouble>>,
 }
 
-impl Lane {
+impl KeyQueue {
     fn is_stuck(&self, at_least: Duration, now: Instant) -> bool {
         self.trouble.is_some() || now - self.since >= at_least
     }
@@ -74,9 +74,9 @@ impl From<&config::Handler> for Policy {
 }
 
 pub struct Dispatcher {
-    lanes: HashMap<Arc<str>, Lane>,
-    ready: VecDeque<Job>,
-    delayed: BTreeMap<(Instant, MessageId), Job>,
+    queues: HashMap<Arc<str>, KeyQueue>,
+    ready: VecDeque<KeyHead>,
+    delayed: BTreeMap<(Instant, MessageId), KeyHead>,
     policy: Policy,
     /// Present from a call that found the handler unavailable until one that it answers.
     outage: Option<Backoff>,
@@ -86,7 +86,7 @@ pub struct Dispatcher {
 impl Dispatcher {
     pub fn new(settings: &config::Handler) -> Self {
         Self {
-            lanes: HashMap::new(),
+            queues: HashMap::new(),
             ready: VecDeque::new(),
             delayed: BTreeMap::new(),
             policy: settings.into(),
@@ -98,27 +98,29 @@ impl Dispatcher {
     /// Takes reloaded settings. Keys that are failing start their backoff over.
     pub fn tune(&mut self, settings: &config::Handler) {
         self.policy = settings.into();
-        for trouble in self.lanes.values_mut().filter_map(|lane| lane.trouble.as_mut()) {
+        for trouble in self.queues.values_mut().filter_map(|queue| queue.trouble.as_mut()) {
             (trouble.retries, trouble.outages) = (self.policy.retries, self.policy.outages);
         }
     }
 
     /// So that the time under a pause makes no key look stuck.
     pub fn restart_clocks(&mut self, now: Instant) {
-        self.lanes
+        self.queues
             .values_mut()
-            .filter(|lane| lane.trouble.is_none())
-            .for_each(|lane| lane.since = now);
+            .filter(|queue| queue.trouble.is_none())
+            .for_each(|queue| queue.since = now);
     }
 
     pub fn push(&mut self, key: &str, message: Message, now: Instant) {
-        if let Some(lane) = self.lanes.get_mut(key) {
-            return lane.behind.push_back(message);
+        if let Some(queue) = self.queues.get_mut(key) {
+            return queue.behind.push_back(message);
         }
         let key: Arc<str> = key.into();
-        self.lanes
-            .insert(Arc::clone(&key), Lane { behind: VecDeque::new(), since: now, trouble: None });
-        self.ready.push_back(Job { key, message, attempts: 1 });
+        self.queues.insert(
+            Arc::clone(&key),
+            KeyQueue { behind: VecDeque::new(), since: now, trouble: None },
+        );
+        self.ready.push_back(KeyHead { key, message, attempts: 1 });
     }
 
     /// Ends the pauses that are over. Returns when the next one will be.
@@ -134,7 +136,7 @@ impl Dispatcher {
         self.paused_until.is_none() && !self.ready.is_empty()
     }
 
-    pub fn pop(&mut self) -> Option<Job> {
+    pub fn pop(&mut self) -> Option<KeyHead> {
         self.ready.pop_front_if(|_| self.paused_until.is_none())
     }
 
@@ -145,38 +147,39 @@ impl Dispatcher {
 
     /// Makes the key's next message ready, now that its job is done or dead-lettered.
     pub fn move_on(&mut self, key: Arc<str>, now: Instant) {
-        let Some(lane) = self.lanes.get_mut(&key) else { return };
-        match lane.behind.pop_front() {
+        let Some(queue) = self.queues.get_mut(&key) else { return };
+        match queue.behind.pop_front() {
             Some(message) => {
-                (lane.since, lane.trouble) = (now, None);
-                self.ready.push_back(Job { key, message, attempts: 1 });
+                (queue.since, queue.trouble) = (now, None);
+                self.ready.push_back(KeyHead { key, message, attempts: 1 });
             }
-            None => _ = self.lanes.remove(&key),
+            None => _ = self.queues.remove(&key),
         }
     }
 
     /// Schedules the next try, or returns a dead letter, behind which the key waits.
-    pub fn failed(&mut self, mut job: Job, failure: Failure, now: Instant) -> Option<Letter> {
+    pub fn failed(&mut self, mut head: KeyHead, failure: Failure, now: Instant) -> Option<Letter> {
         let Failure { kind, reason, delay } = failure;
-        let lane = self.lanes.get_mut(&job.key).expect("a job has a lane");
+        let queue = self.queues.get_mut(&head.key).expect("a job has a lane");
         let Policy { max_attempts, retries, outages } = self.policy;
-        let trouble = lane
+        let trouble = queue
             .trouble
             .get_or_insert_with(|| Box::new(Trouble { error: String::new(), retries, outages }));
         trouble.error.clone_from(&reason);
-        let letter =
-            |job: Job, reason| Some(Letter { message: job.message, key: Some(job.key), reason });
+        let letter = |head: KeyHead, reason| {
+            Some(Letter { message: head.message, key: Some(head.key), reason })
+        };
 
         let was_out = self.outage.take();
         let pause = match kind {
-            FailureKind::Reject => return letter(job, Reason::Rejected(reason)),
+            FailureKind::Reject => return letter(head, Reason::Rejected(reason)),
             FailureKind::Retry | FailureKind::TimedOut
-                if (1..=job.attempts).contains(&max_attempts) =>
+                if (1..=head.attempts).contains(&max_attempts) =>
             {
-                return letter(job, Reason::MaxAttempts(reason));
+                return letter(head, Reason::MaxAttempts(reason));
             }
             FailureKind::Retry | FailureKind::TimedOut => {
-                job.attempts = job.attempts.saturating_add(1);
+                head.attempts = head.attempts.saturating_add(1);
                 trouble.retries.next_pause()
             }
             FailureKind::Unavailable => {
@@ -188,21 +191,21 @@ impl Dispatcher {
                 trouble.outages.next_pause()
             }
         };
-        self.delayed.insert((now + delay.unwrap_or(pause), job.message.id), job);
+        self.delayed.insert((now + delay.unwrap_or(pause), head.message.id), head);
         None
     }
 
     pub fn is_stuck(&self, key: &str, at_least: Duration, now: Instant) -> bool {
-        self.lanes.get(key).is_some_and(|lane| lane.is_stuck(at_least, now))
+        self.queues.get(key).is_some_and(|queue| queue.is_stuck(at_least, now))
     }
 
     /// Takes out a key's job, if it is waiting here rather than running, and ends any pause.
-    pub fn withdraw(&mut self, key: &str) -> Option<Job> {
+    pub fn withdraw(&mut self, key: &str) -> Option<KeyHead> {
         self.paused_until = None;
-        let delayed = self.delayed.extract_if(.., |_, job| &*job.key == key).next();
+        let delayed = self.delayed.extract_if(.., |_, head| &*head.key == key).next();
         delayed
-            .map(|(_, job)| job)
-            .or_else(|| self.ready.remove(self.ready.iter().position(|job| &*job.key == key)?))
+            .map(|(_, head)| head)
+            .or_else(|| self.ready.remove(self.ready.iter().position(|head| &*head.key == key)?))
     }
 
     /// Whether the whole shard waits for an unavailable handler.
@@ -212,20 +215,20 @@ impl Dispatcher {
 
     /// Whether it holds messages, with no call or dead letter under way.
     pub fn only_waits(&self) -> bool {
-        !self.lanes.is_empty() && self.lanes.len() == self.ready.len() + self.delayed.len()
+        !self.queues.is_empty() && self.queues.len() == self.ready.len() + self.delayed.len()
     }
 
     /// The key that has waited longest, among those that have failed or waited for `at_least`.
     pub fn most_stuck(&self, at_least: Duration, now: Instant) -> Option<Stuck<'_>> {
         let stuck = || {
-            self.lanes
+            self.queues
                 .iter()
-                .filter(|(_, lane)| lane.is_stuck(at_least, now) && now - lane.since >= BLIP)
+                .filter(|(_, queue)| queue.is_stuck(at_least, now) && now - queue.since >= BLIP)
         };
-        let (key, lane) =
-            stuck().min_by_key(|(key, lane)| (lane.trouble.is_none(), lane.since, *key))?;
-        let error = lane.trouble.as_ref().map(|trouble| trouble.error.as_str());
-        Some(Stuck { key, waited: now - lane.since, error, keys: stuck().count() })
+        let (key, queue) =
+            stuck().min_by_key(|(key, queue)| (queue.trouble.is_none(), queue.since, *key))?;
+        let error = queue.trouble.as_ref().map(|trouble| trouble.error.as_str());
+        Some(Stuck { key, waited: now - queue.since, error, keys: stuck().count() })
     }
 }
 
@@ -278,9 +281,9 @@ mod tests {
         let mut now = Instant::now();
         let mut shard = dispatcher("abc", now);
         for call in 0..20 {
-            let job = shard.pop().unwrap();
-            assert_eq!(job.attempts, 1);
-            assert!(shard.failed(job, Failure::unavailable("down"), now).is_none());
+            let head = shard.pop().unwrap();
+            assert_eq!(head.attempts, 1);
+            assert!(shard.failed(head, Failure::unavailable("down"), now).is_none());
             assert_eq!(shard.has_ready(), call == 0);
             now += LATER;
             shard.wake(now);

@@ -1,8 +1,8 @@
 //! An owner's job: feed one shard topic to the handler.
 
 mod call;
-mod crew;
 mod dispatcher;
+mod shared_handler;
 mod skips;
 
 use std::pin::pin;
@@ -16,44 +16,44 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until, timeout};
 
 use self::call::Call;
-pub use self::crew::Crew;
-use self::dispatcher::{Dispatcher, Job, Stuck};
+use self::dispatcher::{Dispatcher, KeyHead, Stuck};
+pub use self::shared_handler::SharedHandler;
 pub use self::skips::Skips;
-use crate::handler::{Delivery, Event, Failure, FailureKind};
+use crate::handler::{Delivery, Failure, FailureKind, Lifecycle};
 use crate::key::Shard;
 use crate::nsq::{Body, Channel, Message, MessageId, Subscription};
 use crate::records::{Epoch, Mark, Role, StuckKey};
-use crate::stream::context::Context;
+use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::{DeadLetters, Letter, Reason};
 use crate::sys::backoff::Backoff;
 use crate::sys::slot::completion;
-use crate::telemetry::{Post, Stage, observe_ages, shortened};
+use crate::telemetry::{Hop, NoticeSlot, observe_ages, shortened};
 
 /// Calls started in one turn, so that a handler that never waits still lets heartbeats out.
 const BURST: usize = 256;
 /// How long running calls get once a drain is cut short.
 const GRACE: Duration = Duration::from_secs(2);
 /// For `released` and `lost`. With [`GRACE`], it must fit what a shutdown has beyond its drain.
-const FAREWELL: Duration = Duration::from_secs(4);
+const LAST_CALL_TIMEOUT: Duration = Duration::from_secs(4);
 const SLOW_KEY: Duration = Duration::from_secs(5);
 const INSPECT_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Consumes a shard until it is drained or fenced. Returns the mark for the next owner.
 pub async fn run(
-    context: Context,
-    crew: Crew,
+    context: RoleContext,
+    handler: SharedHandler,
     shard: Shard,
     epoch: Epoch,
     inherited: Mark,
     paused: watch::Receiver<bool>,
 ) -> Mark {
     let (role, fence) = (Role::Shard(shard), &context.nsq.fence);
-    let post = context.nsq.telemetry.board.post(role);
+    let notice = context.nsq.telemetry.notices.slot(role);
     let accepted = tokio::select! {
         biased;
         () = fence.lapsed() => false,
         () = context.drain.cancelled() => false,
-        () = grant(&crew, shard, epoch, &post) => true,
+        () = grant(&handler, shard, epoch, &notice) => true,
     };
     let mut mark = inherited;
     if accepted {
@@ -65,28 +65,22 @@ pub async fn run(
         };
         let worker = Worker {
             dead_letters: DeadLetters::new(&context, &channel.nsqd, role),
-            subscription: Subscription::start(
-                &context.nsq,
-                channel,
-                inherited,
-                Stage::Worker,
-                role,
-            ),
+            subscription: Subscription::start(&context.nsq, channel, inherited, Hop::Worker, role),
             dispatcher: Dispatcher::new(&context.config.handler),
             calls: FuturesUnordered::new(),
             handled: Vec::new(),
             skipping: Vec::new(),
             paused,
             context: &context,
-            crew: &crew,
+            handler: &handler,
             shard,
             epoch,
-            post,
+            notice,
         };
         mark = worker.run().await;
     }
-    let farewell = async |event| {
-        if !matches!(timeout(FAREWELL, crew.handler.notify(event)).await, Ok(Ok(()))) {
+    let last_call = async |event| {
+        if !matches!(timeout(LAST_CALL_TIMEOUT, handler.inner.notify(event)).await, Ok(Ok(()))) {
             tracing::warn!(
                 "{role}: the handler panicked or ran out of time while letting go of it"
             );
@@ -94,28 +88,28 @@ pub async fn run(
     };
     tokio::select! {
         biased;
-        () = fence.lapsed() => farewell(Event::Lost(shard, epoch)).await,
-        () = farewell(if accepted { Event::Released(shard, epoch) } else { Event::Lost(shard, epoch) }) => {}
+        () = fence.lapsed() => last_call(Lifecycle::Lost(shard, epoch)).await,
+        () = last_call(if accepted { Lifecycle::Released(shard, epoch) } else { Lifecycle::Lost(shard, epoch) }) => {}
     }
     mark
 }
 
-async fn grant(crew: &Crew, shard: Shard, epoch: Epoch, post: &Post) {
+async fn grant(handler: &SharedHandler, shard: Shard, epoch: Epoch, notice: &NoticeSlot) {
     let mut backoff = Backoff::RECONNECT;
-    while let Err(failure) = crew.handler.notify(Event::Granted(shard, epoch)).await {
-        post.warn(format_args!("the handler cannot take it: {:?}", failure.reason));
-        crew.health.unavailable(&failure.reason);
+    while let Err(failure) = handler.inner.notify(Lifecycle::Granted(shard, epoch)).await {
+        notice.warn(format_args!("the handler cannot take it: {:?}", failure.reason));
+        handler.health.unavailable(&failure.reason);
         backoff.pause().await;
     }
-    post.clear();
+    notice.clear();
 }
 
 struct Worker<'a> {
-    context: &'a Context,
-    crew: &'a Crew,
+    context: &'a RoleContext,
+    handler: &'a SharedHandler,
     shard: Shard,
     epoch: Epoch,
-    post: Post,
+    notice: NoticeSlot,
     paused: watch::Receiver<bool>,
     subscription: Subscription,
     dispatcher: Dispatcher,
@@ -133,8 +127,8 @@ impl Worker<'_> {
         self.dispatch().await;
         // Work that is nearly done would otherwise be repeated by the next owner.
         let settle_running = async {
-            while let Some((job, answer)) = self.calls.next().await {
-                self.settle(job, answer, Instant::now());
+            while let Some((head, answer)) = self.calls.next().await {
+                self.settle(head, answer, Instant::now());
             }
         };
         tokio::select! {
@@ -154,7 +148,7 @@ impl Worker<'_> {
         let mut drain = pin!(context.drain.cancelled());
         let mut alarm = pin!(sleep_until(Instant::now()));
         let mut inspect_at = Instant::now();
-        let mut skips = self.crew.skips.listen(self.shard);
+        let mut skips = self.handler.skips.listen(self.shard);
         let mut config = context.live.clone();
         let mut reloaded = pin!(changes(&mut config));
         let mut paused = self.paused.clone();
@@ -175,7 +169,7 @@ impl Worker<'_> {
                     self.paused.mark_unchanged();
                     self.dispatcher.restart_clocks(Instant::now());
                 }
-                letters = self.dead_letters.confirmed() => self.bury(letters),
+                letters = self.dead_letters.confirmed() => self.finish_letters(letters),
                 Some(request) = skips.recv() => self.skip(request),
                 messages = self.subscription.next() => match messages {
                     Some(messages) => self.accept(messages),
@@ -199,7 +193,7 @@ impl Worker<'_> {
                 alarm.as_mut().reset(wake_at);
             }
             if slot.is_none() && self.dispatcher.has_ready() && !self.is_paused() {
-                let permit = Arc::clone(&self.crew.slots).acquire_owned();
+                let permit = Arc::clone(&self.handler.slots).acquire_owned();
                 slot = Some(
                     permit.map(|permit| permit.expect("the semaphore is never closed")).boxed(),
                 );
@@ -240,44 +234,44 @@ impl Worker<'_> {
         let mut spare = Some(permit);
         for started in 0..BURST {
             let Some(permit) =
-                spare.take().or_else(|| Arc::clone(&self.crew.slots).try_acquire_owned().ok())
+                spare.take().or_else(|| Arc::clone(&self.handler.slots).try_acquire_owned().ok())
             else {
                 return started;
             };
-            let Some(job) = fence.holds().then(|| self.dispatcher.pop()).flatten() else {
+            let Some(head) = fence.holds().then(|| self.dispatcher.pop()).flatten() else {
                 return started;
             };
-            let mut call = self.crew.handler.handle(Delivery {
+            let mut call = self.handler.inner.handle(Delivery {
                 shard: self.shard,
                 epoch: self.epoch,
-                key: Arc::clone(&job.key),
-                attempts: job.attempts,
-                message: job.message.clone(),
+                key: Arc::clone(&head.key),
+                attempts: head.attempts,
+                message: head.message.clone(),
                 fence: fence.clone(),
             });
             // Polled here, so that the call starts straight after the fence was checked.
             if let Some(answer) = (&mut call).now_or_never() {
-                self.settle(job, answer, now);
+                self.settle(head, answer, now);
                 spare = Some(permit);
             } else {
-                self.calls.push(Call { job: Some(job), answer: call, _slot: permit });
+                self.calls.push(Call { head: Some(head), answer: call, _slot: permit });
             }
         }
         BURST
     }
 
-    fn settle_all(&mut self, first: (Job, Result<(), Failure>)) {
+    fn settle_all(&mut self, first: (KeyHead, Result<(), Failure>)) {
         let (now, mut next) = (Instant::now(), Some(first));
-        while let Some((job, answer)) = next {
-            self.settle(job, answer, now);
+        while let Some((head, answer)) = next {
+            self.settle(head, answer, now);
             next = self.calls.next().now_or_never().flatten();
         }
     }
 
-    fn settle(&mut self, job: Job, answer: Result<(), Failure>, now: Instant) {
+    fn settle(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {
         let Err(failure) = answer else {
-            self.handled.push((job.message.id, job.message.timestamp));
-            return self.dispatcher.succeeded(job.key, now);
+            self.handled.push((head.message.id, head.message.timestamp));
+            return self.dispatcher.succeeded(head.key, now);
         };
         let outcome = match failure.kind {
             FailureKind::Retry | FailureKind::TimedOut => "retry",
@@ -287,11 +281,11 @@ impl Worker<'_> {
         self.context.nsq.telemetry.metrics.handler_failures.with_label_values(&[outcome]).inc();
         match failure.kind {
             FailureKind::Unavailable | FailureKind::TimedOut => {
-                self.crew.health.unanswered(&job.key, &failure.reason)
+                self.handler.health.unanswered(&head.key, &failure.reason)
             }
-            FailureKind::Retry | FailureKind::Reject => self.crew.health.answered(),
+            FailureKind::Retry | FailureKind::Reject => self.handler.health.answered(),
         }
-        self.dead_letters.send(self.dispatcher.failed(job, failure, now).into_iter().collect());
+        self.dead_letters.send(self.dispatcher.failed(head, failure, now).into_iter().collect());
     }
 
     fn finish_handled(&mut self) {
@@ -301,7 +295,7 @@ impl Worker<'_> {
         let metrics = &self.context.nsq.telemetry.metrics;
         metrics.handled.inc_by(self.handled.len() as u64);
         observe_ages(&metrics.handle_latency, self.handled.iter().map(|&(_, timestamp)| timestamp));
-        self.crew.health.answered();
+        self.handler.health.answered();
         self.subscription.finish(self.handled.drain(..).map(|(id, _)| id).collect());
     }
 
@@ -309,12 +303,14 @@ impl Worker<'_> {
         if !self.dispatcher.is_stuck(&key, SLOW_KEY, Instant::now()) {
             return;
         }
-        let is_its_call = |call: &Call| call.job.as_ref().is_some_and(|job| *job.key == key);
+        let is_its_call = |call: &Call| call.head.as_ref().is_some_and(|head| *head.key == key);
         let (cancelled, others): (Vec<_>, _) =
             std::mem::take(&mut self.calls).into_iter().partition(is_its_call);
         self.calls.extend(others);
-        let running = cancelled.into_iter().find_map(|call| call.job);
-        if let Some(Job { key, message, .. }) = running.or_else(|| self.dispatcher.withdraw(&key)) {
+        let running = cancelled.into_iter().find_map(|call| call.head);
+        if let Some(KeyHead { key, message, .. }) =
+            running.or_else(|| self.dispatcher.withdraw(&key))
+        {
             self.skipping.push((message.id, confirm));
             self.dead_letters.send(vec![Letter {
                 message,
@@ -324,10 +320,10 @@ impl Worker<'_> {
         }
     }
 
-    fn bury(&mut self, letters: Vec<Letter>) {
-        let is_buried =
+    fn finish_letters(&mut self, letters: Vec<Letter>) {
+        let is_confirmed =
             |(id, _): &mut (MessageId, _)| letters.iter().any(|letter| letter.message.id == *id);
-        self.skipping.extract_if(.., is_buried).for_each(|(_, confirm)| _ = confirm.send(()));
+        self.skipping.extract_if(.., is_confirmed).for_each(|(_, confirm)| _ = confirm.send(()));
         self.subscription.finish(letters.iter().map(|letter| letter.message.id).collect());
         for key in letters.into_iter().filter_map(|letter| letter.key) {
             self.dispatcher.move_on(key, Instant::now());
@@ -337,7 +333,7 @@ impl Worker<'_> {
     fn inspect(&self, now: Instant) {
         let clocks_run = !self.is_paused() && self.paused.has_changed().is_ok_and(|it| !it);
         let stuck = self.dispatcher.most_stuck(SLOW_KEY, now).filter(|_| clocks_run);
-        self.post.set_stuck(stuck.map(|Stuck { key, waited, error, keys }| StuckKey {
+        self.notice.set_stuck(stuck.map(|Stuck { key, waited, error, keys }| StuckKey {
             shard: self.shard,
             key: shortened(key),
             seconds: waited.as_secs(),

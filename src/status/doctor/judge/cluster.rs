@@ -22,8 +22,8 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings.extend(layout(config, status));
     findings.extend(redacted(status));
     for member in &status.members {
-        findings.extend(standing(config, status, member));
-        findings.extend(member.pulse.stuck_keys.iter().map(|it| stuck(config, it)));
+        findings.extend(member_role(config, status, member));
+        findings.extend(member.activity.stuck_keys.iter().map(|it| stuck(config, it)));
         findings.extend(notices(member));
     }
     findings
@@ -119,7 +119,7 @@ fn layout(config: &Config, status: &Status) -> Option<Finding> {
     Some(Finding::warning(Code::LayoutDiffers, problem, remedy))
 }
 
-fn standing(config: &Config, status: &Status, member: &MemberStatus) -> Option<Finding> {
+fn member_role(config: &Config, status: &Status, member: &MemberStatus) -> Option<Finding> {
     let id = &member.id;
     if member.cordoned {
         let remedy = format!("Run `nsqshard uncordon {id}`, or stop it");
@@ -159,7 +159,7 @@ fn stuck(config: &Config, it: &StuckKey) -> Finding {
 
 fn notices(member: &MemberStatus) -> Option<Finding> {
     let is_new = |notice: &&String| {
-        let mut stuck = member.pulse.stuck_keys.iter();
+        let mut stuck = member.activity.stuck_keys.iter();
         !stuck.any(|it| notice.contains(&format!("key {:?} is stuck", it.key)))
     };
     let notices = listed(member.notices.iter().filter(is_new).cloned(), " | ")?;

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use bytesize::ByteSize;
 
-use crate::cluster::{Error, Health};
+use crate::cluster::{EndpointStatus, Error};
 use crate::status::doctor::finding::{Code, Finding};
 
 const NEAR_QUOTA_PERCENT: u64 = 80;
 const FREE_SPACE: &str = "Run `etcdctl compact` and `etcdctl defrag`, and start etcd with \
                           --auto-compaction-retention, since every heartbeat is a write";
 
-pub fn judge(endpoints: &[Result<Health, Error>], is_readable: bool) -> Vec<Finding> {
+pub fn judge(endpoints: &[Result<EndpointStatus, Error>], is_readable: bool) -> Vec<Finding> {
     let unreachable = endpoints.iter().filter_map(|it| it.as_ref().err()).map(|error| {
         let remedy = "Start it or restore its quorum, or correct the etcd section. Members rejoin \
                       by themselves";
@@ -37,7 +37,7 @@ fn alarm(name: &str) -> Finding {
     )
 }
 
-fn near_quota(node: &Health) -> Option<Finding> {
+fn near_quota(node: &EndpointStatus) -> Option<Finding> {
     let size = node.database_bytes;
     let quota = node.quota_bytes.filter(|quota| size >= quota / 100 * NEAR_QUOTA_PERCENT)?;
     let problem = format!(
@@ -49,7 +49,7 @@ fn near_quota(node: &Health) -> Option<Finding> {
     Some(Finding::warning(Code::EtcdNearQuota, problem, FREE_SPACE))
 }
 
-fn lease_bugs(node: &Health) -> Option<Finding> {
+fn lease_bugs(node: &EndpointStatus) -> Option<Finding> {
     let mut numbers = node.version.split(['.', '-']).map(str::parse::<u32>);
     let mut number = || numbers.next()?.ok();
     // The last one fixed let a revoked lease be renewed.
@@ -74,7 +74,7 @@ mod tests {
     use crate::status::doctor::finding::Severity;
 
     fn findings(version: &str, database_bytes: u64, quota: Option<u64>) -> Vec<(Severity, Code)> {
-        let node = Health {
+        let node = EndpointStatus {
             endpoint: Address::new("etcd", 2379),
             version: version.to_owned(),
             database_bytes,

@@ -12,7 +12,7 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Before 3.6, etcd does not report its quota.
 const DEFAULT_QUOTA: u64 = 2 << 30;
 
-pub struct Health {
+pub struct EndpointStatus {
     pub endpoint: Address,
     pub version: String,
     pub database_bytes: u64,
@@ -22,17 +22,17 @@ pub struct Health {
     pub alarms: Vec<String>,
 }
 
-pub async fn health(
+pub async fn endpoint_status(
     cluster: &str,
     settings: &config::Etcd,
-) -> Result<Vec<Result<Health, Error>>, Error> {
+) -> Result<Vec<Result<EndpointStatus, Error>>, Error> {
     let etcd = Etcd::new(cluster, settings).await?;
     let ask = async |endpoint: &Address| {
         let status = async |mut client: Client| client.status().await;
         let status = etcd.call_on(endpoint, TIMEOUT, status).await?;
         // Each is written as `memberID:7 alarm:NOSPACE `.
         let alarms = status.errors().iter().filter_map(|error| error.split_once("alarm:"));
-        Ok(Health {
+        Ok(EndpointStatus {
             endpoint: endpoint.clone(),
             version: status.version().to_owned(),
             database_bytes: status.db_size().unsigned_abs(),

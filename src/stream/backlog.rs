@@ -11,7 +11,7 @@ use crate::nsq::{Http, HttpError};
 use crate::records::Layout;
 
 #[derive(Default)]
-pub struct Survey {
+pub struct ShardBacklog {
     pub backlog: u64,
     /// Since each nsqd started.
     pub finished: u64,
@@ -19,7 +19,7 @@ pub struct Survey {
     pub largest: Option<(u64, Shard, String)>,
 }
 
-impl Survey {
+impl ShardBacklog {
     /// With `every_channel`, a shard's backlog is that of its slowest channel, ours or not.
     pub async fn read(
         http: &Http,
@@ -30,7 +30,7 @@ impl Survey {
         let homes: Vec<_> = layout.homes.iter().filter(|home| !abandoned.contains(home)).collect();
         let answers = join_all(homes.iter().map(|home| http.topics(home))).await;
         let shards: HashMap<_, _> = layout.places().zip(layout.shards()).collect();
-        let mut survey = Self::default();
+        let mut total = Self::default();
         for (home, topics) in homes.into_iter().zip(answers) {
             let topics = topics.map_err(|error| Self::silent_home(home, &error))?;
             for topic in topics {
@@ -40,15 +40,15 @@ impl Survey {
                     .filter(|_| every_channel)
                     .unwrap_or(&layout.shard_channel);
                 let backlog = topic.backlog(channel);
-                survey.backlog += backlog;
-                survey.finished +=
+                total.backlog += backlog;
+                total.finished +=
                     topic.channel(channel).map_or(0, |it| it.message_count.saturating_sub(backlog));
                 if backlog > 0 {
-                    survey.largest = survey.largest.max(Some((backlog, shard, channel.to_owned())));
+                    total.largest = total.largest.max(Some((backlog, shard, channel.to_owned())));
                 }
             }
         }
-        Ok(survey)
+        Ok(total)
     }
 
     pub fn silent_home(home: &Nsqd, error: &HttpError) -> anyhow::Error {

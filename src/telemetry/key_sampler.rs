@@ -17,9 +17,9 @@ pub fn shortened(key: &str) -> String {
 }
 
 #[derive(Clone, Default)]
-pub struct Tally(Arc<Mutex<HashMap<String, f64>>>);
+pub struct KeySampler(Arc<Mutex<HashMap<String, f64>>>);
 
-impl Tally {
+impl KeySampler {
     /// Counts a sample that stands for `weight` messages.
     pub fn count(&self, key: &str, weight: usize) {
         let mut counts = self.0.lock();
@@ -53,18 +53,18 @@ mod tests {
 
     #[test]
     fn a_hot_key_stands_out_among_many_and_fades_when_it_stops() {
-        let (tally, mut busiest) = (Tally::default(), Vec::new());
+        let (key_sampler, mut busiest) = (KeySampler::default(), Vec::new());
         for second in 0..10 {
             for n in 0..5000 {
-                tally.count(
+                key_sampler.count(
                     &if n % 50 == 0 { "hot".to_owned() } else { format!("{second}-{n}") },
                     1,
                 );
             }
-            busiest = tally.busiest();
+            busiest = key_sampler.busiest();
         }
         assert_eq!(busiest[0], BusyKey { key: "hot".to_owned(), per_second: 100 });
-        (0..9).for_each(|_| _ = tally.busiest());
-        assert_eq!(tally.busiest(), []);
+        (0..9).for_each(|_| _ = key_sampler.busiest());
+        assert_eq!(key_sampler.busiest(), []);
     }
 }

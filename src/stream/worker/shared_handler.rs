@@ -6,21 +6,26 @@ use tokio::sync::Semaphore;
 
 use super::Skips;
 use crate::config::Live;
-use crate::handler::{AnyHandler, Health};
+use crate::handler::{AnyHandler, HandlerHealth};
 
 #[derive(Clone)]
-pub struct Crew {
-    pub handler: AnyHandler,
-    pub health: Health,
+pub struct SharedHandler {
+    pub inner: AnyHandler,
+    pub health: HandlerHealth,
     pub(super) skips: Skips,
     /// One permit per running call. Waiters are served in turn, so no shard starves.
     pub(super) slots: Arc<Semaphore>,
 }
 
-impl Crew {
+impl SharedHandler {
     /// It has no slots until [`Self::follow_concurrency`] runs.
     pub fn new(handler: AnyHandler, skips: Skips) -> Self {
-        Self { handler, health: Health::default(), skips, slots: Arc::new(Semaphore::new(0)) }
+        Self {
+            inner: handler,
+            health: HandlerHealth::default(),
+            skips,
+            slots: Arc::new(Semaphore::new(0)),
+        }
     }
 
     /// Keeps the slots at `handler.concurrency`. A lower value takes effect as calls end.

@@ -16,13 +16,13 @@ use crate::config::{Config, Nsqd};
 use crate::nsq::{Body, Channel, Client, Message, MessageId, Publisher, Receipt, Subscription};
 use crate::records::{Fingerprint, Layout, Mark, Note};
 use crate::stream::sources::find_sources;
-use crate::telemetry::Stage;
+use crate::telemetry::Hop;
 
 pub const CHANNEL: &str = "dead-letters";
 /// Longer than order recovery waits for another client's messages.
 const PATIENCE: Duration = Duration::from_secs(90);
 
-pub struct Found {
+pub struct ListedLetter {
     pub nsqd: Nsqd,
     pub message: Message,
     pub key: Option<String>,
@@ -33,13 +33,13 @@ pub struct Found {
 #[derive(Default)]
 pub struct Listing {
     /// Oldest first.
-    pub letters: Vec<Found>,
+    pub letters: Vec<ListedLetter>,
     /// How many more there are, beyond the recovery window.
     pub unseen: usize,
     pub failures: Vec<String>,
 }
 
-pub struct DeadLetterOffice<'a> {
+pub struct DeadLetterReader<'a> {
     config: &'a Config,
     client: Client,
     layout: Layout,
@@ -47,7 +47,7 @@ pub struct DeadLetterOffice<'a> {
     key: Option<String>,
 }
 
-impl<'a> DeadLetterOffice<'a> {
+impl<'a> DeadLetterReader<'a> {
     pub fn new(config: &'a Config, layout: Layout) -> Self {
         Self {
             config,
@@ -103,22 +103,22 @@ impl<'a> DeadLetterOffice<'a> {
     }
 
     async fn list_from(&self, nsqd: &Nsqd, listing: &mut Listing) -> Result<()> {
-        let Some(mut tray) = self.open_tray(nsqd).await? else { return Ok(()) };
-        let letters = tray.next(&self.layout).await;
-        listing.unseen += tray.close().await;
+        let Some(mut held) = self.hold_letters(nsqd).await? else { return Ok(()) };
+        let letters = held.next(&self.layout).await;
+        listing.unseen += held.close().await;
         listing.letters.extend(letters?.into_iter().filter(|letter| self.selects(letter)));
         Ok(())
     }
 
     async fn redrive_from(&self, nsqd: &Nsqd, redriven: &mut usize) -> Result<()> {
-        let Some(mut tray) = self.open_tray(nsqd).await? else { return Ok(()) };
-        let sent = self.send_on(&mut tray, redriven).await;
-        tray.close().await;
+        let Some(mut held) = self.hold_letters(nsqd).await? else { return Ok(()) };
+        let sent = self.send_on(&mut held, redriven).await;
+        held.close().await;
         sent
     }
 
     /// Stops after as many as there were at the start, so letters that fail again are left.
-    async fn send_on(&self, tray: &mut Tray, redriven: &mut usize) -> Result<()> {
+    async fn send_on(&self, held: &mut HeldLetters, redriven: &mut usize) -> Result<()> {
         let (topic, home) = (self.config.redrive_topic(), &self.layout.homes[0]);
         let publisher = Publisher::start(
             &self.client,
@@ -126,10 +126,10 @@ impl<'a> DeadLetterOffice<'a> {
             vec![(topic.clone(), self.config.source_channel())],
         );
         let (topic, mut too_large) = (topic.into(), 0);
-        while tray.unseen > 0 {
-            let mut letters = tray.next(&self.layout).await?;
+        while held.unseen > 0 {
+            let mut letters = held.next(&self.layout).await?;
             ensure!(
-                self.key.is_none() || tray.unseen == 0,
+                self.key.is_none() || held.unseen == 0,
                 "too many dead letters to search for one key; raise recovery.messages and recovery.bytes"
             );
             letters.retain(|letter| self.selects(letter));
@@ -141,7 +141,7 @@ impl<'a> DeadLetterOffice<'a> {
                 .with_context(|| format!("nsqd {home} confirms nothing"))?
             {
                 match receipt {
-                    Receipt::Confirmed(letters) => *redriven += tray.finish(&letters),
+                    Receipt::Confirmed(letters) => *redriven += held.finish(&letters),
                     Receipt::TooLarge(letters) => too_large += letters.len(),
                 }
             }
@@ -153,31 +153,36 @@ impl<'a> DeadLetterOffice<'a> {
         Ok(())
     }
 
-    fn selects(&self, letter: &Found) -> bool {
+    fn selects(&self, letter: &ListedLetter) -> bool {
         self.key.is_none() || letter.key == self.key
     }
 
-    async fn open_tray(&self, nsqd: &Nsqd) -> Result<Option<Tray>> {
+    async fn hold_letters(&self, nsqd: &Nsqd) -> Result<Option<HeldLetters>> {
         let Some((letters, unseen)) =
             self.subscribe(nsqd, &self.layout.dead_letter_topic, &self.channel).await?
         else {
             return Ok(None);
         };
-        let mut tray =
-            Tray { nsqd: nsqd.clone(), letters, unseen, notebook: None, notes: HashMap::new() };
-        if let Some((mut notebook, _)) =
+        let mut held = HeldLetters {
+            nsqd: nsqd.clone(),
+            letters,
+            unseen,
+            note_subscription: None,
+            notes: HashMap::new(),
+        };
+        if let Some((mut note_subscription, _)) =
             self.subscribe(nsqd, &self.config.why_topic(), CHANNEL).await?
         {
             for message in
-                timeout(PATIENCE, notebook.next()).await.ok().flatten().unwrap_or_default()
+                timeout(PATIENCE, note_subscription.next()).await.ok().flatten().unwrap_or_default()
             {
                 if let Ok(note) = serde_json::from_slice::<Note>(&message.body) {
-                    tray.notes.entry(note.body).or_default().push_back((message.id, note));
+                    held.notes.entry(note.body).or_default().push_back((message.id, note));
                 }
             }
-            tray.notebook = Some(notebook);
+            held.note_subscription = Some(note_subscription);
         }
-        Ok(Some(tray))
+        Ok(Some(held))
     }
 
     /// A subscription and the size of its backlog, if there is one.
@@ -199,23 +204,23 @@ impl<'a> DeadLetterOffice<'a> {
         let channel =
             Channel { nsqd: nsqd.clone(), topic: topic.to_owned(), name: name.to_owned() };
         Ok((backlog > 0).then(|| {
-            (Subscription::start(&client, channel, Mark::Dirty, Stage::Worker, topic), backlog)
+            (Subscription::start(&client, channel, Mark::Dirty, Hop::Worker, topic), backlog)
         }))
     }
 }
 
 /// The dead letters of one nsqd, and the notes that say why they are there.
-struct Tray {
+struct HeldLetters {
     nsqd: Nsqd,
     letters: Subscription,
     unseen: usize,
-    notebook: Option<Subscription>,
+    note_subscription: Option<Subscription>,
     notes: HashMap<Fingerprint, VecDeque<(MessageId, Note)>>,
 }
 
-impl Tray {
+impl HeldLetters {
     /// All of them at once, if they fit the recovery window.
-    async fn next(&mut self, layout: &Layout) -> Result<Vec<Found>> {
+    async fn next(&mut self, layout: &Layout) -> Result<Vec<ListedLetter>> {
         let messages = timeout(PATIENCE, self.letters.next()).await.ok().flatten();
         let mut messages =
             messages.context("nsqd hands out no more; is another client reading them?")?;
@@ -226,13 +231,17 @@ impl Tray {
             .get_mut(&Fingerprint::of(&message.body))
             .and_then(VecDeque::pop_front)
         {
-            Some((id, Note { key: key @ Some(_), why, .. })) => {
-                Found { nsqd: self.nsqd.clone(), message, key, why: Some(why), note: Some(id) }
-            }
+            Some((id, Note { key: key @ Some(_), why, .. })) => ListedLetter {
+                nsqd: self.nsqd.clone(),
+                message,
+                key,
+                why: Some(why),
+                note: Some(id),
+            },
             noted => {
                 let key = layout.key.extract(&message.body).map(String::from);
                 let (note, why) = noted.map(|(id, note)| (id, note.why)).unzip();
-                Found {
+                ListedLetter {
                     why: why.or(key.as_ref().err().map(ToString::to_string)),
                     nsqd: self.nsqd.clone(),
                     key: key.ok(),
@@ -244,10 +253,10 @@ impl Tray {
         Ok(messages.into_iter().map(explain).collect())
     }
 
-    fn finish(&self, letters: &[Found]) -> usize {
+    fn finish(&self, letters: &[ListedLetter]) -> usize {
         self.letters.finish(letters.iter().map(|letter| letter.message.id).collect());
-        if let Some(notebook) = &self.notebook {
-            notebook.finish(letters.iter().filter_map(|letter| letter.note).collect());
+        if let Some(note_subscription) = &self.note_subscription {
+            note_subscription.finish(letters.iter().filter_map(|letter| letter.note).collect());
         }
         letters.len()
     }
@@ -255,22 +264,22 @@ impl Tray {
     /// Puts back what was not finished. Returns how many were never seen.
     async fn close(self) -> usize {
         futures_util::future::join_all(
-            [self.letters].into_iter().chain(self.notebook).map(Subscription::close),
+            [self.letters].into_iter().chain(self.note_subscription).map(Subscription::close),
         )
         .await;
         self.unseen
     }
 }
 
-impl Body for Found {}
+impl Body for ListedLetter {}
 
-impl AsRef<[u8]> for Found {
+impl AsRef<[u8]> for ListedLetter {
     fn as_ref(&self) -> &[u8] {
         &self.message.body
     }
 }
 
-impl Found {
+impl ListedLetter {
     pub fn as_json(&self) -> serde_json::Value {
         let Self { nsqd, message: Message { id, timestamp, body }, key, why, .. } = self;
         let (field, body) = match str::from_utf8(body) {

@@ -10,16 +10,16 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::roles::Roles;
-use super::skips::SkipDesk;
-use super::{Career, Parts, Standing, preflight, reshard};
+use super::skips::SkipRequests;
+use super::{MemberContext, ProcessState, Readiness, preflight, reshard};
 use crate::cluster::{Prepared, Rollback, Session, View};
 use crate::config::{Config, LeaderConsumes};
-use crate::leadership::Condition;
+use crate::leadership::ServiceState;
 use crate::plan::{self, Duties, Facts};
 use crate::records::{Epoch, Incarnation, Layout, Report, State};
 use crate::sys::clock::{millis, unix_time, uptime};
 use crate::sys::slot::completion;
-use crate::telemetry::Post;
+use crate::telemetry::NoticeSlot;
 
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
 const TICK: Duration = Duration::from_secs(1);
@@ -30,53 +30,54 @@ const TICK: Duration = Duration::from_secs(1);
 const REGROUP: Duration = Duration::from_millis(1200);
 
 /// Times are on the [`uptime`] clock.
-pub struct Term<'a> {
-    career: &'a mut Career,
-    parts: Arc<Parts>,
+pub struct SessionLoop<'a> {
+    process: &'a mut ProcessState,
+    context: Arc<MemberContext>,
     session: Session,
     roles: Roles,
-    skips: SkipDesk,
-    condition: watch::Receiver<Condition>,
+    skips: SkipRequests,
+    service_state: watch::Receiver<ServiceState>,
     /// Since when this member has led, and its part in any reshard.
     leading: Option<(Duration, AbortOnDropHandle<()>)>,
     vacancy: Option<(Epoch, Duration)>,
     plans_from: Duration,
-    layout_post: Post,
-    limit_post: Post,
+    layout_notice: NoticeSlot,
+    limit_notice: NoticeSlot,
 }
 
-impl<'a> Term<'a> {
-    pub fn new(career: &'a mut Career, session: Session) -> Self {
-        let parts = Arc::clone(&career.parts);
-        let regroups = !career.past.is_empty() || !parts.config().leadership.rank.is_empty();
-        let board = &parts.telemetry.board;
+impl<'a> SessionLoop<'a> {
+    pub fn new(process: &'a mut ProcessState, session: Session) -> Self {
+        let context = Arc::clone(&process.context);
+        let regroups = !process.past.is_empty() || !context.config().leadership.rank.is_empty();
+        let notices = &context.telemetry.notices;
         Self {
-            roles: Roles::new(&parts, career.crew.clone(), &session),
-            skips: SkipDesk::default(),
-            condition: parts.steward.condition(),
+            roles: Roles::new(&context, process.handler.clone(), &session),
+            skips: SkipRequests::default(),
+            service_state: context.service.state(),
             leading: None,
             vacancy: None,
             plans_from: if regroups { uptime() + REGROUP } else { Duration::ZERO },
-            layout_post: board.post("the stored layout is used, and the file disagrees"),
-            limit_post: board.post("the open-file limit is too low"),
-            career,
-            parts,
+            layout_notice: notices.slot("the stored layout is used, and the file disagrees"),
+            limit_notice: notices.slot("the open-file limit is too low"),
+            process,
+            context,
             session,
         }
     }
 
     /// Returns, with every role and job ended, once the member has handed over or lost its lease.
     pub async fn run(mut self) {
-        let (mut views, mut live) = (self.parts.cluster.view(), self.parts.live.clone());
+        let (mut views, mut live) = (self.context.cluster.view(), self.context.live.clone());
         let rollback = views.borrow().rollback;
         // Resumed from the state file. Whatever comes next, only that role's end demotes it.
-        if let Some(epoch) = self.condition.borrow().promoted {
+        if let Some(epoch) = self.service_state.borrow().promoted {
             self.roles.resume_leadership(&views.borrow().state, epoch);
         }
-        let (mut writing, write_post) = (None, self.parts.telemetry.board.post("writing to etcd"));
+        let (mut writing, write_notice) =
+            (None, self.context.telemetry.notices.slot("writing to etcd"));
         loop {
-            let (leaving, config) = (self.career.shutdown.is_cancelled(), self.parts.config());
-            let alarm = Alarm::new(uptime());
+            let (leaving, config) = (self.process.shutdown.is_cancelled(), self.context.config());
+            let wake = NextWake::new(uptime());
             {
                 let view = views.borrow_and_update();
                 if !self.stands(&view, rollback) {
@@ -84,9 +85,9 @@ impl<'a> Term<'a> {
                 }
                 self.follow(&view.state, &config, leaving);
                 if writing.is_none() {
-                    let changes = self.plan(&view, &config, leaving, &alarm);
+                    let changes = self.plan(&view, &config, leaving, &wake);
                     if !changes.is_empty() {
-                        writing = Some(self.parts.cluster.clone().commit(changes).boxed());
+                        writing = Some(self.context.cluster.clone().commit(changes).boxed());
                     } else if leaving && self.is_idle() {
                         break;
                     }
@@ -96,18 +97,18 @@ impl<'a> Term<'a> {
             tokio::select! {
                 _ = views.changed() => {}
                 Ok(()) = live.changed() => {}
-                Ok(()) = self.career.handler_ready.changed() => {}
-                _ = self.condition.changed() => {}
+                Ok(()) = self.process.handler_ready.changed() => {}
+                _ = self.service_state.changed() => {}
                 written = completion(&mut writing) => match written {
-                    Ok(_) => write_post.clear(),
-                    Err(error) => write_post.warn(error),
+                    Ok(_) => write_notice.clear(),
+                    Err(error) => write_notice.warn(error),
                 },
                 () = self.skips.answered() => {}
                 () = self.roles.ended() => {}
-                () = self.career.jobs.ended() => {}
-                () = self.career.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
+                () = self.process.jobs.ended() => {}
+                () = self.process.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
                 () = self.session.fence.lapsed() => {}
-                () = sleep(alarm.pause.get()) => {}
+                () = sleep(wake.pause.get()) => {}
             }
         }
         self.wind_up().await;
@@ -115,20 +116,20 @@ impl<'a> Term<'a> {
 
     async fn wind_up(mut self) {
         self.set_leads(false);
-        self.parts.steward.set_vacancy(None);
+        self.context.service.set_vacancy(None);
         self.report();
         while !self.is_idle() {
             tokio::select! {
                 () = self.roles.ended() => {}
-                () = self.career.jobs.ended() => {}
+                () = self.process.jobs.ended() => {}
             }
         }
         self.report();
-        self.career.past.push(self.roles.duties);
+        self.process.past.push(self.roles.duties);
     }
 
     fn is_idle(&self) -> bool {
-        self.roles.is_idle() && self.career.jobs.is_idle()
+        self.roles.is_idle() && self.process.jobs.is_idle()
     }
 
     /// Whether this incarnation may still act.
@@ -139,7 +140,7 @@ impl<'a> Term<'a> {
         let stands = self.session.fence.holds();
         if !stands {
             tracing::warn!("the lease is lost or cannot be proved; stopping all work");
-            self.parts.telemetry.metrics.fenced.inc();
+            self.context.telemetry.metrics.fenced.inc();
         }
         stands
     }
@@ -147,21 +148,21 @@ impl<'a> Term<'a> {
     fn follow(&mut self, state: &State, config: &Config, leaving: bool) {
         self.set_leads(state.leads(&self.session.me));
         let Session { me, fence, .. } = &self.session;
-        self.skips.take_requests(state, me, &self.parts.skips);
+        self.skips.take_requests(state, me, &self.context.skips);
         self.roles.follow(state, leaving);
-        self.career.jobs.follow(state, me, config, fence);
+        self.process.jobs.follow(state, me, config, fence);
         let Some(stored) = &state.layout else { return };
-        let remedy = match self.parts.standalone {
+        let remedy = match self.context.standalone {
             true => "Drain and restart to apply the file",
             false => "`nsqshard reshard N` applies a count, and the file's key and homes",
         };
-        self.layout_post.set(match Layout::of_file(config) {
+        self.layout_notice.set(match Layout::of_file(config) {
             Some(file) => stored.disagreement(&file).map(|how| format!("{how}. {remedy}")),
             None => {
                 Some("it has no stream, so nothing is routed while this member leads".to_owned())
             }
         });
-        self.limit_post.set(preflight::open_file_shortage(config, stored));
+        self.limit_notice.set(preflight::open_file_shortage(config, stored));
     }
 
     fn plan(
@@ -169,14 +170,14 @@ impl<'a> Term<'a> {
         view: &View,
         config: &Config,
         leaving: bool,
-        alarm: &Alarm,
+        wake: &NextWake,
     ) -> Vec<Prepared> {
-        let (state, me, now) = (&view.state, self.session.me.clone(), alarm.now);
-        let has_stopped = |who: &Incarnation, since| alarm.has_passed(view.stopped_at(who) + since);
+        let (state, me, now) = (&view.state, self.session.me.clone(), wake.now);
+        let has_stopped = |who: &Incarnation, since| wake.has_passed(view.stopped_at(who) + since);
         let mut facts = Facts {
             me: &me,
             config,
-            leader_consumes: if self.parts.standalone {
+            leader_consumes: if self.context.standalone {
                 LeaderConsumes::Always
             } else {
                 config.leader_consumes
@@ -190,37 +191,37 @@ impl<'a> Term<'a> {
                 .leading
                 .as_ref()
                 .map_or(Duration::ZERO, |(since, _)| now.saturating_sub(*since)),
-            promoted: self.condition.borrow().promoted,
+            promoted: self.service_state.borrow().promoted,
         };
-        facts.vacant_for = self.note_vacancy(plan::vacancy(state, &facts), config, alarm);
+        facts.vacant_for = self.note_vacancy(plan::vacancy(state, &facts), config, wake);
 
         let mut changes = self.roles.duties.releases(state);
         changes.extend(self.skips.replies(state));
-        if alarm.has_passed(view.rollback.settled_at) {
-            if state.leads(&me) || alarm.has_passed(self.plans_from) {
+        if wake.has_passed(view.rollback.settled_at) {
+            if state.leads(&me) || wake.has_passed(self.plans_from) {
                 changes.extend(plan::next_changes(state, &facts));
             }
-            changes.extend(self.career.jobs.changes(state, &facts));
+            changes.extend(self.process.jobs.changes(state, &facts));
         }
-        changes.extend(self.career.chronicle.observe(state, &me, facts.unix_ms));
+        changes.extend(self.process.events.observe(state, &me, facts.unix_ms));
         if self.leading.is_some() && !config.jobs.is_empty() {
             // Schedules have whole seconds.
-            alarm.has_passed(now + Duration::from_millis(1000 - facts.unix_ms % 1000));
+            wake.has_passed(now + Duration::from_millis(1000 - facts.unix_ms % 1000));
         }
-        let mut prepared = releases(&mut self.career.past, view);
+        let mut prepared = releases(&mut self.process.past, view);
         prepared.extend(changes.into_iter().map(|change| view.prepare(change)));
         prepared
     }
 
     /// Returns how long this member has seen the vacancy.
-    fn note_vacancy(&mut self, after: Option<Epoch>, config: &Config, alarm: &Alarm) -> Duration {
-        self.parts.steward.set_vacancy(after);
+    fn note_vacancy(&mut self, after: Option<Epoch>, config: &Config, wake: &NextWake) -> Duration {
+        self.context.service.set_vacancy(after);
         let known = self.vacancy.filter(|&(known, _)| Some(known) == after);
-        self.vacancy = known.or(after.map(|after| (after, alarm.now)));
+        self.vacancy = known.or(after.map(|after| (after, wake.now)));
         let Some((_, since)) = self.vacancy else { return Duration::ZERO };
-        alarm.has_passed(since + config.leadership.grace);
-        alarm.has_passed(since + config.leadership.rank_timeout);
-        alarm.now - since
+        wake.has_passed(since + config.leadership.grace);
+        wake.has_passed(since + config.leadership.rank_timeout);
+        wake.now - since
     }
 
     fn set_leads(&mut self, leads: bool) {
@@ -228,49 +229,51 @@ impl<'a> Term<'a> {
             return;
         }
         tracing::info!("{}", if leads { "elected leader" } else { "no longer the leader" });
-        self.parts.telemetry.metrics.leader.set(leads.into());
+        self.context.telemetry.metrics.leader.set(leads.into());
         self.leading = leads.then(|| {
             let Session { me, fence, .. } = &self.session;
-            let supervisor = reshard::supervise(Arc::clone(&self.parts), me.clone(), fence.clone());
+            let supervisor =
+                reshard::supervise(Arc::clone(&self.context), me.clone(), fence.clone());
             (uptime(), AbortOnDropHandle::new(tokio::spawn(supervisor)))
         });
     }
 
     fn report(&self) {
-        let (parts, leaving) = (&self.parts, self.career.shutdown.is_cancelled());
-        let (consumes, condition) = (*self.career.handler_ready.borrow(), *self.condition.borrow());
+        let (context, leaving) = (&self.context, self.process.shutdown.is_cancelled());
+        let (consumes, service_state) =
+            (*self.process.handler_ready.borrow(), *self.service_state.borrow());
         let shards: Vec<_> = self.roles.duties.shards().collect();
-        parts.telemetry.metrics.shards_owned.set(shards.len() as i64);
-        let notices = parts.telemetry.board.notices();
-        parts.report.send_if_modified(|old| {
+        context.telemetry.metrics.shards_owned.set(shards.len() as i64);
+        let notices = context.telemetry.notices.list();
+        context.report.send_if_modified(|old| {
             // Notices can wait for the next heartbeat. The rest is written at once.
             let has_news = std::mem::replace(&mut old.notices, notices) != old.notices;
             let new = Report {
                 consumes,
                 leaving,
                 shards,
-                unfit: condition.is_unfit(),
-                bid: condition.bid,
+                unfit: service_state.is_unfit(),
+                bid: service_state.bid,
                 ..old.clone()
             };
-            std::mem::replace(old, new) != *old || (has_news && parts.standalone)
+            std::mem::replace(old, new) != *old || (has_news && context.standalone)
         });
-        parts.standing.send_replace(match self.career.crew {
-            _ if leaving => Standing::Leaving,
-            _ if !self.session.fence.holds() => Standing::Joining,
-            Some(_) if !consumes => Standing::WaitingForHandler,
-            _ => Standing::Ready,
+        context.readiness.send_replace(match self.process.handler {
+            _ if leaving => Readiness::Leaving,
+            _ if !self.session.fence.holds() => Readiness::Joining,
+            Some(_) if !consumes => Readiness::WaitingForHandler,
+            _ => Readiness::Ready,
         });
     }
 }
 
 /// Wakes the loop at the earliest of the times that a turn has found still to come.
-struct Alarm {
+struct NextWake {
     now: Duration,
     pause: Cell<Duration>,
 }
 
-impl Alarm {
+impl NextWake {
     fn new(now: Duration) -> Self {
         Self { now, pause: Cell::new(TICK) }
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::ledger::Ledger;
+use super::editor::JobEditor;
 use crate::config::LeaderConsumes;
 use crate::plan::Facts;
 use crate::records::*;
@@ -13,7 +13,7 @@ const MAX_TICKETS: usize = 1024;
 
 /// A command to start.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Task {
+pub struct JobItem {
     pub job: String,
     pub item: u32,
     pub items: Option<u32>,
@@ -21,7 +21,7 @@ pub struct Task {
     pub epoch: Epoch,
 }
 
-impl Task {
+impl JobItem {
     fn new(job: &str, run: &Run, ticket: &Ticket) -> Self {
         let Ticket { item, epoch, .. } = *ticket;
         Self { job: job.to_owned(), item, items: run.items, fire_time: run.fire.at, epoch }
@@ -29,19 +29,19 @@ impl Task {
 }
 
 /// It outlives a lost lease, so that what was finished under that is still reported.
-pub struct Desk {
+pub struct JobPlanner {
     process: u32,
     /// What has been started, with its ending once it has one, until its ticket is gone.
-    started: BTreeMap<Task, Option<Ending>>,
+    started: BTreeMap<JobItem, Option<Ending>>,
 }
 
-impl Desk {
+impl JobPlanner {
     pub fn new(process: u32) -> Self {
         Self { process, started: BTreeMap::new() }
     }
 
     /// The tickets of `me` that `state` shows for the first time.
-    pub fn new_tasks(&mut self, state: &State, me: &Incarnation) -> Vec<Task> {
+    pub fn new_items(&mut self, state: &State, me: &Incarnation) -> Vec<JobItem> {
         let (mut known, mut new) = (std::mem::take(&mut self.started), Vec::new());
         for (name, run) in
             state.jobs.iter().filter_map(|(name, job)| Some((name, job.run.as_ref()?)))
@@ -49,20 +49,20 @@ impl Desk {
             for ticket in
                 run.tickets.iter().filter(|it| self.process == it.process && me.id == it.holder.id)
             {
-                let task = Task::new(name, run, ticket);
-                if let Some(ending) = known.remove(&task) {
-                    self.started.insert(task, ending);
+                let work = JobItem::new(name, run, ticket);
+                if let Some(ending) = known.remove(&work) {
+                    self.started.insert(work, ending);
                 } else if ticket.holder == *me {
-                    self.started.insert(task.clone(), None);
-                    new.push(task);
+                    self.started.insert(work.clone(), None);
+                    new.push(work);
                 }
             }
         }
         new
     }
 
-    pub fn ended(&mut self, task: &Task, ending: Ending) {
-        if let Some(slot) = self.started.get_mut(task) {
+    pub fn ended(&mut self, work: &JobItem, ending: Ending) {
+        if let Some(slot) = self.started.get_mut(work) {
             *slot = Some(ending);
         }
     }
@@ -77,23 +77,23 @@ impl Desk {
 
         let names = facts.config.jobs.iter().map(|job| &job.name).chain(state.jobs.keys());
         let change = |name: &String| {
-            let mut ledger = Ledger::open(state, facts, name);
+            let mut editor = JobEditor::open(state, facts, name);
             if let Some(run) = state.jobs.get(name).and_then(|job| job.run.as_ref()) {
-                ledger.collect(|ticket| {
-                    self.ending(state, facts, Task::new(name, run, ticket), ticket)
+                editor.collect(|ticket| {
+                    self.ending(state, facts, JobItem::new(name, run, ticket), ticket)
                 });
             }
-            if let (None, Some(run)) = (ledger.job, &mut ledger.record.run) {
+            if let (None, Some(run)) = (editor.job, &mut editor.record.run) {
                 run.unable.extend(run.items.map(|_| me.id.clone()));
             }
             if leads {
-                ledger.schedule();
+                editor.schedule();
             }
-            let has_items = ledger.record.run.as_ref().is_some_and(|run| run.items.is_some());
+            let has_items = editor.record.run.as_ref().is_some_and(|run| run.items.is_some());
             if !state.controls.paused && if has_items { takes_items } else { leads } {
-                self.take(&mut ledger, facts);
+                self.take(&mut editor, facts);
             }
-            ledger.into_change(if leads { Guard::Leads } else { Guard::Present }(me.clone()))
+            editor.into_change(if leads { Guard::Leads } else { Guard::Present }(me.clone()))
         };
         BTreeSet::from_iter(names).into_iter().filter_map(change).collect()
     }
@@ -102,10 +102,10 @@ impl Desk {
         &self,
         state: &State,
         facts: &Facts<'_>,
-        task: Task,
+        work: JobItem,
         ticket: &Ticket,
     ) -> Option<Ending> {
-        if let Some(ending) = self.started.get(&task) {
+        if let Some(ending) = self.started.get(&work) {
             return ending.clone();
         }
         let holder = &ticket.holder;
@@ -121,8 +121,8 @@ impl Desk {
     }
 
     /// Takes only as many items as it can start at once, so that a slow one holds up no other.
-    fn take(&self, ledger: &mut Ledger<'_>, facts: &Facts<'_>) {
-        let (Some(job), JobRecord { run: Some(run), epoch, .. }) = (ledger.job, &mut ledger.record)
+    fn take(&self, editor: &mut JobEditor<'_>, facts: &Facts<'_>) {
+        let (Some(job), JobRecord { run: Some(run), epoch, .. }) = (editor.job, &mut editor.record)
         else {
             return;
         };

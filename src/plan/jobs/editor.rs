@@ -17,17 +17,17 @@ const HANDOVER: Duration = Duration::from_secs(1);
 /// A cursor this many seconds ahead was set by a wrong clock, rather than a skewed one.
 pub const FAR_AHEAD: i64 = 3600;
 
-pub(super) struct Ledger<'a> {
+pub(super) struct JobEditor<'a> {
     state: &'a State,
     facts: &'a Facts<'a>,
     name: &'a str,
     /// `None` if this member's file does not have it.
     pub job: Option<&'a Job>,
     pub record: JobRecord,
-    written: BTreeMap<u64, Entry>,
+    written: BTreeMap<u64, HistoryEntry>,
 }
 
-impl<'a> Ledger<'a> {
+impl<'a> JobEditor<'a> {
     pub fn open(state: &'a State, facts: &'a Facts<'a>, name: &'a str) -> Self {
         let record = state.jobs.get(name).cloned().unwrap_or_default();
         Self { state, facts, name, job: facts.config.job(name), record, written: BTreeMap::new() }
@@ -50,7 +50,7 @@ impl<'a> Ledger<'a> {
             }
             let has_failed = !goes_back && ending.outcome != Outcome::Succeeded;
             if run.failed == 0 {
-                run.telling = Some(ending);
+                run.shown_ending = Some(ending);
             }
             run.failed += u32::from(has_failed);
         }
@@ -61,12 +61,12 @@ impl<'a> Ledger<'a> {
 
     fn close(&mut self, run: Run) {
         let undone = run.remaining();
-        let ending = run.telling.filter(|it| undone == 0 || it.outcome != Outcome::Succeeded);
+        let ending = run.shown_ending.filter(|it| undone == 0 || it.outcome != Outcome::Succeeded);
         let outcome = ending.as_ref().map_or(Outcome::Interrupted, |it| it.outcome);
         if outcome == Outcome::Interrupted && self.job.is_some_and(|job| job.rerun_interrupted) {
             self.record.owe(Fire { cause: Cause::Rerun, ..run.fire });
         }
-        self.append(Entry {
+        self.append(HistoryEntry {
             duration_ms: self.facts.unix_ms.saturating_sub(run.started_ms),
             ending,
             items: run.items,
@@ -116,7 +116,7 @@ impl<'a> Ledger<'a> {
             unable: BTreeSet::new(),
             failed: 0,
             reissued: 0,
-            telling: None,
+            shown_ending: None,
         });
     }
 
@@ -181,7 +181,7 @@ impl<'a> Ledger<'a> {
             .filter(|it| it.missed_because.as_deref() == Some(why))
         {
             Some(row) => {
-                let longer = Entry { missed_fires: row.missed_fires + fires, ..row.clone() };
+                let longer = HistoryEntry { missed_fires: row.missed_fires + fires, ..row.clone() };
                 self.written.insert(slot, longer);
             }
             None => {
@@ -190,13 +190,13 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn missed(&self, first: Fire, missed_fires: u64, why: &str) -> Entry {
+    fn missed(&self, first: Fire, missed_fires: u64, why: &str) -> HistoryEntry {
         let missed_because = Some(why.to_owned());
-        Entry { missed_fires, missed_because, ..self.entry(first, Outcome::Missed) }
+        HistoryEntry { missed_fires, missed_because, ..self.entry(first, Outcome::Missed) }
     }
 
-    fn entry(&self, fire: Fire, outcome: Outcome) -> Entry {
-        Entry {
+    fn entry(&self, fire: Fire, outcome: Outcome) -> HistoryEntry {
+        HistoryEntry {
             number: self.record.entries,
             fire,
             outcome,
@@ -210,7 +210,7 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    fn append(&mut self, entry: Entry) {
+    fn append(&mut self, entry: HistoryEntry) {
         self.record.entries += 1;
         self.written.insert(entry.number % HISTORY_SLOTS, entry);
     }

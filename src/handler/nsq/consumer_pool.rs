@@ -17,7 +17,7 @@ use crate::handler::{Delivery, Reply};
 pub const MAX_HOLD: Duration = Duration::from_mins(15);
 
 #[derive(Default)]
-pub struct Hub {
+pub struct ConsumerPool {
     channel: String,
     consumers: BTreeMap<SocketAddr, Consumer>,
     waiting: VecDeque<(Delivery, Reply)>,
@@ -37,7 +37,7 @@ struct InFlight {
     touched: Instant,
 }
 
-impl Hub {
+impl ConsumerPool {
     pub fn subscribe(
         &mut self,
         who: SocketAddr,

@@ -7,27 +7,27 @@ use std::time::Duration;
 use prometheus::Histogram;
 use tokio::time::{Instant, sleep};
 
-use super::Parts;
-use crate::records::Pulse;
+use super::MemberContext;
+use crate::records::Activity;
 use crate::telemetry::Metrics;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 const STUCK_KEYS_SHOWN: usize = 5;
 
-pub async fn keep_taking(parts: Arc<Parts>) {
-    let telemetry = &parts.telemetry;
+pub async fn keep_reporting(context: Arc<MemberContext>) {
+    let telemetry = &context.telemetry;
     let metrics = &telemetry.metrics;
     let (mut routed, mut handled) =
-        (Flow::of(&metrics.route_latency), Flow::of(&metrics.handle_latency));
+        (LatencyTotals::of(&metrics.route_latency), LatencyTotals::of(&metrics.handle_latency));
     loop {
         sleep(INTERVAL).await;
-        let mut stuck_keys = telemetry.board.stuck_keys();
+        let mut stuck_keys = telemetry.notices.stuck_keys();
         metrics.stuck_keys.set(stuck_keys.iter().map(|stuck| stuck.keys as i64).sum());
         stuck_keys.sort_by_key(|stuck| Reverse(stuck.seconds));
         stuck_keys.truncate(STUCK_KEYS_SHOWN);
         let (routed_per_second, route_latency_us) = routed.advance(&metrics.route_latency);
         let (handled_per_second, handle_latency_us) = handled.advance(&metrics.handle_latency);
-        let pulse = Pulse {
+        let activity = Activity {
             routed_per_second,
             handled_per_second,
             route_latency_us,
@@ -35,24 +35,24 @@ pub async fn keep_taking(parts: Arc<Parts>) {
             dead_lettered: Metrics::total(&metrics.dead_lettered),
             recoveries: Metrics::total(&metrics.recovery_duration),
             stuck_keys,
-            busiest_keys: telemetry.tally.busiest(),
+            busiest_keys: telemetry.key_sampler.busiest(),
         };
         // It goes with the next heartbeat. A standalone member has none.
-        parts.report.send_if_modified(|report| {
-            report.pulse = Some(pulse);
-            parts.standalone
+        context.report.send_if_modified(|report| {
+            report.activity = Some(activity);
+            context.standalone
         });
     }
 }
 
 /// A latency histogram's totals at one time.
-struct Flow {
+struct LatencyTotals {
     messages: u64,
     seconds: f64,
     at: Instant,
 }
 
-impl Flow {
+impl LatencyTotals {
     fn of(latency: &Histogram) -> Self {
         Self {
             messages: latency.get_sample_count(),

@@ -6,21 +6,21 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::Stage;
+use super::Hop;
 use crate::records::StuckKey;
 
 /// Notices travel in every heartbeat, so their number is bounded.
 const MAX_NOTICES: usize = 16;
 
 #[derive(Clone, Default)]
-pub struct Board(Arc<Mutex<Vec<Weak<Mutex<Entry>>>>>);
+pub struct Notices(Arc<Mutex<Vec<Weak<Mutex<Entry>>>>>);
 
 struct Entry {
     subject: String,
     notice: Option<String>,
     detail: String,
     warned_at: Instant,
-    reading: Option<(Stage, Reading)>,
+    reading: Option<(Hop, Reading)>,
     stuck: Option<StuckKey>,
 }
 
@@ -34,8 +34,8 @@ pub struct Reading {
     pub order_at_risk: bool,
 }
 
-impl Board {
-    pub fn post(&self, subject: impl Display) -> Post {
+impl Notices {
+    pub fn slot(&self, subject: impl Display) -> NoticeSlot {
         let entry = Entry {
             subject: subject.to_string(),
             notice: None,
@@ -44,16 +44,16 @@ impl Board {
             reading: None,
             stuck: None,
         };
-        let post = Post(Arc::new(Mutex::new(entry)));
+        let notice = NoticeSlot(Arc::new(Mutex::new(entry)));
         let mut entries = self.0.lock();
         if entries.len() == entries.capacity() {
             entries.retain(|entry| entry.strong_count() > 0);
         }
-        entries.push(Arc::downgrade(&post.0));
-        post
+        entries.push(Arc::downgrade(&notice.0));
+        notice
     }
 
-    pub fn notices(&self) -> Vec<String> {
+    pub fn list(&self) -> Vec<String> {
         let mut notices = self.collect(|entry| {
             Some(format!("{}: {}{}", entry.subject, entry.notice.as_ref()?, entry.detail))
         });
@@ -64,7 +64,7 @@ impl Board {
         notices
     }
 
-    pub fn readings(&self) -> Vec<(Stage, Reading)> {
+    pub fn readings(&self) -> Vec<(Hop, Reading)> {
         self.collect(|entry| entry.reading)
     }
 
@@ -77,9 +77,9 @@ impl Board {
     }
 }
 
-pub struct Post(Arc<Mutex<Entry>>);
+pub struct NoticeSlot(Arc<Mutex<Entry>>);
 
-impl Post {
+impl NoticeSlot {
     /// Shows `notice` in `status` until it is cleared. It is logged only when it changes.
     pub fn warn(&self, notice: impl Display) {
         self.warn_with_detail(notice, "");
@@ -131,7 +131,7 @@ impl Post {
         self.0.lock().stuck = stuck;
     }
 
-    pub fn record(&self, stage: Stage, reading: Reading) {
-        self.0.lock().reading = Some((stage, reading));
+    pub fn record(&self, hop: Hop, reading: Reading) {
+        self.0.lock().reading = Some((hop, reading));
     }
 }
