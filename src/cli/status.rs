@@ -44,7 +44,7 @@ pub async fn locate(config: &Config, key: &str) -> Result<()> {
     let Place { shard, topic, home, owner } = match fetch(config).await {
         Ok(mut status) => {
             let count = status.shard_count.try_into().context("the cluster has no shards")?;
-            let it = status.shards.swap_remove(shard_of(key, count) as usize);
+            let it = status.shards.swap_remove(shard_of(key, count).index());
             Place { shard: it.shard, topic: it.topic, home: it.home, owner: it.owner }
         }
         Err(error) => {

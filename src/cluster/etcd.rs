@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::view::{Prepared, Record};
 use crate::config::{self, Address};
-use crate::records::{Edit, Guard, State, format};
+use crate::records::{Edit, Guard, Lease, State, format};
 use crate::sys::{text_file, tls};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -103,15 +103,15 @@ impl Etcd {
     }
 
     /// Renews a lease once. Returns whether etcd still had it.
-    pub async fn renew(&self, lease: i64) -> Result<bool, Error> {
+    pub async fn renew(&self, lease: Lease) -> Result<bool, Error> {
         let renew = async |mut client: Client| {
-            let mut renewed = client.lease_keep_alive(lease).await;
+            let mut renewed = client.lease_keep_alive(lease.0).await;
             // etcd-client replaces an expired token itself, except when it learns so on a stream.
             if let Err(etcd_client::Error::GRpcStatus(status)) = &renewed
                 && status.message() == "etcdserver: invalid auth token"
             {
                 client.refresh_token().await?;
-                renewed = client.lease_keep_alive(lease).await;
+                renewed = client.lease_keep_alive(lease.0).await;
             }
             match renewed {
                 Err(etcd_client::Error::LeaseKeepAliveError(why)) if why == "lease not found" => {
@@ -182,7 +182,7 @@ impl Etcd {
             (key, Some(value)) => TxnOp::put(
                 key,
                 value,
-                format::lease(edit).map(|id| PutOptions::new().with_lease(id)),
+                format::lease(edit).map(|id| PutOptions::new().with_lease(id.0)),
             ),
         };
         let txn =
@@ -192,8 +192,8 @@ impl Etcd {
         Ok((answer.succeeded(), revision(answer.header())))
     }
 
-    pub fn is_leased_to(&self, name: &str, lease: i64) -> Compare {
-        Compare::lease(self.key(name), CompareOp::Equal, lease)
+    pub fn is_leased_to(&self, name: &str, lease: Lease) -> Compare {
+        Compare::lease(self.key(name), CompareOp::Equal, lease.0)
     }
 
     pub fn key(&self, name: &str) -> String {

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::etcd::{Error, Etcd};
 use super::{Cluster, PAUSE_AFTER_FAILURE};
 use crate::config::MAX_MEMBERS;
-use crate::records::{Edit, Epoch, Incarnation, MemberRecord, Report, format};
+use crate::records::{Edit, Epoch, Incarnation, Lease, MemberRecord, Report, format};
 use crate::sys::backoff::Backoff;
 use crate::sys::clock::{millis, uptime};
 use crate::sys::fence::Fence;
@@ -25,7 +25,7 @@ pub struct Membership {
     report: watch::Receiver<Report>,
     notice: NoticeSlot,
     /// The latest leases that this process asked for. A member key under one of them is its own.
-    leases: Vec<i64>,
+    leases: Vec<Lease>,
 }
 
 /// One incarnation. It is over, for good, when its fence lapses.
@@ -104,13 +104,13 @@ impl Membership {
     async fn join_etcd(
         &mut self,
         etcd: Arc<Etcd>,
-        replaced: Option<i64>,
+        replaced: Option<Lease>,
     ) -> Result<Option<Session>, Error> {
         // 53 bits, so that any JSON tool reads it exactly.
-        let lease = fastrand::i64(1..1 << 53);
+        let lease = Lease(fastrand::i64(1..1 << 53));
         let sent = uptime();
         let (asked, options) =
-            (etcd.lease_ttl.as_secs() as i64, LeaseGrantOptions::new().with_id(lease));
+            (etcd.lease_ttl.as_secs() as i64, LeaseGrantOptions::new().with_id(lease.0));
         let grant = async |mut client: Client| client.lease_grant(asked, Some(options)).await;
         // etcd silently raises a TTL that is below its minimum.
         let ttl = Duration::from_secs(
@@ -125,7 +125,7 @@ impl Membership {
 
         self.leases = replaced.into_iter().chain([lease]).collect();
         // Replacing its own key in one step keeps the member's place in the plan.
-        let is_free = etcd.is_leased_to(&format::member(&self.id), replaced.unwrap_or(0));
+        let is_free = etcd.is_leased_to(&format::member(&self.id), replaced.unwrap_or(Lease::NONE));
         let (joined, revision) =
             etcd.write(vec![is_free], &[record(&me, &mut self.report)]).await?;
         if !joined {
@@ -141,7 +141,7 @@ impl Membership {
     }
 
     /// Waits until no other process has this id. Returns this one's earlier lease, if it still has.
-    async fn wait_for_the_id(&self) -> anyhow::Result<Option<i64>> {
+    async fn wait_for_the_id(&self) -> anyhow::Result<Option<Lease>> {
         let mut view = self.cluster.view();
         loop {
             let holder = {
@@ -168,7 +168,7 @@ impl Membership {
     }
 
     fn join_memory(&self) -> Session {
-        let me = Incarnation { id: self.id.clone(), lease: 0, ttl_ms: 0, demote_ms: 0 };
+        let me = Incarnation { id: self.id.clone(), lease: Lease::NONE, ttl_ms: 0, demote_ms: 0 };
         let (view, mut report, who) = (self.cluster.view.clone(), self.report.clone(), me.clone());
         let heartbeats = tokio::spawn(async move {
             report.mark_changed();
@@ -264,8 +264,8 @@ fn record(me: &Incarnation, report: &mut watch::Receiver<Report>) -> Edit {
 }
 
 /// Tried once: a lease that is not revoked ends by itself.
-async fn revoke(etcd: &Etcd, lease: i64) -> bool {
-    etcd.call(etcd.attempt_timeout(), async |mut client| client.lease_revoke(lease).await)
+async fn revoke(etcd: &Etcd, lease: Lease) -> bool {
+    etcd.call(etcd.attempt_timeout(), async |mut client| client.lease_revoke(lease.0).await)
         .await
         .is_ok()
 }

@@ -8,14 +8,14 @@ use tokio::time::timeout;
 
 use super::{Cluster, View};
 use crate::key::shard_of;
-use crate::records::{Change, Edit, Role, Skip, State};
+use crate::records::{Change, Edit, Lease, Role, Skip, State};
 
 const PATIENCE: Duration = Duration::from_secs(15);
 
 impl Cluster {
     /// Returns whether the key was stuck, and so had a message dead-lettered.
     pub async fn skip(&self, key: &str) -> Result<bool> {
-        let lease = match &self.etcd {
+        let lease = Lease(match &self.etcd {
             Some(etcd) => {
                 let grant = async |mut client: Client| {
                     client.lease_grant(PATIENCE.as_secs() as i64, None).await
@@ -23,7 +23,7 @@ impl Cluster {
                 etcd.call(etcd.attempt_timeout(), grant).await?.id()
             }
             None => fastrand::i64(..),
-        };
+        });
         let request = |state: &State| {
             let shard = shard_of(
                 key,

@@ -50,7 +50,7 @@ impl View {
     pub(super) fn replace(&mut self, revision: i64, records: Vec<Record>, now: Duration) {
         let went_back = revision < self.revision
             || records.iter().any(|record| record.revision < self.revision_of(&record.edit))
-            || (self.state.leadership_epoch() > 0
+            || (self.state.leadership_epoch() > Epoch::NONE
                 && !records
                     .iter()
                     .any(|record| matches!(record.edit, Edit::Claim(Role::Leadership, _))));
@@ -104,7 +104,8 @@ impl View {
             );
         }
         let longest = self.heard.keys().map(lingers).max().unwrap_or_default();
-        self.rollback = Rollback { epoch_floor: self.highest_epoch + 1, settled_at: now + longest };
+        self.rollback =
+            Rollback { epoch_floor: self.highest_epoch.next(), settled_at: now + longest };
     }
 
     /// When an absent incarnation is sure to have fenced itself.

@@ -1,4 +1,5 @@
 use super::*;
+use crate::key::Shard;
 use crate::testing::MINIMAL_CONFIG as MINIMAL;
 
 fn parse(yaml: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
@@ -24,7 +25,7 @@ fn defaults_derive_from_the_cluster_name() {
     let sharding = config.sharding().unwrap();
     assert_eq!(config.source_channel(), "c.router");
     assert_eq!(
-        (shard_topic(&sharding.shard_topic, 5), &*sharding.dead_letter_topic),
+        (shard_topic(&sharding.shard_topic, Shard(5)), &*sharding.dead_letter_topic),
         ("c.shard.5".to_owned(), "c.dead")
     );
     assert_eq!(sharding.homes[0].http.to_string(), "127.0.0.1:4151");

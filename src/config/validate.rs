@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::parse::Fault;
 use super::{Config, HandlerKind, Job, Sharding, Tls, check_name, shard_topic};
+use crate::key::Shard;
 
 const MAX_SHARDS: u32 = 1024;
 /// Every member sees every heartbeat, so etcd's work grows with the square of this.
@@ -87,7 +88,8 @@ impl Config {
         let shard_count = sharding.shard_count.get();
         at_most("shards.count", shard_count, MAX_SHARDS)?;
         let topic_of = |shard| shard_topic(&sharding.shard_topic, shard);
-        let is_shard_topic = |topic: &str| (0..shard_count).any(|shard| topic_of(shard) == topic);
+        let is_shard_topic =
+            |topic: &str| Shard::all(shard_count).any(|shard| topic_of(shard) == topic);
         let is_written = |topic: &str| topic == sharding.dead_letter_topic || is_shard_topic(topic);
         lists_at_most("nsq.nsqd", &sharding.homes, MAX_HOMES)?;
         lists_at_most("source.topics", &self.source.topics, MAX_SOURCE_TOPICS)?;
@@ -105,7 +107,7 @@ impl Config {
         name("source.channel", &self.source_channel())?;
         name("shards.channel", &sharding.shard_channel)?;
         name("dead_letter.topic", &sharding.dead_letter_topic)?;
-        name("shards.topic", &topic_of(shard_count - 1))?;
+        name("shards.topic", &topic_of(Shard(shard_count - 1)))?;
         require("shards.topic", sharding.shard_topic.contains("{shard}"), "must contain {shard}")?;
         let dead_is_apart = !is_shard_topic(&sharding.dead_letter_topic);
         require("dead_letter.topic", dead_is_apart, "must not be a shard topic")?;

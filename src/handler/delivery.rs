@@ -5,14 +5,16 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
+use crate::key::Shard;
 use crate::nsq::Message;
+use crate::records::Epoch;
 use crate::sys::fence::Fence;
 
 /// One attempt at one message. It serializes to the JSON that the built-in handlers send.
 #[derive(Clone, Debug)]
 pub struct Delivery {
-    pub(crate) shard: u32,
-    pub(crate) epoch: u64,
+    pub(crate) shard: Shard,
+    pub(crate) epoch: Epoch,
     pub(crate) key: Arc<str>,
     pub(crate) attempts: u32,
     pub(crate) message: Message,
@@ -22,12 +24,12 @@ pub struct Delivery {
 impl Delivery {
     /// The shard's index.
     pub fn shard(&self) -> u32 {
-        self.shard
+        self.shard.0
     }
 
     /// Rises with each grant of the shard, so that a store can reject a former owner.
     pub fn epoch(&self) -> u64 {
-        self.epoch
+        self.epoch.0
     }
 
     /// The key that the message was routed by.

@@ -9,6 +9,8 @@ use futures_util::future::BoxFuture;
 
 use super::{Delivery, Failure, Handler};
 use crate::config::Live;
+use crate::key::Shard;
+use crate::records::Epoch;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -36,9 +38,9 @@ impl AnyHandler {
 #[derive(Clone, Copy)]
 pub enum Lifecycle {
     Ready,
-    Granted(u32, u64),
-    Released(u32, u64),
-    Lost(u32, u64),
+    Granted(Shard, Epoch),
+    Released(Shard, Epoch),
+    Lost(Shard, Epoch),
 }
 
 trait Calls: Send + Sync {
@@ -68,9 +70,9 @@ impl<H: Handler> Calls for Guarded<H> {
         let call = async move {
             match event {
                 Lifecycle::Ready => self.handler.ready().await?,
-                Lifecycle::Granted(shard, epoch) => self.handler.granted(shard, epoch).await?,
-                Lifecycle::Released(shard, epoch) => self.handler.released(shard, epoch).await,
-                Lifecycle::Lost(shard, epoch) => self.handler.lost(shard, epoch).await,
+                Lifecycle::Granted(shard, epoch) => self.handler.granted(shard.0, epoch.0).await?,
+                Lifecycle::Released(shard, epoch) => self.handler.released(shard.0, epoch.0).await,
+                Lifecycle::Lost(shard, epoch) => self.handler.lost(shard.0, epoch.0).await,
             }
             Ok(())
         };

@@ -145,7 +145,7 @@ impl Execution {
 
     async fn attempt(&self, job: &Job, ending: &mut Ending) {
         let JobItem { item, items, fire_time, epoch, .. } = self.work;
-        let mut variables = child::variables(&self.member, &self.leader, epoch);
+        let mut variables = child::variables(&self.member, &self.leader, epoch.0);
         variables.extend([
             ("NSQSHARD_JOB", job.name.clone()),
             ("NSQSHARD_FIRE_TIME", rfc3339(fire_time)),

@@ -1,21 +1,14 @@
 //! Takes a message's key from its body, and places the key on a shard.
 
 mod path;
+mod shard;
 
 use std::borrow::Cow;
-use std::num::NonZeroU32;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 pub use self::path::KeyPath;
-
-/// A shard's index, from 0.
-pub type Shard = u32;
-
-/// CRC-32/IEEE of the key's UTF-8 bytes, mod the shard count. Stored data depends on this.
-pub fn shard_of(key: &str, shards: NonZeroU32) -> Shard {
-    crc32fast::hash(key.as_bytes()) % shards
-}
+pub use self::shard::{Shard, shard_of};
 
 /// Why a body has no key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

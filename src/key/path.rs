@@ -183,8 +183,8 @@ mod tests {
             let key = path.extract(&body).ok();
             assert_eq!(key.as_deref(), case["key"].as_str(), "{line}");
             if let Some(key) = key {
-                assert_eq!(shard_of(&key, NonZeroU32::MAX), case["crc32"], "{line}");
-                assert_eq!(shard_of(&key, 6.try_into().unwrap()), case["shard_of_6"], "{line}");
+                assert_eq!(shard_of(&key, NonZeroU32::MAX).0, case["crc32"], "{line}");
+                assert_eq!(shard_of(&key, 6.try_into().unwrap()).0, case["shard_of_6"], "{line}");
             }
         }
     }

@@ -53,12 +53,13 @@ impl Hooks {
         let (variables, deadline) =
             (self.variables(&self.member, advertise.as_deref(), epoch), Instant::now() + *timeout);
         hook("on_promote", on_promote, &variables, deadline).await?;
-        self.tell(Leadership::Promoted { epoch }, deadline).await
+        self.tell(Leadership::Promoted { epoch: epoch.0 }, deadline).await
     }
 
     /// The service has stayed promoted, but a restarted program does not know that it leads.
     pub async fn resume(&self, epoch: Epoch) -> Result<()> {
-        self.tell(Leadership::Promoted { epoch }, Instant::now() + self.settings.timeout).await
+        self.tell(Leadership::Promoted { epoch: epoch.0 }, Instant::now() + self.settings.timeout)
+            .await
     }
 
     /// Hook and listener run together, so that a fault in one cannot keep the other leading.
@@ -67,7 +68,7 @@ impl Hooks {
             (self.variables("", None, epoch), Instant::now() + self.settings.demote_timeout);
         let (ran, told) = tokio::join!(
             hook("on_demote", &self.settings.on_demote, &variables, deadline),
-            self.tell(Leadership::Demoted { epoch }, deadline)
+            self.tell(Leadership::Demoted { epoch: epoch.0 }, deadline)
         );
         ran.and(told)
     }
@@ -77,7 +78,7 @@ impl Hooks {
         let variables = self.variables(&leader, address.as_deref(), epoch);
         let deadline = Instant::now() + self.settings.timeout;
         hook("on_follow", &self.settings.on_follow, &variables, deadline).await?;
-        self.tell(Leadership::Following { leader, address, epoch }, deadline).await
+        self.tell(Leadership::Following { leader, address, epoch: epoch.0 }, deadline).await
     }
 
     pub async fn probe(
@@ -117,7 +118,7 @@ impl Hooks {
         address: Option<&str>,
         epoch: Epoch,
     ) -> Vec<(&'static str, String)> {
-        let mut variables = child::variables(&self.member, leader, epoch);
+        let mut variables = child::variables(&self.member, leader, epoch.0);
         variables.push(("NSQSHARD_LEADER_ADDRESS", address.unwrap_or_default().to_owned()));
         variables
     }

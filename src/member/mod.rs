@@ -171,7 +171,7 @@ async fn resume(
         && let resumed = timeout(left, membership.resume(saved.incarnation.clone(), saved.epoch))
         && let Some(Ok(Some(session))) = shutdown.run_until_cancelled(resumed).await
     {
-        tracing::info!(epoch = saved.epoch, "resumed the leadership from the state file");
+        tracing::info!(epoch = saved.epoch.0, "resumed the leadership from the state file");
         context.service.resume(saved.epoch);
         return Some(session);
     }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::MemberContext;
+use crate::key::Shard;
 use crate::plan::{Observation, Settling};
 use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
 use crate::stream::backlog::ShardBacklog;
@@ -188,7 +189,7 @@ impl Supervisor<'_> {
     }
 }
 
-fn why_waiting(state: &State, shard: u32) -> String {
+fn why_waiting(state: &State, shard: Shard) -> String {
     let Some(owner) = state.owner(Role::Shard(shard)).map(|claim| &claim.holder.id) else {
         return "no member consumes it, and no outside consumer has emptied it".to_owned();
     };

@@ -97,7 +97,7 @@ impl Roles {
     }
 
     fn start(&mut self, state: &State, role: Role, epoch: Epoch, inherited: Mark) {
-        tracing::info!(epoch, mark = ?inherited, "{role}: granted");
+        tracing::info!(epoch = epoch.0, mark = ?inherited, "{role}: granted");
         self.count_move(role, "granted");
         let controls = RoleControls {
             drain: CancellationToken::new(),

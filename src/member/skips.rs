@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use tokio::task::JoinSet;
 
-use crate::records::{Change, Edit, Incarnation, Role, Skip, State};
+use crate::records::{Change, Edit, Incarnation, Lease, Role, Skip, State};
 use crate::stream::worker::Skips;
 
 #[derive(Default)]
 pub struct SkipRequests {
     /// By request. `None` until the worker has answered.
-    answers: BTreeMap<i64, Option<bool>>,
-    asked: JoinSet<(i64, bool)>,
+    answers: BTreeMap<Lease, Option<bool>>,
+    asked: JoinSet<(Lease, bool)>,
 }
 
 impl SkipRequests {

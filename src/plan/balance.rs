@@ -20,7 +20,7 @@ pub enum Tie<'a> {
 /// If `c` joins `a: [0, 1, 2]` and `b: [3, 4, 5]`, it takes one shard from each.
 pub fn balance<'a>(workers: &[&'a str], ties: &[Tie<'_>]) -> BTreeMap<&'a str, Vec<Shard>> {
     let mut by_tie = BTreeMap::<Tie<'_>, Vec<Shard>>::new();
-    (0..).zip(ties).for_each(|(shard, &tie)| by_tie.entry(tie).or_default().push(shard));
+    (0..).map(Shard).zip(ties).for_each(|(shard, &tie)| by_tie.entry(tie).or_default().push(shard));
     let tied = |tie: Tie<'_>| by_tie.get(&tie).cloned().unwrap_or_default();
     let mut seats: Vec<_> =
         workers.iter().map(|&id| (id, tied(Tie::Owned(id)), tied(Tie::Former(id)))).collect();
@@ -32,9 +32,10 @@ pub fn balance<'a>(workers: &[&'a str], ties: &[Tie<'_>]) -> BTreeMap<&'a str, V
     for (rank, (_, shards, former)) in seats.iter_mut().enumerate() {
         shards.append(former);
         shards.truncate(quota(rank));
-        shards.iter().for_each(|&shard| placed[shard as usize] = true);
+        shards.iter().for_each(|&shard| placed[shard.index()] = true);
     }
-    let mut spare = (0..).zip(placed).filter(|(_, placed)| !placed).map(|(shard, _)| shard);
+    let mut spare =
+        (0..).map(Shard).zip(placed).filter(|(_, placed)| !placed).map(|(shard, _)| shard);
     let fill = |(rank, (id, mut shards, _)): (usize, (_, Vec<Shard>, _))| {
         shards.extend(spare.by_ref().take(quota(rank) - shards.len()));
         shards.sort_unstable();

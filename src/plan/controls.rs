@@ -95,7 +95,8 @@ fn require_member(state: &State, id: &str) -> Result<()> {
 }
 
 fn require_shard(state: &State, shard: Shard) -> Result<()> {
-    let shards = state.layout.as_ref().context("the cluster has no shards")?.shards();
-    ensure!(shards.contains(&shard), "there is no shard {shard}; the last is {}", shards.end - 1);
+    let layout = state.layout.as_ref().context("the cluster has no shards")?;
+    let last = layout.shard_count.get() - 1;
+    ensure!(layout.has(shard), "there is no shard {shard}; the last is {last}");
     Ok(())
 }

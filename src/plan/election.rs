@@ -121,7 +121,7 @@ mod tests {
     fn the_highest_fit_member_wins_and_a_silent_one_delays_that_for_a_while() {
         let (mut state, ranked) = (vacated(Mark::Clean), "rank: [x]");
         let after = state.leadership_epoch();
-        report(&mut state, "a").bid = Some(Bid { after: after - 1, rank: Some(99) });
+        report(&mut state, "a").bid = Some(Bid { after: Epoch(after.0 - 1), rank: Some(99) });
         report(&mut state, "b").bid = Some(Bid { after, rank: Some(5) });
         report(&mut state, "c").bid = Some(Bid { after, rank: Some(7) });
         assert_eq!([1, 2].map(|seconds| candidates(&state, ranked, seconds)), ["", "c"]);

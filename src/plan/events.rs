@@ -177,7 +177,7 @@ fn listed<'a>(ids: impl IntoIterator<Item = &'a String>) -> Option<String> {
 
 /// `[0, 1, 2, 5]` reads as `0-2,5`.
 pub fn ranges(shards: &[Shard]) -> String {
-    let runs = shards.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+    let runs = shards.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     });
@@ -215,7 +215,7 @@ mod tests {
         }
 
         fn grant(&mut self, role: Role, id: &str, inherited: Mark) {
-            let (holder, epoch) = (incarnation(id, 1), self.unix_ms);
+            let (holder, epoch) = (incarnation(id, 1), Epoch(self.unix_ms));
             self.state
                 .claims
                 .insert(role, Claim { holder, epoch, tenure: Tenure::Held { inherited } });
@@ -251,10 +251,12 @@ mod tests {
     fn a_grant_is_a_move_or_a_failover_or_no_news() {
         let mut pair = Pair::new();
         for (id, mark) in [("a", Mark::Fresh), ("a", Mark::Clean), ("b", Mark::Dirty)] {
-            [0, 1, 3].into_iter().for_each(|shard| pair.grant(Role::Shard(shard), id, mark));
+            [0, 1, 3].into_iter().for_each(|shard| pair.grant(Role::Shard(Shard(shard)), id, mark));
             pair.look("ab");
         }
-        (4..1024).step_by(2).for_each(|shard| pair.grant(Role::Shard(shard), "b", Mark::Fresh));
+        (4..1024)
+            .step_by(2)
+            .for_each(|shard| pair.grant(Role::Shard(Shard(shard)), "b", Mark::Fresh));
         pair.look("ab");
         let written = [
             "move: shards 0-1,3 went to a",
@@ -268,7 +270,7 @@ mod tests {
     fn a_spell_of_recoveries_is_one_event_after_each_failover() {
         let (mut pair, mut activity) = (Pair::new(), Activity::default());
         for _ in 0..2 {
-            pair.grant(Role::Shard(0), "b", Mark::Dirty);
+            pair.grant(Role::Shard(Shard(0)), "b", Mark::Dirty);
             for _ in 0..10 {
                 activity.recoveries += 1;
                 pair.state.members.get_mut("b").unwrap().report.activity = Some(activity.clone());

@@ -11,7 +11,7 @@ pub struct Facts<'a> {
     pub leader_consumes: LeaderConsumes,
     pub leaving: bool,
     pub unix_ms: u64,
-    /// Above every epoch seen before etcd was rolled back, or 0. Older marks are not trusted.
+    /// Above every epoch seen before etcd was rolled back, if it was. Older marks are not trusted.
     pub epoch_floor: Epoch,
     /// Whether an absent incarnation has been silent for so long that it fenced itself at least
     /// the given time ago.
@@ -42,8 +42,8 @@ impl Facts<'_> {
     /// A new claim for `holder`, unless the last holder may still be at work.
     pub(super) fn grant(&self, state: &State, role: Role, holder: &Incarnation) -> Option<Claim> {
         let mark = self.left(state, role)?;
-        let last = state.claims.get(&role).map_or(0, |claim| claim.epoch);
-        let min_epoch = state.layout.as_ref().map_or(0, |layout| layout.min_epoch);
+        let last = state.claims.get(&role).map_or(Epoch::NONE, |claim| claim.epoch);
+        let min_epoch = state.layout.as_ref().map_or(Epoch::NONE, |layout| layout.min_epoch);
         Some(Claim {
             holder: holder.clone(),
             epoch: self.epoch_after(last).max(min_epoch),
@@ -54,6 +54,6 @@ impl Facts<'_> {
     }
 
     pub(super) fn epoch_after(&self, last: Epoch) -> Epoch {
-        (last + 1).max(self.unix_ms).max(self.epoch_floor)
+        last.next().max(Epoch(self.unix_ms)).max(self.epoch_floor)
     }
 }

@@ -63,9 +63,7 @@ impl Leader<'_> {
         let edits = unneeded.filter_map(|(&role, claim)| {
             let tenure = Tenure::Released { mark: self.facts.left(self.state, role)? };
             match role {
-                Role::Shard(shard) if !layout.shards().contains(&shard) => {
-                    Some(Edit::Claim(role, None))
-                }
+                Role::Shard(shard) if !layout.has(shard) => Some(Edit::Claim(role, None)),
                 _ => claim
                     .is_held()
                     .then(|| Edit::Claim(role, Some(Claim { tenure, ..claim.clone() }))),
@@ -92,7 +90,7 @@ impl Leader<'_> {
     /// With no handler ready anywhere, owners keep trying, since a move could not help.
     fn as_they_are<'t>(&self, ties: &[Tie<'t>]) -> BTreeMap<&'t str, Vec<Shard>> {
         let mut owned = BTreeMap::<_, Vec<_>>::new();
-        for (shard, tie) in (0..).zip(ties) {
+        for (shard, tie) in (0..).map(Shard).zip(ties) {
             if let Tie::Owned(id) = *tie {
                 owned.entry(id).or_default().push(shard);
             }

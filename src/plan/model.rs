@@ -82,7 +82,7 @@ impl Node {
 impl Handover {
     fn changes(&self, world: &World, node: &Node) -> Vec<Change> {
         let has_stopped = |who: &Incarnation, _| {
-            !self.fencing_clock || !world.nodes[who.lease as usize].is_active()
+            !self.fencing_clock || !world.nodes[who.lease.0 as usize].is_active()
         };
         let leaving = node.life == Life::Leaving;
         let facts = Facts { leaving, has_stopped: &has_stopped, ..facts(&node.me, &self.config) };
@@ -101,8 +101,8 @@ impl Handover {
         match node.life {
             // In turn, since the members are alike.
             Life::Unborn
-                if node.me.lease == 0
-                    || world.nodes[node.me.lease as usize - 1].life != Life::Unborn =>
+                if node.me.lease.0 == 0
+                    || world.nodes[node.me.lease.0 as usize - 1].life != Life::Unborn =>
             {
                 acts.push(Act::Join)
             }
@@ -273,7 +273,7 @@ impl World {
                 RoleCommand::Drain(role) => node.working.get_mut(&role).unwrap().0 = true,
                 RoleCommand::Start { role, epoch, inherited } => {
                     let (last_epoch, drained) =
-                        self.last_start.insert(role, (epoch, false)).unwrap_or((0, true));
+                        self.last_start.insert(role, (epoch, false)).unwrap_or((Epoch::NONE, true));
                     self.epoch_fell |= epoch <= last_epoch;
                     self.false_clean |= !drained && inherited != Mark::Dirty;
                     node.working.insert(

@@ -67,8 +67,8 @@ impl Reshard {
         let next = Self { step, detail: detail.to_owned(), ..self.clone() };
         let mut change = Change::by_leader(me, [Edit::Reshard(Some(Arc::new(next)))]);
         if step == Step::Cleaning {
-            let epochs = state.claims.values().map(|claim| claim.epoch + 1);
-            let min_epoch = epochs.fold(self.from.min_epoch, u64::max);
+            let epochs = state.claims.values().map(|claim| claim.epoch.next());
+            let min_epoch = epochs.fold(self.from.min_epoch, Epoch::max);
             change.edits.push(Edit::Layout(Some(Layout { min_epoch, ..self.to.clone() })));
         }
         Some(change)

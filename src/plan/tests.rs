@@ -3,17 +3,18 @@ use proptest::prelude::*;
 use super::balance::{Tie, balance};
 use super::*;
 use crate::config::LeaderConsumes;
+use crate::key::Shard;
 use crate::testing::{config, facts, incarnation, led_by_a, seeded};
 
 const NAMES: [&str; 8] = ["a", "b", "c", "d", "e", "f", "g", "h"];
 
 fn ties_of<'a>(
     shards: usize,
-    targets: &std::collections::BTreeMap<&'a str, Vec<u32>>,
+    targets: &std::collections::BTreeMap<&'a str, Vec<Shard>>,
 ) -> Vec<Tie<'a>> {
     let owner =
         |shard| targets.iter().find(|(_, own)| own.contains(&shard)).map(|(id, _)| Tie::Owned(id));
-    (0..shards as u32).map(|shard| owner(shard).unwrap()).collect()
+    Shard::all(shards as u32).map(|shard| owner(shard).unwrap()).collect()
 }
 
 proptest! {
@@ -30,7 +31,7 @@ proptest! {
 
         let mut all: Vec<_> = targets.values().flatten().copied().collect();
         all.sort_unstable();
-        prop_assert!(all.into_iter().eq(0..ties.len() as u32));
+        prop_assert!(all.into_iter().eq(Shard::all(ties.len() as u32)));
         let (base, odd) = (ties.len() / workers.len(), ties.len() % workers.len());
         prop_assert!(targets.values().all(|own| (base..=base + 1).contains(&own.len())));
 
@@ -45,7 +46,8 @@ proptest! {
 #[test]
 fn a_restarted_member_is_offered_its_former_shards() {
     let ties = [Tie::Former("b"), Tie::Former("a"), Tie::Former("b"), Tie::Free];
-    assert_eq!(balance(&["a", "b"], &ties), [("a", vec![1, 3]), ("b", vec![0, 2])].into());
+    let shares = [("a", [1, 3]), ("b", [0, 2])].map(|(id, own)| (id, own.map(Shard).to_vec()));
+    assert_eq!(balance(&["a", "b"], &ties), shares.into());
 }
 
 /// Lets `a` lead a fresh cluster of `members` until it has nothing left to write.

@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Edit, Layout, Role};
+use super::{Edit, Layout, Lease, Role};
 
 const FORMAT: u32 = 1;
 
@@ -31,7 +31,7 @@ pub fn name(edit: &Edit) -> String {
         Edit::Claim(Role::Leadership, _) => "leadership".to_owned(),
         Edit::Claim(Role::Router, _) => "router".to_owned(),
         Edit::Claim(Role::Shard(shard), _) => format!("shards/{shard}"),
-        Edit::Skip(lease, _) => format!("skips/{lease}"),
+        Edit::Skip(lease, _) => format!("skips/{}", lease.0),
         Edit::Controls(_) => "controls".to_owned(),
         Edit::Reshard(_) => "reshard".to_owned(),
         Edit::Job(name, _) => format!("jobs/{name}"),
@@ -62,7 +62,7 @@ pub fn value(edit: &Edit) -> Option<String> {
 }
 
 /// The lease that a record lives and dies with.
-pub fn lease(edit: &Edit) -> Option<i64> {
+pub fn lease(edit: &Edit) -> Option<Lease> {
     match edit {
         Edit::Leader(Some(leader)) => Some(leader.lease),
         Edit::Primary(Some(primary)) => Some(primary.lease),
@@ -86,7 +86,7 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
         ("shards", index) if let Ok(shard) = index.parse() => {
             Edit::Claim(Role::Shard(shard), read(value)?)
         }
-        ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(lease, read(value)?),
+        ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(Lease(lease), read(value)?),
         ("primary", "") => Edit::Primary(read(value)?),
         ("leadership", "") => Edit::Claim(Role::Leadership, read(value)?),
         ("controls", "") => Edit::Controls(read(value)?),

@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
-use super::is_zero;
+use super::{Epoch, is_zero};
 use crate::config::{Config, Nsqd, Sharding, shard_topic};
 use crate::key::{KeyPath, Shard};
 
@@ -24,7 +24,7 @@ pub struct Layout {
     pub former_homes: Vec<Nsqd>,
     /// Above every epoch of earlier generations, so that a key's epoch rises when it changes shard.
     #[serde(default, skip_serializing_if = "is_zero")]
-    pub min_epoch: u64,
+    pub min_epoch: Epoch,
 }
 
 impl Layout {
@@ -41,12 +41,16 @@ impl Layout {
             dead_letter_topic,
             homes,
             former_homes: Vec::new(),
-            min_epoch: 0,
+            min_epoch: Epoch::NONE,
         })
     }
 
-    pub fn shards(&self) -> std::ops::Range<Shard> {
-        0..self.shard_count.get()
+    pub fn shards(&self) -> impl ExactSizeIterator<Item = Shard> + use<> {
+        Shard::all(self.shard_count.get())
+    }
+
+    pub fn has(&self, shard: Shard) -> bool {
+        shard.0 < self.shard_count.get()
     }
 
     pub fn topic(&self, shard: Shard) -> String {
@@ -54,7 +58,7 @@ impl Layout {
     }
 
     pub fn home_index(&self, shard: Shard) -> usize {
-        shard as usize % self.homes.len()
+        shard.index() % self.homes.len()
     }
 
     pub fn home(&self, shard: Shard) -> &Nsqd {
@@ -95,7 +99,8 @@ impl Layout {
         // the old shard to the new, and every pair is as likely.
         let pair = |n| if self.key == next.key { (n % old, n % new) } else { (n / new, n % new) };
         let moves = |&(from, to): &(Shard, Shard)| from != to || self.home(from) != next.home(to);
-        (0..old * new).map(pair).filter(moves).count() as f64 / f64::from(old * new)
+        let pairs = (0..old * new).map(pair).map(|(from, to)| (Shard(from), Shard(to)));
+        pairs.filter(moves).count() as f64 / f64::from(old * new)
     }
 
     /// Each setting in which `other` departs from this layout: its name, this value and the other.

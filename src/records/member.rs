@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, is_zero};
+use super::{Epoch, Lease, is_zero};
 use crate::config::Address;
 use crate::key::Shard;
 
@@ -10,7 +10,7 @@ use crate::key::Shard;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Incarnation {
     pub id: String,
-    pub lease: i64,
+    pub lease: Lease,
     /// Kept with each claim, since a successor must wait it out after the member key is gone.
     pub ttl_ms: u64,
     /// How long its `on_demote` may run after it has fenced itself.
@@ -109,5 +109,5 @@ pub struct Primary {
     pub id: String,
     pub address: Option<String>,
     pub epoch: Epoch,
-    pub lease: i64,
+    pub lease: Lease,
 }

@@ -25,6 +25,6 @@ pub use self::reshard::*;
 pub use self::state::*;
 pub use self::state_file::*;
 
-fn is_zero(number: &u64) -> bool {
-    *number == 0
+fn is_zero<T: Default + PartialEq>(number: &T) -> bool {
+    *number == T::default()
 }

@@ -18,7 +18,7 @@ pub struct State {
     /// The one under way, or else the latest.
     pub reshard: Option<Arc<Reshard>>,
     /// By the lease of the command that asked.
-    pub skips: BTreeMap<i64, Skip>,
+    pub skips: BTreeMap<Lease, Skip>,
     pub jobs: BTreeMap<String, JobRecord>,
     /// By job and slot. Slots are reused in turn, which bounds the history.
     pub history: BTreeMap<(String, u64), Arc<HistoryEntry>>,
@@ -37,7 +37,7 @@ pub enum Edit {
     Claim(Role, Option<Claim>),
     Controls(Option<Controls>),
     Reshard(Option<Arc<Reshard>>),
-    Skip(i64, Option<Skip>),
+    Skip(Lease, Option<Skip>),
     Job(String, Option<JobRecord>),
     History(String, u64, Option<Arc<HistoryEntry>>),
     Event(u64, Option<Arc<Event>>),
@@ -117,9 +117,9 @@ impl State {
         handler == HandlerKind::None && !self.members.values().any(|it| it.report.consumes)
     }
 
-    /// The epoch of the present or latest leader, or 0.
+    /// The epoch of the present or latest leader, if there was one.
     pub fn leadership_epoch(&self) -> Epoch {
-        self.claims.get(&Role::Leadership).map_or(0, |claim| claim.epoch)
+        self.claims.get(&Role::Leadership).map_or(Epoch::NONE, |claim| claim.epoch)
     }
 
     pub fn reshard_step(&self) -> Option<Step> {
@@ -138,7 +138,7 @@ impl State {
                     && !step.is_some_and(Step::halts_routing)
             }
             (Role::Shard(shard), Some(layout)) => {
-                layout.shards().contains(&shard) && step != Some(Step::Releasing)
+                layout.has(shard) && step != Some(Step::Releasing)
             }
         }
     }

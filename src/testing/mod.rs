@@ -7,7 +7,7 @@ use proptest::test_runner::{Config as Properties, RngSeed};
 use crate::config::{Config, Job, LeaderConsumes};
 use crate::nsq::MessageId;
 use crate::plan::{self, Facts};
-use crate::records::{Incarnation, Layout, MemberRecord, Report, State};
+use crate::records::{Epoch, Incarnation, Layout, Lease, MemberRecord, Report, State};
 
 pub const MINIMAL_CONFIG: &str = "cluster: c
 nsq: {nsqd: ['127.0.0.1:4150']}
@@ -41,7 +41,7 @@ pub fn job(settings: &str) -> Job {
 }
 
 pub fn incarnation(id: &str, lease: i64) -> Incarnation {
-    Incarnation { id: id.to_owned(), lease, ttl_ms: 5000, demote_ms: 0 }
+    Incarnation { id: id.to_owned(), lease: Lease(lease), ttl_ms: 5000, demote_ms: 0 }
 }
 
 /// A clock that stands still, so that epochs must rise without its help, and nobody has stopped.
@@ -52,7 +52,7 @@ pub fn facts<'a>(me: &'a Incarnation, config: &'a Config) -> Facts<'a> {
         leader_consumes: LeaderConsumes::Auto,
         leaving: false,
         unix_ms: 0,
-        epoch_floor: 0,
+        epoch_floor: Epoch::NONE,
         has_stopped: &|_, _| false,
         vacant_for: Duration::ZERO,
         led_for: Duration::ZERO,

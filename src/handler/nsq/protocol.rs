@@ -117,7 +117,7 @@ fn number(word: &[u8]) -> Result<u64, Refusal> {
 /// which gives an ID that is unique, and the same on every attempt and every member.
 pub fn id_of(delivery: &Delivery) -> WireId {
     const NODE_BITS: u64 = 0x3ff << 12;
-    let number = delivery.message.id.number() & !NODE_BITS | u64::from(delivery.shard) << 12;
+    let number = delivery.message.id.number() & !NODE_BITS | u64::from(delivery.shard.0) << 12;
     std::array::from_fn(|at| b"0123456789abcdef"[(number >> (60 - 4 * at)) as usize & 15])
 }
 

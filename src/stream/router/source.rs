@@ -93,7 +93,7 @@ impl Source<'_> {
                         nsq.telemetry.key_sampler.count(&key, stride);
                     }
                     let shard = shard_of(&key, layout.shard_count);
-                    let batch = &mut self.by_shard[shard as usize];
+                    let batch = &mut self.by_shard[shard.index()];
                     if batch.is_empty() {
                         touched.push(shard);
                         batch.reserve(likely_batch);
@@ -105,9 +105,9 @@ impl Source<'_> {
             }
         }
         for shard in touched {
-            let batch = std::mem::take(&mut self.by_shard[shard as usize]);
+            let batch = std::mem::take(&mut self.by_shard[shard.index()]);
             let publisher = &self.homes.publishers[layout.home_index(shard)];
-            publisher.publish(&self.homes.topics[shard as usize], batch, &self.receipts);
+            publisher.publish(&self.homes.topics[shard.index()], batch, &self.receipts);
         }
         self.dead_letters.send(letters);
         skipped

@@ -80,7 +80,7 @@ fn queues<'a>(config: &Config, stream: &'a Stream, status: Option<&'a Status>) -
         stream.sources.iter().map(|it| queue(&it.nsqd, it.topic.clone(), &it.name, router));
     let (layout, outside) = (&stream.layout, has_outside_consumers(config, status));
     let shards = layout.shards().map(|shard| {
-        let owner = status.and_then(|it| it.shards.get(shard as usize)?.owner.as_deref());
+        let owner = status.and_then(|it| it.shards.get(shard.index())?.owner.as_deref());
         let reader = if outside { Reader::Outside } else { Reader::Owner(owner) };
         queue(layout.home(shard), layout.topic(shard), &layout.shard_channel, reader)
     });
