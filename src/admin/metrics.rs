@@ -9,8 +9,7 @@ use axum::response::IntoResponse;
 use crate::member::MemberContext;
 use crate::records::Outcome;
 use crate::status::Status;
-use crate::sys::clock::unix_time;
-use crate::telemetry::{Hop, ScrapeGauges, age};
+use crate::telemetry::ScrapeGauges;
 
 pub async fn metrics(State(member): State<Arc<MemberContext>>) -> impl IntoResponse {
     let (metrics, gauges) = (&member.telemetry.metrics, ScrapeGauges::default());
@@ -18,7 +17,7 @@ pub async fn metrics(State(member): State<Arc<MemberContext>>) -> impl IntoRespo
     if metrics.leader.get() == 1 {
         describe_cluster(&gauges, &super::status_of(&member).await);
     }
-    read_gauges(&member);
+    member.telemetry.sum_subscriptions();
     let text = metrics
         .encode(&gauges)
         .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()));
@@ -50,27 +49,4 @@ fn describe_cluster(gauges: &ScrapeGauges, status: &Status) {
         (&job.name, job.last_run().is_some_and(|it| it.outcome != Outcome::Succeeded).into())
     });
     gauges.gauges("job_last_run_failed", "Whether a job's last run ended badly.", "name", failed);
-}
-
-fn read_gauges(member: &MemberContext) {
-    let metrics = &member.telemetry.metrics;
-    let readings = member.telemetry.notices.readings();
-    for hop in Hop::ALL {
-        let (label, own) =
-            (hop.label(), || readings.iter().filter(|it| it.0 == hop).map(|it| it.1));
-        let oldest = own().filter_map(|it| it.oldest).min();
-        metrics
-            .oldest_held_age
-            .with_label_values(&label)
-            .set(oldest.map_or(0.0, |at| age(at, unix_time())));
-        metrics.held.with_label_values(&label).set(own().map(|it| it.held as i64).sum());
-        metrics
-            .recovering
-            .with_label_values(&label)
-            .set(own().map(|it| i64::from(it.recovering)).sum());
-        metrics
-            .order_at_risk
-            .with_label_values(&label)
-            .set(own().map(|it| i64::from(it.order_at_risk)).sum());
-    }
 }

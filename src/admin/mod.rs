@@ -56,7 +56,7 @@ async fn readiness(
     };
     let mut lines = vec![why.to_owned()];
     if access.check(&headers).is_ok() {
-        lines.extend(member.telemetry.notices.list());
+        lines.extend(member.telemetry.notices.texts());
     }
     (StatusCode::SERVICE_UNAVAILABLE, lines.join("\n") + "\n")
 }
@@ -120,7 +120,7 @@ async fn status_of(member: &MemberContext) -> Status {
         status
             .notices
             .push(format!("{} is not in the cluster, so this may be out of date", member.id));
-        status.notices.extend(member.telemetry.notices.list());
+        status.notices.extend(member.telemetry.notices.texts());
     }
     status
 }

@@ -22,7 +22,7 @@ use crate::leadership::{Leadership, Listener, ServiceController};
 use crate::member::{MemberContext, Readiness};
 use crate::nsq::Http;
 use crate::records::{Report, SavedLeadership};
-use crate::stream::worker::Skips;
+use crate::stream::worker::{Skips, StuckKeys};
 use crate::telemetry::Telemetry;
 
 /// A fault in the settings, or one that stopped a member. Its text names the cause.
@@ -291,6 +291,7 @@ impl Member {
             cluster,
             http,
             skips: Skips::default(),
+            stuck_keys: StuckKeys::default(),
             telemetry,
             report: watch::Sender::new(Report { admin, nsq, ..Report::default() }),
             readiness: watch::Sender::new(Readiness::Joining),

@@ -131,6 +131,6 @@ fn notices(status: &Status) -> Vec<String> {
     let of_members = status
         .members
         .iter()
-        .flat_map(|it| it.notices.iter().map(|notice| format!("{}: {notice}", it.id)));
+        .flat_map(|it| it.notices.texts.iter().map(|notice| format!("{}: {notice}", it.id)));
     controls.into_iter().flatten().chain(status.notices.clone()).chain(of_members).collect()
 }

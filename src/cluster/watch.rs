@@ -13,10 +13,10 @@ use super::etcd::{Error, Etcd};
 use super::view::View;
 use crate::sys::backoff::Backoff;
 use crate::sys::clock::uptime;
-use crate::telemetry::Telemetry;
+use crate::telemetry::{NoticeKind, Telemetry};
 
 pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {
-    let notice = telemetry.notices.slot("watching the cluster");
+    let notice = telemetry.notices.slot(NoticeKind::Etcd, "watching the cluster");
     let mut backoff = Backoff::RECONNECT;
     loop {
         let listed_and_watched = async {

@@ -12,7 +12,7 @@ use tokio::time::timeout;
 use crate::config::Config;
 use crate::sys::secret::Secret;
 use crate::sys::{text_file, tls};
-use crate::telemetry::Telemetry;
+use crate::telemetry::{NoticeKind, Telemetry};
 
 /// Reading it is the one way to see a change that works on every file system, and through the
 /// symlink swap of a ConfigMap.
@@ -47,7 +47,7 @@ impl ConfigFile {
         if !self.path.is_file() {
             return;
         }
-        let notice = telemetry.notices.slot("reloading the config");
+        let notice = telemetry.notices.slot(NoticeKind::Config, "reloading the config");
         let (mut applied, mut previous) = (Ok(self.text), None);
         loop {
             let is_asked = timeout(POLL, asked.notified()).await.is_ok();

@@ -22,7 +22,7 @@ use crate::config::Live;
 use crate::key::Shard;
 use crate::sys::backoff::Backoff;
 use crate::sys::child::ProcessGroup;
-use crate::telemetry::NoticeSlot;
+use crate::telemetry::{NoticeKind, NoticeSlot};
 
 /// A child counts as ready once it has lived this long, and twice as long as an unstable
 /// predecessor. So one that keeps dying is given no shards.
@@ -69,7 +69,7 @@ impl Exec {
             config: context.config.clone(),
             child_handle: Arc::clone(&child_handle),
             stop: context.stop.clone(),
-            notice: context.notices.slot("exec handler"),
+            notice: context.notices.slot(NoticeKind::Handler, "exec handler"),
         };
         context.tasks.spawn(supervisor.run(first));
         Ok(Self { child_handle })

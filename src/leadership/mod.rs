@@ -20,7 +20,7 @@ use crate::config;
 use crate::records::{Bid, Epoch, Incarnation, Mark, Primary, SavedLeadership};
 use crate::sys::backoff::Backoff;
 use crate::sys::fence::Fence;
-use crate::telemetry::{NoticeSlot, Notices};
+use crate::telemetry::{NoticeKind, NoticeSlot, Notices};
 
 /// A position may move while an election waits, so the rank is read this often until it is over.
 const RANK_INTERVAL: Duration = Duration::from_secs(1);
@@ -116,7 +116,9 @@ impl ServiceController {
         fence: Fence,
     ) -> Mark {
         let mut backoff = self.hook_lock.lock().await;
-        let notice = self.notices.slot("not leading for a while, since the promotion failed");
+        let notice = self
+            .notices
+            .slot(NoticeKind::Leadership, "not leading for a while, since the promotion failed");
         let trusted_until_ms = fence.deadline_ms();
         let mut saved =
             SavedLeadership { incarnation: me, epoch, promoted: false, trusted_until_ms };
@@ -199,8 +201,10 @@ impl ServiceController {
 
     async fn keep_probing(&self, views: watch::Receiver<View>) {
         let Some(probe) = &self.hooks.settings.probe else { return };
-        let (notice, mut failures) =
-            (self.notices.slot("not a candidate, since the probe fails"), 0);
+        let (notice, mut failures) = (
+            self.notices.slot(NoticeKind::Leadership, "not a candidate, since the probe fails"),
+            0,
+        );
         loop {
             let next = Instant::now() + probe.interval;
             let (leader, epoch) = {
@@ -233,7 +237,8 @@ impl ServiceController {
     }
 
     async fn keep_bidding(&self) {
-        let (mut vacancy, notice) = (self.vacancy.subscribe(), self.notices.slot("rank"));
+        let (mut vacancy, notice) =
+            (self.vacancy.subscribe(), self.notices.slot(NoticeKind::Leadership, "rank"));
         while !self.hooks.settings.rank.is_empty() {
             let after = *vacancy.borrow_and_update();
             tokio::select! {
@@ -281,8 +286,10 @@ impl ServiceController {
     }
 
     async fn follow(&self, primary: &Primary) {
-        let (notice, mut backoff) =
-            (self.notices.slot(format_args!("following {}", primary.id)), AFTER_FAILED_FOLLOW);
+        let (notice, mut backoff) = (
+            self.notices.slot(NoticeKind::Leadership, format_args!("following {}", primary.id)),
+            AFTER_FAILED_FOLLOW,
+        );
         let _turn = self.hook_lock.lock().await;
         while let Err(error) = self.hooks.follow(primary).await {
             notice.warn(error);

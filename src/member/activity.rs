@@ -8,7 +8,7 @@ use prometheus::Histogram;
 use tokio::time::{Instant, sleep};
 
 use super::MemberContext;
-use crate::records::Activity;
+use crate::records::{Activity, BusyKey};
 use crate::telemetry::Metrics;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -21,12 +21,13 @@ pub async fn keep_reporting(context: Arc<MemberContext>) {
         (LatencyTotals::of(&metrics.route_latency), LatencyTotals::of(&metrics.handle_latency));
     loop {
         sleep(INTERVAL).await;
-        let mut stuck_keys = telemetry.notices.stuck_keys();
+        let mut stuck_keys = context.stuck_keys.list();
         metrics.stuck_keys.set(stuck_keys.iter().map(|stuck| stuck.keys as i64).sum());
         stuck_keys.sort_by_key(|stuck| Reverse(stuck.seconds));
         stuck_keys.truncate(STUCK_KEYS_SHOWN);
         let (routed_per_second, route_latency_us) = routed.advance(&metrics.route_latency);
         let (handled_per_second, handle_latency_us) = handled.advance(&metrics.handle_latency);
+        let busiest = telemetry.key_sampler.busiest().into_iter();
         let activity = Activity {
             routed_per_second,
             handled_per_second,
@@ -35,7 +36,7 @@ pub async fn keep_reporting(context: Arc<MemberContext>) {
             dead_lettered: Metrics::total(&metrics.dead_lettered),
             recoveries: Metrics::total(&metrics.recovery_duration),
             stuck_keys,
-            busiest_keys: telemetry.key_sampler.busiest(),
+            busiest_keys: busiest.map(|(key, per_second)| BusyKey { key, per_second }).collect(),
         };
         // It goes with the next heartbeat. A standalone member has none.
         context.report.send_if_modified(|report| {

@@ -26,9 +26,9 @@ use crate::leadership::ServiceController;
 use crate::nsq::Http;
 use crate::plan::{Duties, EventRecorder};
 use crate::records::{Report, SavedLeadership};
-use crate::stream::worker::{SharedHandler, Skips};
+use crate::stream::worker::{SharedHandler, Skips, StuckKeys};
 use crate::sys::clock::{millis, uptime};
-use crate::telemetry::Telemetry;
+use crate::telemetry::{NoticeKind, Telemetry};
 
 /// What a shutdown may take beyond `drain_timeout`: running calls, requeueing and the last writes.
 const LEAVE_ALLOWANCE: Duration = Duration::from_secs(10);
@@ -44,6 +44,7 @@ pub struct MemberContext {
     pub cluster: Cluster,
     pub http: Http,
     pub skips: Skips,
+    pub stuck_keys: StuckKeys,
     pub telemetry: Telemetry,
     pub report: watch::Sender<Report>,
     pub readiness: watch::Sender<Readiness>,
@@ -99,10 +100,11 @@ async fn serve(
     shutdown: &CancellationToken,
 ) -> Result<()> {
     let (mut background, (ready, handler_ready)) = (JoinSet::new(), watch::channel(false));
-    let handler =
-        context.handler.clone().map(|handler| SharedHandler::new(handler, context.skips.clone()));
+    let handler = context.handler.clone().map(|handler| {
+        SharedHandler::new(handler, context.skips.clone(), context.stuck_keys.clone())
+    });
     if let Some(handler) = handler.clone() {
-        let notice = context.telemetry.notices.slot("handler");
+        let notice = context.telemetry.notices.slot(NoticeKind::Handler, "handler");
         background.spawn(handler.clone().follow_concurrency(context.live.clone()));
         background.spawn(handler.health.monitor(
             handler.inner,
@@ -127,7 +129,7 @@ async fn serve(
         context.id.clone(),
         millis(context.service.demotion()),
         context.report.subscribe(),
-        context.telemetry.notices.slot("joining the cluster"),
+        context.telemetry.notices.slot(NoticeKind::Etcd, "joining the cluster"),
     );
     let mut session = resume(context, &mut membership, saved, shutdown).await;
     background.spawn(Arc::clone(&context.service).run(context.cluster.view()));

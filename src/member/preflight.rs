@@ -13,6 +13,7 @@ use crate::config::{Config, Nsqd};
 use crate::records::Layout;
 use crate::stream::sources::find_sources;
 use crate::sys::backoff::Backoff;
+use crate::telemetry::NoticeKind;
 
 /// A predecessor's connection is gone within two of nsqd's heartbeats.
 const OTHER_CLIENT_PATIENCE: Duration = Duration::from_secs(3);
@@ -23,7 +24,8 @@ const RECHECK: Duration = Duration::from_millis(200);
 pub async fn warn_of_spilling(context: Arc<MemberContext>) {
     let (config, http, notices) = (context.config(), &context.http, &context.telemetry.notices);
     let check = async |nsqd: &Nsqd| {
-        let (notice, mut backoff) = (notices.slot(format_args!("nsqd {nsqd}")), Backoff::RECONNECT);
+        let (notice, mut backoff) =
+            (notices.slot(NoticeKind::Nsqd, format_args!("nsqd {nsqd}")), Backoff::RECONNECT);
         let size = loop {
             match http.mem_queue_size(nsqd).await {
                 Ok(size) => break size,
@@ -49,7 +51,7 @@ pub async fn warn_of_spilling(context: Arc<MemberContext>) {
 
 /// With no etcd to elect one router, a second client on the source channel would split its keys.
 pub async fn require_free_source(context: &MemberContext) -> Result<()> {
-    let notice = context.telemetry.notices.slot("checking the source channel");
+    let notice = context.telemetry.notices.slot(NoticeKind::Nsqd, "checking the source channel");
     let (config, mut occupied_since) = (context.config(), None);
     loop {
         let (sources, mut failures) = find_sources(&config, &config.nsq.nsqd, &context.http).await;

@@ -19,7 +19,7 @@ use crate::plan::{self, Duties, Facts};
 use crate::records::{Epoch, Incarnation, Layout, Report, State};
 use crate::sys::clock::{millis, unix_time, uptime};
 use crate::sys::slot::completion;
-use crate::telemetry::NoticeSlot;
+use crate::telemetry::{NoticeKind, NoticeSlot};
 
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
 const TICK: Duration = Duration::from_secs(1);
@@ -57,8 +57,9 @@ impl<'a> SessionLoop<'a> {
             leading: None,
             vacancy: None,
             plans_from: if regroups { uptime() + REGROUP } else { Duration::ZERO },
-            layout_notice: notices.slot("the stored layout is used, and the file disagrees"),
-            limit_notice: notices.slot("the open-file limit is too low"),
+            layout_notice: notices
+                .slot(NoticeKind::Config, "the stored layout is used, and the file disagrees"),
+            limit_notice: notices.slot(NoticeKind::Process, "the open-file limit is too low"),
             process,
             context,
             session,
@@ -74,7 +75,7 @@ impl<'a> SessionLoop<'a> {
             self.roles.resume_leadership(&views.borrow().state, epoch);
         }
         let (mut writing, write_notice) =
-            (None, self.context.telemetry.notices.slot("writing to etcd"));
+            (None, self.context.telemetry.notices.slot(NoticeKind::Etcd, "writing to etcd"));
         loop {
             let (leaving, config) = (self.process.shutdown.is_cancelled(), self.context.config());
             let wake = NextWake::new(uptime());
@@ -244,7 +245,7 @@ impl<'a> SessionLoop<'a> {
             (*self.process.handler_ready.borrow(), *self.service_state.borrow());
         let shards: Vec<_> = self.roles.duties.shards().collect();
         context.telemetry.metrics.shards_owned.set(shards.len() as i64);
-        let notices = context.telemetry.notices.list();
+        let notices = context.telemetry.notices.list().into();
         context.report.send_if_modified(|old| {
             // Notices can wait for the next heartbeat. The rest is written at once.
             let has_news = std::mem::replace(&mut old.notices, notices) != old.notices;

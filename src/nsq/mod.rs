@@ -14,7 +14,7 @@ use std::time::Duration;
 use self::budget::{Budget, Load};
 pub use self::codec::{Message, MessageId};
 pub use self::http::{ChannelStats, ClientStats, Http, HttpError, Stats, TopicStats};
-pub use self::publisher::{Body, PUBLISHING, Publisher, Receipt};
+pub use self::publisher::{Body, Publisher, Receipt};
 pub use self::subscription::Subscription;
 use crate::config::{Config, Nsqd};
 use crate::sys::fence::Fence;

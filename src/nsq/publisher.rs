@@ -16,10 +16,8 @@ use super::connection::Connection;
 use super::{Client, Error};
 use crate::config::Nsqd;
 use crate::sys::backoff::Backoff;
-use crate::telemetry::NoticeSlot;
+use crate::telemetry::{NoticeKind, NoticeSlot};
 
-/// Begins the notice of a publisher that is held up.
-pub const PUBLISHING: &str = "publishing to nsqd";
 /// Batches stay unencoded beyond this, so that a slow nsqd does not cost a second copy of each.
 const WRITE_AHEAD: usize = 256 << 10;
 
@@ -60,7 +58,10 @@ impl<T: Body + Send + 'static> Publisher<T> {
     pub fn start(client: &Client, nsqd: &Nsqd, ensure: Vec<(String, String)>) -> Self {
         let (batches, inbox) = unbounded_channel();
         let task = Driver {
-            notice: client.telemetry.notices.slot(format_args!("{PUBLISHING} {nsqd}")),
+            notice: client
+                .telemetry
+                .notices
+                .slot(NoticeKind::Publishing, format_args!("publishing to nsqd {nsqd}")),
             client: client.clone(),
             nsqd: nsqd.clone(),
             ensure,

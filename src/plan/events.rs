@@ -52,16 +52,18 @@ impl EventRecorder {
         self.unwritten.retain(|event| !is_written(event));
         // The last leader's final events may arrive together with its end.
         let (mut news, since) = (differences(&before, state), next_number(&before));
-        if news.iter().any(|(kind, _)| *kind == "failover") {
+        if news.iter().any(|(kind, _)| *kind == EventKind::Failover) {
             self.recovered_ms.clear();
         }
-        news.extend(self.recoveries(&before, state, unix_ms).map(|text| ("recovery", text)));
+        news.extend(
+            self.recoveries(&before, state, unix_ms).map(|text| (EventKind::Recovery, text)),
+        );
         let latest = || state.events.values().filter(|written| written.number >= since);
         news.retain(|(_, text)| !latest().any(|written| written.text == *text));
         self.unwritten.extend(news.into_iter().map(|(kind, text)| Event {
             number: 0,
             at_ms: unix_ms,
-            kind: kind.to_owned(),
+            kind,
             text: text.chars().take(MAX_EVENT_CHARS).collect(),
         }));
         self.unwritten.drain(..self.unwritten.len().saturating_sub(SLOTS as usize));
@@ -91,13 +93,14 @@ fn next_number(state: &State) -> u64 {
     state.events.values().map(|event| event.number + 1).max().unwrap_or(0)
 }
 
-fn differences(before: &State, after: &State) -> Vec<(&'static str, String)> {
+fn differences(before: &State, after: &State) -> Vec<(EventKind, String)> {
     let mut events = Vec::new();
     for (one, other, verb) in [(before, after, "left"), (after, before, "joined")] {
         let only_here =
             one.members.iter().filter(|(_, member)| !other.is_present(&member.incarnation));
         events.extend(
-            listed(only_here.map(|(id, _)| id)).map(|ids| ("member", format!("{ids} {verb}"))),
+            listed(only_here.map(|(id, _)| id))
+                .map(|ids| (EventKind::Member, format!("{ids} {verb}"))),
         );
     }
     if let Some(leader) = &after.leader
@@ -105,11 +108,12 @@ fn differences(before: &State, after: &State) -> Vec<(&'static str, String)> {
     {
         let previous = before.claims.get(&Role::Leadership).map(|claim| &claim.holder.id);
         let following = previous.map(|id| format!(", after {id}")).unwrap_or_default();
-        events.push(("election", format!("{} was elected leader{following}", leader.id)));
+        events.push((EventKind::Election, format!("{} was elected leader{following}", leader.id)));
     }
-    events.extend(grants(before, after, false).map(|text| ("move", text)));
-    events
-        .extend(grants(before, after, true).map(|text| ("failover", text + ", with no handover")));
+    events.extend(grants(before, after, false).map(|text| (EventKind::Move, text)));
+    events.extend(
+        grants(before, after, true).map(|text| (EventKind::Failover, text + ", with no handover")),
+    );
 
     if let Some(reshard) = after.reshard.as_ref().filter(|_| after.reshard != before.reshard) {
         let what = format!(
@@ -117,12 +121,18 @@ fn differences(before: &State, after: &State) -> Vec<(&'static str, String)> {
             reshard.from.shard_count, reshard.to.shard_count
         );
         events.extend(match reshard.step {
-            Step::Done => Some(("reshard", format!("{what} is done"))),
-            Step::Failed => Some(("reshard", format!("{what} failed: {}", reshard.detail))),
-            _ => before.reshard_step().is_none().then(|| ("reshard", format!("{what} began"))),
+            Step::Done => Some((EventKind::Reshard, format!("{what} is done"))),
+            Step::Failed => {
+                Some((EventKind::Reshard, format!("{what} failed: {}", reshard.detail)))
+            }
+            _ => before
+                .reshard_step()
+                .is_none()
+                .then(|| (EventKind::Reshard, format!("{what} began"))),
         });
     }
-    events.extend(controls(&before.controls, &after.controls).map(|text| ("control", text)));
+    events
+        .extend(controls(&before.controls, &after.controls).map(|text| (EventKind::Control, text)));
     events
 }
 
@@ -222,7 +232,11 @@ mod tests {
         }
 
         fn written(&self) -> Vec<String> {
-            self.state.events.values().map(|it| format!("{}: {}", it.kind, it.text)).collect()
+            self.state
+                .events
+                .values()
+                .map(|it| format!("{:?}: {}", it.kind, it.text).to_lowercase())
+                .collect()
         }
     }
 

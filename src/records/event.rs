@@ -6,7 +6,25 @@ use serde::{Deserialize, Serialize};
 pub struct Event {
     pub number: u64,
     pub at_ms: u64,
-    /// `election`, `member`, `move`, `failover`, `recovery`, `reshard` or `control`.
-    pub kind: String,
+    pub kind: EventKind,
     pub text: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum EventKind {
+    Election,
+    /// One joined or left.
+    Member,
+    /// Shards were handed over.
+    Move,
+    /// Shards were taken over with no handover.
+    Failover,
+    Recovery,
+    Reshard,
+    /// A pause, drain or cordon began or ended.
+    Control,
+    /// One that only a later release knows.
+    #[serde(untagged)]
+    Other(String),
 }

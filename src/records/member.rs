@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::{Epoch, Lease, is_zero};
 use crate::config::Address;
 use crate::key::Shard;
+use crate::telemetry::{Notice, NoticeKind};
 
 /// One lease of one member. A member that restarts or is fenced comes back as a new incarnation.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -37,7 +38,8 @@ pub struct Report {
     pub nsq: Option<Address>,
     /// The shards that it is consuming now.
     pub shards: Vec<Shard>,
-    pub notices: Vec<String>,
+    #[serde(flatten)]
+    pub notices: NoticeList,
     /// Its probe fails, or its promotion did a moment ago.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unfit: bool,
@@ -45,6 +47,30 @@ pub struct Report {
     pub bid: Option<Bid>,
     #[serde(rename = "pulse", default, skip_serializing_if = "Option::is_none")]
     pub activity: Option<Activity>,
+}
+
+/// Two lists of equal length, since format 1 has `notices` as plain strings.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct NoticeList {
+    #[serde(rename = "notices")]
+    pub texts: Vec<String>,
+    /// Empty if the member's release does not report them.
+    #[serde(rename = "notice_kinds", default, skip_serializing_if = "Vec::is_empty")]
+    kinds: Vec<NoticeKind>,
+}
+
+impl NoticeList {
+    pub fn iter(&self) -> impl Iterator<Item = (NoticeKind, &String)> {
+        let kinds = self.kinds.iter().copied().chain(std::iter::repeat(NoticeKind::Other));
+        kinds.zip(&self.texts)
+    }
+}
+
+impl From<Vec<Notice>> for NoticeList {
+    fn from(notices: Vec<Notice>) -> Self {
+        let (kinds, texts) = notices.into_iter().map(|it| (it.kind, it.text)).unzip();
+        Self { texts, kinds }
+    }
 }
 
 /// A member's rank, read after the leadership of epoch `after` had ended.
@@ -83,7 +109,7 @@ pub struct StuckKey {
 }
 
 impl StuckKey {
-    /// Completes "it is stuck".
+    /// How long it has waited and why, as in `for 8s; last error "HTTP 500"`.
     pub fn detail(&self) -> String {
         let waited = humantime::format_duration(std::time::Duration::from_secs(self.seconds));
         let others =

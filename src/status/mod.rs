@@ -17,7 +17,9 @@ pub use self::place::Place;
 use crate::config::Config;
 use crate::key::Shard;
 use crate::nsq::Http;
-use crate::records::{Activity, Epoch, Layout, MemberRecord, Role, State, Step};
+use crate::records::{
+    Activity, Epoch, EventKind, Layout, MemberRecord, NoticeList, Role, State, Step,
+};
 use crate::sys::clock::{rfc3339, unix_time};
 
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -65,7 +67,8 @@ pub struct MemberStatus {
     /// Whether it fails its probe, or holds back after a failed promotion.
     pub unfit: bool,
     pub admin: String,
-    pub notices: Vec<String>,
+    #[serde(flatten)]
+    pub notices: NoticeList,
     #[serde(flatten)]
     pub activity: Activity,
 }
@@ -106,7 +109,7 @@ pub struct ReshardStatus {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct EventStatus {
     pub time: String,
-    pub kind: String,
+    pub kind: EventKind,
     pub text: String,
 }
 
@@ -202,7 +205,7 @@ impl Status {
     pub fn redact(mut self) -> Self {
         self.redacted_notices = self.notices.len();
         for member in &mut self.members {
-            self.redacted_notices += std::mem::take(&mut member.notices).len();
+            self.redacted_notices += std::mem::take(&mut member.notices).texts.len();
             member.activity.stuck_keys.clear();
             member.activity.busiest_keys.clear();
         }

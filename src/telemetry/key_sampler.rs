@@ -5,8 +5,6 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::records::BusyKey;
-
 const MAX_KEYS: usize = 1024;
 const KEYS_SHOWN: usize = 5;
 const MAX_KEY_CHARS: usize = 200;
@@ -30,18 +28,19 @@ impl KeySampler {
         }
     }
 
-    /// To be called each second. It halves the counts, so that each settles at its key's rate.
-    pub fn busiest(&self) -> Vec<BusyKey> {
+    /// The busiest keys, with their messages a second. It must be called once a second: it halves
+    /// the counts, so that each settles at its key's rate.
+    pub fn busiest(&self) -> Vec<(String, u64)> {
         let mut counts = self.0.lock();
         let mut ranked: Vec<_> = counts.drain().map(|(key, count)| (key, count / 2.0)).collect();
         ranked.retain(|(_, rate)| *rate >= 0.25);
         ranked.sort_by(|a, b| b.1.total_cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
         ranked.truncate(MAX_KEYS / 2);
-        let busy = |(key, rate): &(String, f64)| BusyKey {
-            key: key.clone(),
-            per_second: rate.ceil() as u64,
-        };
-        let busiest = ranked.iter().take(KEYS_SHOWN).map(busy).collect();
+        let busiest = ranked
+            .iter()
+            .take(KEYS_SHOWN)
+            .map(|(key, rate)| (key.clone(), rate.ceil() as u64))
+            .collect();
         counts.extend(ranked);
         busiest
     }
@@ -63,7 +62,7 @@ mod tests {
             }
             busiest = key_sampler.busiest();
         }
-        assert_eq!(busiest[0], BusyKey { key: "hot".to_owned(), per_second: 100 });
+        assert_eq!(busiest[0], ("hot".to_owned(), 100));
         (0..9).for_each(|_| _ = key_sampler.busiest());
         assert_eq!(key_sampler.busiest(), []);
     }

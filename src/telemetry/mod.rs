@@ -3,12 +3,17 @@
 mod key_sampler;
 mod metrics;
 mod notices;
+mod subscription;
+mod weak_list;
 
 use std::sync::Arc;
 
 pub use self::key_sampler::{KeySampler, shortened};
-pub use self::metrics::{Hop, Metrics, ScrapeGauges, age, observe_ages};
-pub use self::notices::{NoticeSlot, Notices, Reading};
+use self::metrics::age;
+pub use self::metrics::{Hop, Metrics, ScrapeGauges, observe_ages};
+pub use self::notices::{Notice, NoticeKind, NoticeSlot, Notices};
+pub use self::subscription::{SubscriptionGauges, SubscriptionMetrics};
+use self::weak_list::WeakList;
 
 /// One member's metrics and notices. Nothing is global, so members can share a process.
 #[derive(Clone, Default)]
@@ -16,4 +21,5 @@ pub struct Telemetry {
     pub metrics: Arc<Metrics>,
     pub notices: Notices,
     pub key_sampler: KeySampler,
+    subscriptions: Arc<WeakList<(Hop, SubscriptionGauges)>>,
 }

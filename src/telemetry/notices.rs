@@ -1,99 +1,116 @@
-//! Where each running part posts its present condition. A post goes when its part does.
+//! What holds a member up at present. `status` shows each notice, and the log each change.
 
 use std::fmt::Display;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
-use super::Hop;
-use crate::records::StuckKey;
+use super::weak_list::WeakList;
+use crate::key::Shard;
 
 /// Notices travel in every heartbeat, so their number is bounded.
 const MAX_NOTICES: usize = 16;
 
-#[derive(Clone, Default)]
-pub struct Notices(Arc<Mutex<Vec<Weak<Mutex<Entry>>>>>);
-
-struct Entry {
-    subject: String,
-    notice: Option<String>,
-    detail: String,
-    warned_at: Instant,
-    reading: Option<(Hop, Reading)>,
-    stuck: Option<StuckKey>,
+/// What a notice is about, for programs. These names are stored and served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum NoticeKind {
+    /// The file was refused, needs a restart, or disagrees with the stored layout.
+    Config,
+    /// A limit of the process, such as its open files.
+    Process,
+    Etcd,
+    /// An nsqd cannot be read.
+    Nsqd,
+    /// No source can be found.
+    Sources,
+    /// An nsqd does not confirm what is published to it.
+    Publishing,
+    /// Order is being recovered, or cannot be proved.
+    Order,
+    DeadLetter,
+    Handler,
+    StuckKey {
+        shard: Shard,
+    },
+    /// A probe or hook fails.
+    Leadership,
+    /// Also any kind that only a later release knows.
+    #[serde(other)]
+    Other,
 }
 
-/// A subscription's gauges.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Reading {
-    pub held: usize,
-    /// nsqd's timestamp on the oldest held message, in Unix nanoseconds.
-    pub oldest: Option<i64>,
-    pub recovering: bool,
-    pub order_at_risk: bool,
+pub struct Notice {
+    pub kind: NoticeKind,
+    pub text: String,
+}
+
+/// One member's notices.
+#[derive(Clone, Default)]
+pub struct Notices(Arc<WeakList<Entry>>);
+
+struct Entry {
+    kind: NoticeKind,
+    subject: String,
+    problem: Option<String>,
+    detail: String,
+    warned_at: Instant,
 }
 
 impl Notices {
-    pub fn slot(&self, subject: impl Display) -> NoticeSlot {
-        let entry = Entry {
+    pub fn slot(&self, kind: NoticeKind, subject: impl Display) -> NoticeSlot {
+        NoticeSlot(self.0.add(Entry {
+            kind,
             subject: subject.to_string(),
-            notice: None,
+            problem: None,
             detail: String::new(),
             warned_at: Instant::now(),
-            reading: None,
-            stuck: None,
-        };
-        let notice = NoticeSlot(Arc::new(Mutex::new(entry)));
-        let mut entries = self.0.lock();
-        if entries.len() == entries.capacity() {
-            entries.retain(|entry| entry.strong_count() > 0);
-        }
-        entries.push(Arc::downgrade(&notice.0));
-        notice
+        }))
     }
 
-    pub fn list(&self) -> Vec<String> {
-        let mut notices = self.collect(|entry| {
-            Some(format!("{}: {}{}", entry.subject, entry.notice.as_ref()?, entry.detail))
+    pub fn list(&self) -> Vec<Notice> {
+        let mut notices = self.0.collect(|entry| {
+            let text = format!("{}: {}{}", entry.subject, entry.problem.as_ref()?, entry.detail);
+            Some(Notice { kind: entry.kind, text })
         });
         if notices.len() > MAX_NOTICES {
-            let more = notices.split_off(MAX_NOTICES).len();
-            notices.push(format!("and {more} more, in the log"));
+            let text = format!("and {} more, in the log", notices.split_off(MAX_NOTICES).len());
+            notices.push(Notice { kind: NoticeKind::Other, text });
         }
         notices
     }
 
-    pub fn readings(&self) -> Vec<(Hop, Reading)> {
-        self.collect(|entry| entry.reading)
-    }
-
-    pub fn stuck_keys(&self) -> Vec<StuckKey> {
-        self.collect(|entry| entry.stuck.clone())
-    }
-
-    fn collect<T>(&self, pick: impl Fn(&Entry) -> Option<T>) -> Vec<T> {
-        self.0.lock().iter().filter_map(|entry| pick(&entry.upgrade()?.lock())).collect()
+    pub fn texts(&self) -> impl Iterator<Item = String> {
+        self.list().into_iter().map(|notice| notice.text)
     }
 }
 
+/// Holds at most one notice about one subject. Dropping it takes the notice away.
 pub struct NoticeSlot(Arc<Mutex<Entry>>);
 
 impl NoticeSlot {
-    /// Shows `notice` in `status` until it is cleared. It is logged only when it changes.
-    pub fn warn(&self, notice: impl Display) {
-        self.warn_with_detail(notice, "");
+    /// Shows `problem` until it is cleared. It is logged only when it changes.
+    pub fn warn(&self, problem: impl Display) {
+        self.warn_with_detail(problem, "");
+    }
+
+    /// The same, for a subject that has more than one kind of problem.
+    pub fn warn_of(&self, kind: NoticeKind, problem: impl Display) {
+        self.0.lock().kind = kind;
+        self.warn(problem);
     }
 
     /// The same, with an ending such as a running time, whose changes are not logged.
-    pub fn warn_with_detail(&self, notice: impl Display, detail: &str) {
-        let notice = format!("{notice:#}");
+    pub fn warn_with_detail(&self, problem: impl Display, detail: &str) {
+        let problem = format!("{problem:#}");
         let mut entry = self.0.lock();
         detail.clone_into(&mut entry.detail);
         entry.warned_at = Instant::now();
-        if entry.notice.as_ref() != Some(&notice) {
-            let line = format!("{}: {notice}{detail}", entry.subject);
-            entry.notice = Some(notice);
+        if entry.problem.as_ref() != Some(&problem) {
+            let line = format!("{}: {problem}{detail}", entry.subject);
+            entry.problem = Some(problem);
             drop(entry);
             tracing::warn!("{line}");
         }
@@ -101,15 +118,15 @@ impl NoticeSlot {
 
     pub fn clear(&self) {
         let mut entry = self.0.lock();
-        if entry.notice.take().is_some() {
+        if entry.problem.take().is_some() {
             let subject = entry.subject.clone();
             drop(entry);
             tracing::info!("{subject}: back to normal");
         }
     }
 
-    pub fn set(&self, notice: Option<impl Display>) {
-        notice.map_or_else(|| self.clear(), |notice| self.warn(notice));
+    pub fn set(&self, problem: Option<impl Display>) {
+        problem.map_or_else(|| self.clear(), |problem| self.warn(problem));
     }
 
     /// For a fault that comes and goes: clears it once it has not recurred for `calm`.
@@ -117,21 +134,5 @@ impl NoticeSlot {
         if self.0.lock().warned_at.elapsed() > calm {
             self.clear();
         }
-    }
-
-    /// Shows a shard's most stuck key as the notice, or clears that.
-    pub fn set_stuck(&self, stuck: Option<StuckKey>) {
-        match &stuck {
-            None => self.clear(),
-            Some(stuck) => self.warn_with_detail(
-                format_args!("key {:?} is stuck", stuck.key),
-                &format!(" {}", stuck.detail()),
-            ),
-        }
-        self.0.lock().stuck = stuck;
-    }
-
-    pub fn record(&self, hop: Hop, reading: Reading) {
-        self.0.lock().reading = Some((hop, reading));
     }
 }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::recovery::{ChannelSnapshot, Recovery, Risk, Verdict, Wait};
 use crate::nsq::{Message, MessageId};
-use crate::telemetry::{Hop, Telemetry};
+use crate::telemetry::{Hop, SubscriptionMetrics};
 
 /// A recovery that takes longer says what it is waiting for.
 const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
@@ -20,8 +20,7 @@ const POLL_STEADY: Duration = Duration::from_secs(5);
 
 pub struct Order {
     subject: String,
-    hop: Hop,
-    telemetry: Telemetry,
+    pub metrics: SubscriptionMetrics,
     msg_timeout: Duration,
     recovery: Option<Recovery>,
     risk: Option<Risk>,
@@ -41,8 +40,7 @@ impl Order {
     ) -> Self {
         Self {
             subject,
-            hop,
-            telemetry: client.telemetry.clone(),
+            metrics: client.telemetry.subscription(hop),
             msg_timeout: client.msg_timeout,
             recovery: None,
             risk: None,
@@ -104,8 +102,7 @@ impl Order {
                 true
             }
         };
-        let durations = &self.telemetry.metrics.recovery_duration;
-        durations.with_label_values(&self.hop.label()).observe(took);
+        self.metrics.count_recovery(Duration::from_secs_f64(took));
         self.recovery = None;
         self.passing.extend(std::mem::take(&mut self.sorting).into_values());
         whole
@@ -122,7 +119,7 @@ impl Order {
 
     fn run_risk(&mut self, risk: Risk) {
         if self.risk.as_ref() != Some(&risk) {
-            self.telemetry.metrics.inexact_recoveries.with_label_values(&[risk.label()]).inc();
+            self.metrics.count_inexact_recovery(risk.label());
             self.risk = Some(risk);
         }
     }
@@ -137,8 +134,7 @@ impl Order {
             self.highest_passed != Some(message.id)
         };
         if let late @ 1.. = self.passing.iter().filter(is_late).count() {
-            let counters = &self.telemetry.metrics.out_of_order;
-            counters.with_label_values(&self.hop.label()).inc_by(late as u64);
+            self.metrics.count_out_of_order(late);
         }
         let _ = self.caller.send(std::mem::take(&mut self.passing));
     }

@@ -21,7 +21,7 @@ use crate::nsq::{Channel, Client, Error, HttpError, Message, MessageId};
 use crate::records::Mark;
 use crate::sys::backoff::Backoff;
 use crate::sys::slot::completion;
-use crate::telemetry::{Hop, NoticeSlot, Reading};
+use crate::telemetry::{Hop, NoticeKind, NoticeSlot, SubscriptionGauges};
 
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// After this much silence, whatever nsqd has buffered is flushed through `RDY`.
@@ -85,7 +85,7 @@ impl Task {
     ) -> Self {
         Self {
             client_id: format!("{}/{:08x}", client.name, fastrand::u32(..)),
-            notice: client.telemetry.notices.slot(&subject),
+            notice: client.telemetry.notices.slot(NoticeKind::Order, &subject),
             share: client.budget.share(hop),
             order: Order::new(subject, hop, client, caller),
             client: client.clone(),
@@ -268,13 +268,13 @@ impl Task {
         if self.held.len() > 0 {
             self.next_tick = self.next_tick.min(now + self.client.msg_timeout / 8);
         }
-        let reading = Reading {
+        let reading = SubscriptionGauges {
             held: self.held.len(),
             oldest: self.held.oldest_timestamp(),
             recovering: self.order.is_recovering(),
             order_at_risk: self.order.is_at_risk(),
         };
-        self.notice.record(self.hop, reading);
+        self.order.metrics.set(reading);
         self.quiet_at.into_iter().chain(self.next_count).fold(self.next_tick, Instant::min)
     }
 

@@ -16,7 +16,7 @@ use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};
 use crate::records::{Fingerprint, Note};
 use crate::stream::context::RoleContext;
-use crate::telemetry::{NoticeSlot, Telemetry};
+use crate::telemetry::{NoticeKind, NoticeSlot, Telemetry};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -101,7 +101,7 @@ impl DeadLetters {
             why_topic: context.config.why_topic().into(),
             publisher: Publisher::start(&context.nsq, nsqd, Vec::new()),
             receipts: unbounded_channel(),
-            notice: telemetry.notices.slot(subject),
+            notice: telemetry.notices.slot(NoticeKind::DeadLetter, subject),
             telemetry,
             unlogged: 0,
             next_log: Instant::now(),

@@ -13,6 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use crate::config::Nsqd;
 use crate::stream::context::RoleContext;
 use crate::stream::sources::{Sources, ask, on_each, source};
+use crate::telemetry::NoticeKind;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an nsqd that no lookupd lists is still dialled. It covers a restart.
@@ -67,7 +68,7 @@ impl Discovery {
 
 async fn poll(context: RoleContext, index: usize, known: Sources, report: Findings) {
     let (config, http) = (&context.config, &context.nsq.http);
-    let notice = context.nsq.telemetry.notices.slot("finding sources");
+    let notice = context.nsq.telemetry.notices.slot(NoticeKind::Sources, "finding sources");
     let mut last_seen = BTreeMap::from_iter(known.into_iter().map(|it| (it, Instant::now())));
     loop {
         let listed = ask(config, &config.nsq.lookupd[index], http).await;

@@ -10,7 +10,7 @@ use crate::nsq::{Channel, Message, MessageId, Receipt, Subscription};
 use crate::records::Mark;
 use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::{DeadLetters, Letter, Reason};
-use crate::telemetry::{Hop, observe_ages};
+use crate::telemetry::{Hop, NoticeKind, observe_ages};
 
 /// For the busiest keys.
 const SAMPLES_PER_BATCH: usize = 4;
@@ -23,7 +23,7 @@ pub(super) async fn run(
 ) -> Mark {
     let subject = format!("source {} on {}", channel.topic, channel.nsqd);
     if context.layout.writes_to(&channel.topic) {
-        let notice = context.nsq.telemetry.notices.slot(subject);
+        let notice = context.nsq.telemetry.notices.slot(NoticeKind::Config, subject);
         notice.warn("not read, since the stored layout makes it a shard or dead-letter topic");
         tokio::select! {
             () = context.drain.cancelled() => return inherited,

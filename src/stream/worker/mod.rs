@@ -4,6 +4,7 @@ mod call;
 mod dispatcher;
 mod shared_handler;
 mod skips;
+mod stuck_keys;
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -19,6 +20,8 @@ use self::call::Call;
 use self::dispatcher::{Dispatcher, KeyHead, Stuck};
 pub use self::shared_handler::SharedHandler;
 pub use self::skips::Skips;
+use self::stuck_keys::StuckKeySlot;
+pub use self::stuck_keys::StuckKeys;
 use crate::handler::{Delivery, Failure, FailureKind, Lifecycle};
 use crate::key::Shard;
 use crate::nsq::{Body, Channel, Message, MessageId, Subscription};
@@ -27,7 +30,7 @@ use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::{DeadLetters, Letter, Reason};
 use crate::sys::backoff::Backoff;
 use crate::sys::slot::completion;
-use crate::telemetry::{Hop, NoticeSlot, observe_ages, shortened};
+use crate::telemetry::{Hop, NoticeKind, NoticeSlot, observe_ages, shortened};
 
 /// Calls started in one turn, so that a handler that never waits still lets heartbeats out.
 const BURST: usize = 256;
@@ -48,7 +51,7 @@ pub async fn run(
     paused: watch::Receiver<bool>,
 ) -> Mark {
     let (role, fence) = (Role::Shard(shard), &context.nsq.fence);
-    let notice = context.nsq.telemetry.notices.slot(role);
+    let notice = context.nsq.telemetry.notices.slot(NoticeKind::Handler, role);
     let accepted = tokio::select! {
         biased;
         () = fence.lapsed() => false,
@@ -75,7 +78,7 @@ pub async fn run(
             handler: &handler,
             shard,
             epoch,
-            notice,
+            stuck: handler.stuck_keys.slot(shard, &context.nsq.telemetry.notices),
         };
         mark = worker.run().await;
     }
@@ -109,7 +112,7 @@ struct Worker<'a> {
     handler: &'a SharedHandler,
     shard: Shard,
     epoch: Epoch,
-    notice: NoticeSlot,
+    stuck: StuckKeySlot,
     paused: watch::Receiver<bool>,
     subscription: Subscription,
     dispatcher: Dispatcher,
@@ -333,7 +336,7 @@ impl Worker<'_> {
     fn inspect(&self, now: Instant) {
         let clocks_run = !self.is_paused() && self.paused.has_changed().is_ok_and(|it| !it);
         let stuck = self.dispatcher.most_stuck(SLOW_KEY, now).filter(|_| clocks_run);
-        self.notice.set_stuck(stuck.map(|Stuck { key, waited, error, keys }| StuckKey {
+        self.stuck.set(stuck.map(|Stuck { key, waited, error, keys }| StuckKey {
             shard: self.shard,
             key: shortened(key),
             seconds: waited.as_secs(),

@@ -1,10 +1,10 @@
-//! What all of a member's shards share.
+//! A member's one handler, with the call slots and tables that all its shards share.
 
 use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::Skips;
+use super::{Skips, StuckKeys};
 use crate::config::Live;
 use crate::handler::{AnyHandler, HandlerHealth};
 
@@ -13,17 +13,19 @@ pub struct SharedHandler {
     pub inner: AnyHandler,
     pub health: HandlerHealth,
     pub(super) skips: Skips,
+    pub(super) stuck_keys: StuckKeys,
     /// One permit per running call. Waiters are served in turn, so no shard starves.
     pub(super) slots: Arc<Semaphore>,
 }
 
 impl SharedHandler {
     /// It has no slots until [`Self::follow_concurrency`] runs.
-    pub fn new(handler: AnyHandler, skips: Skips) -> Self {
+    pub fn new(handler: AnyHandler, skips: Skips, stuck_keys: StuckKeys) -> Self {
         Self {
             inner: handler,
             health: HandlerHealth::default(),
             skips,
+            stuck_keys,
             slots: Arc::new(Semaphore::new(0)),
         }
     }

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use crate::config::{Config, HandlerKind};
 use crate::key::Shard;
-use crate::nsq::PUBLISHING;
 use crate::plan::ranges;
 use crate::records::{Layout, Step, StuckKey};
 use crate::status::doctor::examine::Records;
 use crate::status::doctor::finding::{Code, Finding, listed};
 use crate::status::{MemberStatus, Status};
+use crate::telemetry::NoticeKind;
 
 /// A key that has failed for less than this is in an ordinary retry.
 const FAILING_SECONDS: u64 = 5;
@@ -158,13 +158,14 @@ fn stuck(config: &Config, it: &StuckKey) -> Finding {
 }
 
 fn notices(member: &MemberStatus) -> Option<Finding> {
-    let is_new = |notice: &&String| {
+    let has_own_finding = |kind| {
         let mut stuck = member.activity.stuck_keys.iter();
-        !stuck.any(|it| notice.contains(&format!("key {:?} is stuck", it.key)))
+        stuck.any(|it| kind == NoticeKind::StuckKey { shard: it.shard })
     };
-    let notices = listed(member.notices.iter().filter(is_new).cloned(), " | ")?;
+    let others = member.notices.iter().filter(|(kind, _)| !has_own_finding(*kind));
+    let notices = listed(others.map(|(_, text)| text.clone()), " | ")?;
     let problem = format!("{} reports: {notices}", member.id);
-    Some(match member.notices.iter().any(|it| it.starts_with(PUBLISHING)) {
+    Some(match member.notices.iter().any(|(kind, _)| kind == NoticeKind::Publishing) {
         true => Finding::fault(
             Code::MemberNotice,
             problem,

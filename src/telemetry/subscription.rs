@@ -1,0 +1,66 @@
+//! The metrics of one subscription, with their labels already chosen.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{Hop, Metrics, Telemetry, age};
+use crate::sys::clock::unix_time;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SubscriptionGauges {
+    pub held: usize,
+    /// nsqd's timestamp on the oldest held message, in Unix nanoseconds.
+    pub oldest: Option<i64>,
+    pub recovering: bool,
+    pub order_at_risk: bool,
+}
+
+/// Its gauges count towards its hop's until it is dropped.
+pub struct SubscriptionMetrics {
+    metrics: Arc<Metrics>,
+    hop: Hop,
+    gauges: Arc<Mutex<(Hop, SubscriptionGauges)>>,
+}
+
+impl SubscriptionMetrics {
+    pub fn set(&self, gauges: SubscriptionGauges) {
+        self.gauges.lock().1 = gauges;
+    }
+
+    pub fn count_out_of_order(&self, messages: usize) {
+        self.metrics.out_of_order.with_label_values(&self.hop.label()).inc_by(messages as u64);
+    }
+
+    pub fn count_recovery(&self, took: Duration) {
+        let durations = self.metrics.recovery_duration.with_label_values(&self.hop.label());
+        durations.observe(took.as_secs_f64());
+    }
+
+    pub fn count_inexact_recovery(&self, reason: &str) {
+        self.metrics.inexact_recoveries.with_label_values(&[reason]).inc();
+    }
+}
+
+impl Telemetry {
+    pub fn subscription(&self, hop: Hop) -> SubscriptionMetrics {
+        let gauges = self.subscriptions.add((hop, SubscriptionGauges::default()));
+        SubscriptionMetrics { metrics: Arc::clone(&self.metrics), hop, gauges }
+    }
+
+    /// Sums the subscriptions' gauges into each hop's, for a scrape.
+    pub fn sum_subscriptions(&self) {
+        for hop in Hop::ALL {
+            let own = self.subscriptions.collect(|&(of, gauges)| (of == hop).then_some(gauges));
+            let sum = |figure: fn(&SubscriptionGauges) -> i64| own.iter().map(figure).sum();
+            let oldest = own.iter().filter_map(|it| it.oldest).min();
+            let oldest_age = oldest.map_or(0.0, |at| age(at, unix_time()));
+            let (metrics, label) = (&self.metrics, hop.label());
+            metrics.oldest_held_age.with_label_values(&label).set(oldest_age);
+            metrics.held.with_label_values(&label).set(sum(|it| it.held as i64));
+            metrics.recovering.with_label_values(&label).set(sum(|it| it.recovering.into()));
+            metrics.order_at_risk.with_label_values(&label).set(sum(|it| it.order_at_risk.into()));
+        }
+    }
+}
