@@ -158,8 +158,7 @@ async fn require_empty_new_topics(http: &Http, from: &Layout, to: &Layout) -> Re
             identities[from.home_index(shard)].as_ref().is_ok_and(|it| *it == identity)
         };
         let kept = BTreeSet::from_iter(from.shards().filter(is_here).map(|it| from.topic(it)));
-        let wanted = to.places().filter(|(at, _)| *at == home).map(|(_, topic)| topic);
-        let new = &BTreeSet::from_iter(wanted) - &kept;
+        let new = &BTreeSet::from_iter(to.topics_on(home)) - &kept;
         for topic in http.topics(home).await?.iter().filter(|it| new.contains(&it.topic_name)) {
             let (name, backlog) = (&topic.topic_name, topic.backlog(&to.shard_channel));
             ensure!(

@@ -122,10 +122,7 @@ impl Supervisor<'_> {
 
     async fn create_topics(&self, layout: &Layout) -> Result<()> {
         for home in &layout.homes {
-            let here = layout.places().filter(|(at, _)| *at == home);
-            let channels: Vec<_> =
-                here.map(|(_, topic)| (topic, layout.shard_channel.clone())).collect();
-            let created = self.context.http.ensure(home, &channels).await;
+            let created = self.context.http.ensure(home, &layout.channels_on(home)).await;
             created
                 .with_context(|| format!("cannot create the shard topics on the home {home}"))?;
         }
@@ -171,8 +168,7 @@ impl Supervisor<'_> {
                 None => http.identity(home).await.context(unchecked)?,
             };
             let in_use = |topic: &String| used.contains(&(&identity, topic.clone()));
-            let here = from.places().filter(|(at, _)| *at == home).map(|(_, topic)| topic);
-            for topic in here.filter(|topic| !in_use(topic)) {
+            for topic in from.topics_on(home).filter(|topic| !in_use(topic)) {
                 let stats = http.topic(home, &topic).await.context(unchecked)?;
                 ensure!(self.fence.holds(), unchecked);
                 match stats.worst_backlog() {

@@ -75,6 +75,16 @@ impl Layout {
         self.shards().map(|shard| (self.home(shard), self.topic(shard)))
     }
 
+    /// The shard topics that live on `home`.
+    pub fn topics_on(&self, home: &Nsqd) -> impl Iterator<Item = String> {
+        self.places().filter(move |(at, _)| *at == home).map(|(_, topic)| topic)
+    }
+
+    /// The same, each with the channel that its owner reads.
+    pub fn channels_on(&self, home: &Nsqd) -> Vec<(String, String)> {
+        self.topics_on(home).map(|topic| (topic, self.shard_channel.clone())).collect()
+    }
+
     /// The next generation: `shard_count` shards, with the file's key path and homes.
     pub fn resharded(&self, shard_count: NonZeroU32, file: &Self) -> Self {
         let known: BTreeSet<_> = self.homes.iter().chain(&self.former_homes).collect();

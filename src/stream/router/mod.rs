@@ -12,7 +12,6 @@ use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
 pub use self::discovery::KnownSources;
-use crate::key::Shard;
 use crate::nsq::{Channel, Client, Message, Publisher};
 use crate::records::{Layout, Mark};
 use crate::stream::context::RoleContext;
@@ -30,13 +29,9 @@ struct Homes {
 
 impl Homes {
     fn connect(client: &Client, layout: &Layout) -> Self {
-        let publisher = |(index, home)| {
-            let is_here = |&shard: &Shard| layout.home_index(shard) == index;
-            let channel = |shard| (layout.topic(shard), layout.shard_channel.clone());
-            Publisher::start(client, home, layout.shards().filter(is_here).map(channel).collect())
-        };
+        let publisher = |home| Publisher::start(client, home, layout.channels_on(home));
         Self {
-            publishers: layout.homes.iter().enumerate().map(publisher).collect(),
+            publishers: layout.homes.iter().map(publisher).collect(),
             topics: layout.shards().map(|shard| layout.topic(shard).into()).collect(),
         }
     }
