@@ -16,6 +16,7 @@ use crate::nsq::Client;
 use crate::plan::{Duties, RoleCommand};
 use crate::records::{Epoch, Incarnation, Mark, Role, State};
 use crate::stream::context::RoleContext;
+use crate::stream::key_rule::KeyRule;
 use crate::stream::router;
 use crate::stream::worker::{self, SharedHandler};
 
@@ -125,10 +126,12 @@ impl Roles {
     fn context(&self, state: &State, drain: CancellationToken) -> RoleContext {
         let layout = state.layout.clone().expect("these roles are needed only under a layout");
         let function = self.context.key_function.clone();
+        let keys = function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function);
+        let config = self.context.config();
         RoleContext {
-            config: self.context.config(),
+            key_rule: KeyRule { keys, on_missing_key: config.source.on_missing_key },
+            config,
             live: self.context.live.clone(),
-            keys: function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function),
             layout: Arc::new(layout),
             nsq: self.nsq.clone(),
             drain,

@@ -7,11 +7,20 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::telemetry::Hop;
+/// The whole stream is forwarded by a few subscriptions. However many others there are, those few
+/// get at least about one part in this many of the steady window.
+const FORWARDING_PART: usize = 4;
+/// A forwarded message is held for only a round trip, so more than this would gain nothing.
+const FORWARDING_BYTES: usize = 6 << 20;
 
-/// The whole stream passes the router, so each of its subscriptions counts for as many of the
-/// workers' as it takes to give it one part in this many.
-const ROUTER_PART: usize = 4;
+/// What a subscription's caller does with its messages, which decides how many it is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Flow {
+    /// Publishes each, and finishes it once that is confirmed.
+    Forwarding,
+    /// Works on each, for any length of time.
+    Handling,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
@@ -36,18 +45,18 @@ pub struct Budget(Arc<Mutex<Pool>>);
 struct Pool {
     steady: Load,
     recovery: Load,
-    /// How many subscriptions each stage has.
+    /// How many subscriptions each flow has.
     shares: [usize; 2],
     lent: Load,
 }
 
 impl Pool {
-    /// What one subscription of `stage` has of the steady window.
-    fn reserved(&self, hop: Hop) -> Load {
-        let [routers, workers] = Hop::ALL.map(|hop| self.shares[hop as usize]);
-        let weight = (workers / (routers.max(1) * (ROUTER_PART - 1))).max(1);
-        let own = if hop == Hop::Router { weight } else { 1 };
-        let part = |all| all / (routers * weight + workers) * own;
+    /// What one subscription of `flow` has of the steady window.
+    fn reserved(&self, flow: Flow) -> Load {
+        let [forwarding, handling] = self.shares;
+        let weight = (handling / (forwarding.max(1) * (FORWARDING_PART - 1))).max(1);
+        let own = if flow == Flow::Forwarding { weight } else { 1 };
+        let part = |all| all / (forwarding * weight + handling) * own;
         Load { messages: part(self.steady.messages), bytes: part(self.steady.bytes) }
     }
 }
@@ -62,15 +71,15 @@ impl Budget {
         pool.steady.messages + pool.recovery.messages
     }
 
-    pub(super) fn share(&self, hop: Hop) -> Share {
-        self.0.lock().shares[hop as usize] += 1;
-        Share { budget: self.clone(), hop, borrowed: Load::default() }
+    pub(super) fn share(&self, flow: Flow) -> Share {
+        self.0.lock().shares[flow as usize] += 1;
+        Share { budget: self.clone(), flow, borrowed: Load::default() }
     }
 }
 
 pub(super) struct Share {
     budget: Budget,
-    hop: Hop,
+    flow: Flow,
     borrowed: Load,
 }
 
@@ -82,10 +91,18 @@ pub(super) struct Limits {
 }
 
 impl Share {
+    /// The most messages of `size` bytes that its caller has any use for at once.
+    pub fn useful(&self, size: usize) -> usize {
+        match self.flow {
+            Flow::Forwarding => FORWARDING_BYTES.div_ceil(size.max(1)),
+            Flow::Handling => usize::MAX,
+        }
+    }
+
     /// Books what is held beyond the reserved part against the recovery window.
     pub fn account(&mut self, held: Load) -> Limits {
         let mut pool = self.budget.0.lock();
-        let steady = pool.reserved(self.hop);
+        let steady = pool.reserved(self.flow);
         let by_others = pool.lent.zip(self.borrowed, usize::saturating_sub);
         self.borrowed = held.zip(steady, usize::saturating_sub);
         pool.lent = by_others.zip(self.borrowed, usize::saturating_add);
@@ -97,7 +114,7 @@ impl Share {
 impl Drop for Share {
     fn drop(&mut self) {
         self.account(Load::default());
-        self.budget.0.lock().shares[self.hop as usize] -= 1;
+        self.budget.0.lock().shares[self.flow as usize] -= 1;
     }
 }
 
@@ -112,7 +129,8 @@ mod tests {
     #[test]
     fn a_greedy_subscription_takes_the_pool_but_never_a_reserved_part() {
         let budget = Budget::new(load(100), load(1000));
-        let (mut greedy, mut other) = (budget.share(Hop::Worker), budget.share(Hop::Router));
+        let (mut greedy, mut other) =
+            (budget.share(Flow::Handling), budget.share(Flow::Forwarding));
         assert_eq!(greedy.account(load(1050)).recovering, load(1050));
         assert_eq!(other.account(load(0)), Limits { steady: load(50), recovering: load(50) });
         drop(greedy);
@@ -122,8 +140,8 @@ mod tests {
     #[test]
     fn many_shards_leave_the_router_its_part() {
         let budget = Budget::new(load(20_000), load(0));
-        let mut routers = [0; 2].map(|_| budget.share(Hop::Router));
-        let mut workers = Vec::from_iter((0..1024).map(|_| budget.share(Hop::Worker)));
+        let mut routers = [0; 2].map(|_| budget.share(Flow::Forwarding));
+        let mut workers = Vec::from_iter((0..1024).map(|_| budget.share(Flow::Handling)));
         let reserved = |share: &mut Share| share.account(load(0)).steady.messages;
         assert!(reserved(&mut routers[0]) > 2000 && reserved(&mut workers[0]) > 10);
         assert!(routers.iter_mut().chain(&mut workers).map(reserved).sum::<usize>() <= 20_000);

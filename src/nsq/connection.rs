@@ -33,6 +33,13 @@ pub struct ServerLimits {
     pub max_rdy_count: usize,
     /// In milliseconds. `TOUCH` cannot hold a message for longer.
     pub max_msg_timeout: u64,
+}
+
+/// nsqd's answer to `IDENTIFY`.
+#[derive(Deserialize)]
+struct Features {
+    #[serde(flatten)]
+    limits: ServerLimits,
     #[serde(default)]
     auth_required: bool,
     #[serde(default)]
@@ -79,19 +86,19 @@ impl Connection {
                 "msg_timeout": subscribe.map_or(0, |(_, msg_timeout)| millis(msg_timeout)),
             });
             let answer = connection.ask(Command::Identify(&identity.to_string())).await?;
-            let limits: ServerLimits =
+            let Features { limits, auth_required, tls_v1 } =
                 serde_json::from_slice(&answer).map_err(|_| Error::refused(&answer))?;
             if let Some(tls) = &client.tls {
-                let (true, Either::Left(plain)) = (limits.tls_v1, connection.stream) else {
+                let (true, Either::Left(plain)) = (tls_v1, connection.stream) else {
                     return Err(Error::NoTls);
                 };
-                // With new buffers, so that nothing read in the clear passes for nsqd's word.
+                // With new buffers, so that nothing read in the clear is taken as part of the TLS stream.
                 let secured = tls.connect(&address.host, plain).await?;
                 connection = Self::new(Either::Right(Box::new(secured)));
                 connection.answer().await?;
             }
             // Only when asked: `AUTH` is fatal on an nsqd that has no auth server.
-            if limits.auth_required {
+            if auth_required {
                 let secret = client.auth_secret.as_ref().ok_or(Error::AuthRequired)?;
                 let secret = text_file::reveal(secret).map_err(Error::Secret)?;
                 connection.ask(Command::Auth(&secret)).await?;

@@ -4,15 +4,16 @@ mod budget;
 pub mod codec;
 mod connection;
 mod http;
-mod publisher;
-mod subscription;
+pub mod publisher;
+pub mod subscription;
 #[cfg(test)]
 mod transcripts;
 
 use std::time::Duration;
 
-use self::budget::{Budget, Load};
+pub use self::budget::{Budget, Flow, Load};
 pub use self::codec::{Message, MessageId};
+pub use self::connection::ServerLimits;
 pub use self::http::{ChannelStats, ClientStats, Http, HttpError, Stats, TopicStats};
 pub use self::publisher::{Body, Publisher, Receipt};
 pub use self::subscription::Subscription;
@@ -77,10 +78,6 @@ impl Client {
         let opened = connection::Connection::open(self, &nsqd.tcp, &self.name, None).await;
         // Its text has the cause already.
         opened.map(drop).map_err(|error| anyhow::anyhow!("{error}"))
-    }
-
-    fn count_reconnect(&self) {
-        self.telemetry.metrics.reconnects.with_label_values(&["nsqd"]).inc();
     }
 }
 

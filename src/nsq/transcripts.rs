@@ -63,8 +63,15 @@ impl Script {
     async fn subscribe(&self) -> (Subscription, Peer) {
         let channel =
             Channel { nsqd: self.nsqd.clone(), topic: "t".to_owned(), name: "c".to_owned() };
-        let subscription =
-            Subscription::start(&self.client, channel, Mark::Clean, Hop::Worker, "test");
+        let metrics = self.client.telemetry.subscription(Hop::Worker);
+        let subscription = Subscription::start(
+            &self.client,
+            channel,
+            Mark::Clean,
+            Flow::Handling,
+            "test",
+            metrics,
+        );
         let (mut peer, identity) = self.accept().await;
         assert_eq!(
             (&identity["heartbeat_interval"], &identity["msg_timeout"]),

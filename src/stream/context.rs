@@ -1,13 +1,17 @@
-//! What the router and the workers have in common: their surroundings, and how they are stopped.
+//! What the router and each worker are given to work with.
 
+use std::fmt::Display;
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{Config, Live, OnMissingKey};
-use crate::key::{Keys, NoKey};
-use crate::nsq::Client;
-use crate::records::Layout;
+use crate::config::{Config, Live};
+use crate::nsq::{Channel, Client, Flow, Subscription};
+use crate::records::{Layout, Mark};
+use crate::stream::key_rule::KeyRule;
+use crate::telemetry::Hop;
 
 #[derive(Clone)]
 pub struct RoleContext {
@@ -15,27 +19,30 @@ pub struct RoleContext {
     pub config: Arc<Config>,
     pub live: Live,
     pub layout: Arc<Layout>,
-    pub keys: Keys,
+    pub key_rule: KeyRule,
     pub nsq: Client,
     /// Asks for a planned handover.
     pub drain: CancellationToken,
 }
 
 impl RoleContext {
-    /// Ready when a drain has been asked for and has had its time.
-    pub async fn drain_expired(&self) {
-        self.drain.cancelled().await;
-        let limit = self.live.borrow().drain_timeout;
-        tokio::time::sleep(limit).await;
+    pub fn subscribe(
+        &self,
+        hop: Hop,
+        channel: Channel,
+        inherited: Mark,
+        subject: impl Display,
+    ) -> Subscription {
+        let flow = match hop {
+            Hop::Router => Flow::Forwarding,
+            Hop::Worker => Flow::Handling,
+        };
+        let metrics = self.nsq.telemetry.subscription(hop);
+        Subscription::start(&self.nsq, channel, inherited, flow, subject, metrics)
     }
 
-    /// Whether a message with no key is finished rather than dead-lettered. It is counted if so.
-    pub fn skips(&self, why: NoKey) -> bool {
-        let skips =
-            why == NoKey::Skipped || self.config.source.on_missing_key == OnMissingKey::Skip;
-        if skips {
-            self.nsq.telemetry.metrics.skipped.inc();
-        }
-        skips
+    /// Ready once, when a drain is asked for, with the time by which it must end.
+    pub fn drain_deadline(&self) -> impl Future<Output = Instant> {
+        self.drain.cancelled().map(|()| Instant::now() + self.live.borrow().drain_timeout).fuse()
     }
 }

@@ -3,6 +3,7 @@
 pub mod backlog;
 pub mod context;
 pub mod dead_letter;
+pub mod key_rule;
 pub mod router;
 pub mod sources;
 pub mod worker;

@@ -31,6 +31,26 @@ impl Hop {
     }
 }
 
+/// Why a recovery had no proof of order: the `reason` label.
+#[derive(Clone, Copy)]
+pub enum Unproved {
+    WindowFull,
+    ForeignClient,
+    Stranded,
+}
+
+impl Unproved {
+    const ALL: [Self; 3] = [Self::WindowFull, Self::ForeignClient, Self::Stranded];
+
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::WindowFull => "window_full",
+            Self::ForeignClient => "foreign_client",
+            Self::Stranded => "stranded",
+        }
+    }
+}
+
 pub struct Metrics {
     registry: Registry,
     pub routed: IntCounter,
@@ -60,6 +80,10 @@ pub struct Metrics {
 impl Metrics {
     pub fn encode(&self, gauges: &ScrapeGauges) -> prometheus::Result<String> {
         TextEncoder::new().encode_to_string(&[self.registry.gather(), gauges.0.gather()].concat())
+    }
+
+    pub fn count_nsqd_reconnect(&self) {
+        self.reconnects.with_label_values(&["nsqd"]).inc();
     }
 
     /// The sum over all of a family's series, of a counter's value or a histogram's count.
@@ -168,7 +192,7 @@ impl Default for Metrics {
                 "inexact_recoveries_total",
                 "Order recoveries that had to deliver without a proof of order.",
                 "reason",
-                &["window_full", "foreign_client", "stranded"],
+                &Unproved::ALL.map(Unproved::label),
             ),
             leader: gauge("leader", "1 on the leader, 0 on a follower."),
             shards_owned: gauge("shards_owned", "Shards that this member is consuming."),

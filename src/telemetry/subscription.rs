@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Hop, Metrics, Telemetry, age};
+use super::{Hop, Metrics, Telemetry, Unproved, age};
 use crate::sys::clock::unix_time;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,8 +38,12 @@ impl SubscriptionMetrics {
         durations.observe(took.as_secs_f64());
     }
 
-    pub fn count_inexact_recovery(&self, reason: &str) {
-        self.metrics.inexact_recoveries.with_label_values(&[reason]).inc();
+    pub fn count_inexact_recovery(&self, reason: Unproved) {
+        self.metrics.inexact_recoveries.with_label_values(&[reason.label()]).inc();
+    }
+
+    pub fn count_reconnect(&self) {
+        self.metrics.count_nsqd_reconnect();
     }
 }
 

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use proptest::test_runner::{Config as Properties, RngSeed};
 
-use crate::config::{Config, Job, LeaderConsumes};
-use crate::nsq::MessageId;
+use crate::config::{Config, Job, LeaderConsumes, OnMissingKey};
+use crate::key::{KeyPath, Keys};
+use crate::nsq::{Message, MessageId};
 use crate::plan::{self, Facts};
 use crate::records::{Epoch, Incarnation, Layout, Lease, MemberRecord, Report, State};
+use crate::stream::key_rule::KeyRule;
 
 pub const MINIMAL_CONFIG: &str = "cluster: c
 nsq: {nsqd: ['127.0.0.1:4150']}
@@ -77,4 +79,18 @@ pub fn led_by_a(ids: &[&str]) -> State {
 /// The ID that nsqd would write for the number `n`.
 pub fn id(n: u64) -> MessageId {
     <[u8; 16]>::try_from(format!("{n:016x}").as_bytes()).unwrap().into()
+}
+
+/// A message with no key.
+pub fn message(n: u64) -> Message {
+    Message { id: id(n), timestamp: 0, body: "x".into() }
+}
+
+/// A message in which [`key_rule`] finds `key`.
+pub fn keyed(n: u64, key: &str) -> Message {
+    Message { body: format!(r#"{{"ID":"{key}"}}"#).into(), ..message(n) }
+}
+
+pub fn key_rule() -> KeyRule {
+    KeyRule { keys: Keys::Path(KeyPath::default()), on_missing_key: OnMissingKey::DeadLetter }
 }

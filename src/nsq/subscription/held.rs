@@ -6,10 +6,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::links::Link;
 use crate::nsq::{Load, Message, MessageId};
-
-/// A connection's position among the subscription's connections.
-pub type Link = usize;
 
 struct Entry {
     /// Where it is in flight. `None` once nsqd has taken it back, or will.
@@ -29,8 +27,11 @@ pub enum Arrival {
     AlreadyFinished,
 }
 
-#[derive(Default)]
 pub struct Held {
+    /// nsqd takes a message back if it has not been touched for this long.
+    pub msg_timeout: Duration,
+    /// And after this long in any case.
+    pub max_hold: Duration,
     entries: BTreeMap<MessageId, Entry>,
     /// Finished here, but nsqd may deliver them again.
     tombstones: BTreeSet<MessageId>,
@@ -43,8 +44,17 @@ pub struct Held {
 }
 
 impl Held {
-    pub fn new(max_tombstones: usize) -> Self {
-        Self { max_tombstones, ..Self::default() }
+    pub fn new(msg_timeout: Duration, max_tombstones: usize) -> Self {
+        Self {
+            msg_timeout,
+            max_hold: Duration::MAX,
+            entries: BTreeMap::new(),
+            tombstones: BTreeSet::new(),
+            max_tombstones,
+            in_flight: Vec::new(),
+            bytes: 0,
+            last_size: 0,
+        }
     }
 
     pub fn arrive(&mut self, message: &Message, link: Link, now: Instant) -> Arrival {
@@ -71,16 +81,16 @@ impl Held {
         }
     }
 
-    /// Returns where to send the `FIN`. `may_have_expired` is asked with the times of delivery and
-    /// of the last touch, since a redelivery could already be on its way.
-    pub fn finish(
-        &mut self,
-        id: MessageId,
-        may_have_expired: impl Fn(Instant, Instant) -> bool,
-    ) -> Option<Link> {
+    /// Returns where to send the `FIN`.
+    pub fn finish(&mut self, id: MessageId, now: Instant) -> Option<Link> {
         let entry = self.entries.remove(&id)?;
         self.bytes -= entry.size;
-        if entry.link.is_none() || may_have_expired(entry.delivered, entry.touched) {
+        // nsqd started its timer before the message got here, and a `FIN` takes time too.
+        let arrives_at = now + self.msg_timeout / 3;
+        let may_be_redelivered = entry.link.is_none()
+            || arrives_at - entry.touched >= self.msg_timeout
+            || arrives_at - entry.delivered >= self.max_hold;
+        if may_be_redelivered {
             self.remember_finished(id);
         }
         entry.link.inspect(|&link| self.in_flight[link] -= 1)
@@ -162,30 +172,32 @@ mod tests {
     use super::*;
     use crate::testing::id;
 
+    const TIMEOUT: Duration = Duration::from_mins(1);
+
     fn arrive(held: &mut Held, n: u64, link: Link) -> Arrival {
         held.arrive(&Message { id: id(n), timestamp: 0, body: "abc".into() }, link, Instant::now())
     }
 
     #[test]
     fn a_redelivery_takes_the_place_of_the_held_message() {
-        let mut held = Held::new(3);
+        let mut held = Held::new(TIMEOUT, 3);
         assert_eq!(arrive(&mut held, 1, 0), Arrival::New);
         assert_eq!(arrive(&mut held, 1, 2), Arrival::Redelivery);
         held.expired(id(1), 0);
         assert_eq!((held.in_flight(), held.load()), (1, Load { messages: 1, bytes: 3 }));
-        assert_eq!(held.finish(id(1), |_, _| false), Some(2));
+        assert_eq!(held.finish(id(1), Instant::now()), Some(2));
         assert_eq!((held.in_flight(), held.load()), (0, Load::default()));
     }
 
     #[test]
     fn a_finish_that_nsqd_may_have_missed_is_remembered() {
-        let mut held = Held::new(3);
+        let mut held = Held::new(TIMEOUT, 3);
         (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::New));
-        held.finish(id(1), |_, _| true);
-        held.finish(id(2), |_, _| false);
+        held.finish(id(1), Instant::now() + TIMEOUT);
+        held.finish(id(2), Instant::now());
         held.expired(id(2), 0);
         held.lose_links();
-        assert_eq!(held.finish(id(3), |_, _| false), None);
+        assert_eq!(held.finish(id(3), Instant::now()), None);
         (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::AlreadyFinished));
     }
 }

@@ -1,111 +1,104 @@
-//! A subscription's connections, and the `RDY` that each should have.
+//! How many connections a subscription should have, and the `RDY` of each.
 //!
-//! nsqd caps what one connection may have in flight, so recovery opens more. Otherwise only the
-//! first has any `RDY`, since two would interleave the stream.
+//! nsqd caps what one connection may have in flight, so a recovery opens spare ones. Otherwise only
+//! the first has any `RDY`, since two would interleave the stream.
 
-use std::task::{Context, Poll};
+use std::time::Duration;
 
-use futures_util::future::join_all;
-use tokio::time::Instant;
+use super::held::Held;
 
-use super::held::{Held, Link};
-use crate::nsq::Error;
-use crate::nsq::codec::{Command, Frame};
-use crate::nsq::connection::Connection;
+/// Bounds the sockets of one recovery when `--max-rdy-count` is small.
+const MAX_LINKS: usize = 512;
+const MAX_FAILED_SPARES: u32 = 3;
+const PAUSE_AFTER_FAILED_SPARE: Duration = Duration::from_millis(100);
+
+/// A connection's position among the subscription's connections.
+pub type Link = usize;
 
 /// How much more a subscription wants from nsqd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Appetite {
+pub enum Demand {
     None,
-    /// Up to this many held in all, over the first connection.
+    /// Up to this many held in all, over the first link.
     Steady(usize),
     /// The same, one message at a time. nsqd flushes its buffer whenever a client is at its limit,
     /// so this brings what is buffered, and then the next message, without the 250 ms timer.
     Flush(usize),
-    /// Up to this many held in all, over every connection.
+    /// Up to this many held in all, over every link.
     Gather(usize),
 }
 
 #[derive(Default)]
 pub struct Links {
-    connections: Vec<Connection>,
+    /// As last sent on each.
     rdy: Vec<usize>,
+    /// nsqd's `--max-rdy-count`.
     pub max_rdy: usize,
-    /// How many connections there may be.
-    pub at_most: usize,
+    failed_spares: u32,
 }
 
 impl Links {
-    pub fn add(&mut self, connection: Connection) {
-        self.connections.push(connection);
-        self.rdy.push(0);
+    pub fn first(max_rdy: usize) -> Self {
+        Self { rdy: vec![0], max_rdy, failed_spares: 0 }
     }
 
     pub fn len(&self) -> usize {
-        self.connections.len()
+        self.rdy.len()
     }
 
-    pub fn send(&mut self, link: Link, command: Command<'_>) {
-        self.connections[link].send(command);
+    pub fn add_spare(&mut self) {
+        self.rdy.push(0);
     }
 
-    pub fn send_to_all(&mut self, command: Command<'_>) {
-        self.connections.iter_mut().for_each(|connection| connection.send(command));
+    /// Returns when to try again. nsqd may cap a channel's clients, so after a few tries the
+    /// recovery makes do with the links that it has.
+    pub fn spare_failed(&mut self) -> Option<Duration> {
+        self.failed_spares += 1;
+        (self.failed_spares < MAX_FAILED_SPARES)
+            .then(|| self.failed_spares * PAUSE_AFTER_FAILED_SPARE)
     }
 
-    pub fn set_appetite(&mut self, appetite: Appetite, held: &Held) {
-        let mut room = match appetite {
-            Appetite::None => 0,
-            Appetite::Flush(limit) => limit.saturating_sub(held.len()).min(1),
-            Appetite::Steady(limit) | Appetite::Gather(limit) => limit.saturating_sub(held.len()),
+    /// What could be in flight on all the links that can be had.
+    pub fn most_in_flight(&self) -> usize {
+        let links = if self.failed_spares < MAX_FAILED_SPARES { MAX_LINKS } else { self.len() };
+        self.max_rdy.saturating_mul(links)
+    }
+
+    /// Whether these links are nearly full, and cannot hold `limit` messages.
+    pub fn need_spare(&self, limit: usize, held: &Held) -> bool {
+        let capacity = self.max_rdy.saturating_mul(self.len());
+        capacity < limit && held.in_flight() + self.max_rdy / 2 >= capacity
+    }
+
+    /// Forgets the last spares, as far as nothing is in flight on them. Returns how many.
+    pub fn shed_spares(&mut self, held: &Held) -> usize {
+        let idle = (1..self.len()).rev().take_while(|&link| held.in_flight_on(link) == 0).count();
+        self.rdy.truncate(self.len() - idle);
+        self.failed_spares = 0;
+        idle
+    }
+
+    /// Yields each link whose `RDY` must change, with its new count.
+    pub fn meet(&mut self, demand: Demand, held: &Held) -> impl Iterator<Item = (Link, usize)> {
+        let mut room = match demand {
+            Demand::None => 0,
+            Demand::Flush(limit) => limit.saturating_sub(held.len()).min(1),
+            Demand::Steady(limit) | Demand::Gather(limit) => limit.saturating_sub(held.len()),
         };
-        for link in 0..self.len() {
+        let max_rdy = self.max_rdy;
+        self.rdy.iter_mut().enumerate().filter_map(move |(link, rdy)| {
             let in_flight = held.in_flight_on(link);
-            let wanted = match appetite {
-                Appetite::Steady(limit) | Appetite::Flush(limit) if link == 0 => {
+            let wanted = match demand {
+                Demand::Steady(limit) | Demand::Flush(limit) if link == 0 => {
                     // Not 0 at a full window: then each `FIN` frees a slot with no further command.
                     (in_flight + room).saturating_sub(held.len().saturating_sub(limit))
                 }
-                Appetite::Gather(_) if room > 0 => in_flight + room,
+                Demand::Gather(_) if room > 0 => in_flight + room,
                 _ => 0,
             };
-            let wanted = wanted.min(self.max_rdy);
+            let wanted = wanted.min(max_rdy);
             room = room.saturating_sub(wanted.saturating_sub(in_flight));
-            if std::mem::replace(&mut self.rdy[link], wanted) != wanted {
-                self.send(link, Command::Rdy(wanted));
-            }
-        }
-    }
-
-    /// Writes to every connection, and is ready once any has new input.
-    pub fn poll_exchange(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        let mut read = false;
-        for connection in &mut self.connections {
-            read |= connection.poll_exchange(cx)?.is_ready();
-        }
-        if read { Poll::Ready(Ok(())) } else { Poll::Pending }
-    }
-
-    pub fn next_frame(&mut self, link: Link) -> Result<Option<Frame>, Error> {
-        self.connections[link].next_frame()
-    }
-
-    pub fn any_silent(&self, now: Instant) -> bool {
-        self.connections.iter().any(|connection| connection.read_deadline() <= now)
-    }
-
-    /// Closes the last connections, as far as nothing is in flight on them. Keeps the first.
-    pub fn shed_spares(&mut self, held: &Held) {
-        while self.len() > 1 && held.in_flight_on(self.len() - 1) == 0 {
-            self.rdy.pop();
-            let spare = self.connections.pop().expect("there is more than one");
-            tokio::spawn(tokio::time::timeout(super::task::CLOSE_TIMEOUT, spare.close()));
-        }
-    }
-
-    /// Returns whether nsqd acted on every command, and sent nothing more.
-    pub async fn close(self) -> bool {
-        let closed = join_all(self.connections.into_iter().map(Connection::close)).await;
-        closed.into_iter().all(|quiet| matches!(quiet, Ok(true)))
+            (std::mem::replace(rdy, wanted) != wanted).then_some((link, wanted))
+        })
     }
 }

@@ -3,49 +3,55 @@
 //! It hands messages to its caller in order, keeps them alive until they are finished, reconnects
 //! for ever, and restores the order of the backlog whenever something may have disturbed it.
 
+mod driver;
 mod held;
 mod links;
-mod order;
+pub mod machine;
 mod recovery;
-mod task;
+mod reporter;
+pub mod snapshot;
+mod sorter;
 
 use std::fmt::Display;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Channel, Client, Message, MessageId};
+use self::driver::Driver;
+use self::machine::{Event, SubscriptionMachine};
+use self::reporter::Reporter;
+use super::{Channel, Client, Flow, Message, MessageId};
 use crate::records::Mark;
-use crate::telemetry::Hop;
-
-enum Request {
-    Finish(Vec<MessageId>),
-    Drain,
-}
+use crate::telemetry::SubscriptionMetrics;
 
 pub struct Subscription {
     batches: UnboundedReceiver<Vec<Message>>,
-    requests: UnboundedSender<Request>,
+    requests: UnboundedSender<Event>,
     task: AbortOnDropHandle<Mark>,
 }
 
 impl Subscription {
-    /// `subject` names it in notices, and `stage` in metrics.
+    /// `inherited` is how the channel's last consumer left it. `subject` names it in notices.
     pub fn start(
         client: &Client,
         channel: Channel,
-        start: Mark,
-        hop: Hop,
+        inherited: Mark,
+        flow: Flow,
         subject: impl Display,
+        metrics: SubscriptionMetrics,
     ) -> Self {
-        let (deliver, batches) = unbounded_channel();
-        let (requests, inbox) = unbounded_channel();
-        let task = task::Task::new(client, channel, hop, subject.to_string(), deliver);
-        Self {
-            batches,
-            requests,
-            task: AbortOnDropHandle::new(tokio::spawn(task.run(start, inbox))),
-        }
+        let ((caller, batches), (requests, inbox)) = (unbounded_channel(), unbounded_channel());
+        let machine = SubscriptionMachine::new(
+            inherited,
+            flow,
+            &client.budget,
+            client.msg_timeout,
+            Instant::now(),
+        );
+        let reporter = Reporter::new(subject.to_string(), &client.telemetry.notices, metrics);
+        let driver = Driver::new(machine, client, channel, caller, reporter);
+        Self { batches, requests, task: AbortOnDropHandle::new(tokio::spawn(driver.run(inbox))) }
     }
 
     /// The next messages, or `None` when a drain has ended. Safe to cancel.
@@ -55,13 +61,13 @@ impl Subscription {
 
     pub fn finish(&self, ids: Vec<MessageId>) {
         if !ids.is_empty() {
-            let _ = self.requests.send(Request::Finish(ids));
+            let _ = self.requests.send(Event::Finish(ids));
         }
     }
 
     /// Stops taking messages from nsqd. A few may still come from [`Self::next`].
     pub fn drain(&self) {
-        let _ = self.requests.send(Request::Drain);
+        let _ = self.requests.send(Event::Drain);
     }
 
     /// Requeues what is unfinished. Returns the mark for the next consumer.

@@ -5,65 +5,22 @@
 //! it *verifies*: at `RDY 0`, two readings must show nothing in flight but what it holds, and
 //! nothing requeued meanwhile. One reading is not enough, as `/stats` is not an atomic snapshot.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::nsq::{ChannelStats, TopicStats};
-use crate::records::Mark;
+use super::snapshot::ChannelSnapshot;
 
 /// nsqd drops a frozen client after two heartbeats, so one that stays for longer is alive.
 const FOREIGN_CLIENT_PATIENCE: Duration = Duration::from_secs(5);
 /// nsqd's default `--msg-timeout`, and the 5 s by which it can notice a timeout late.
 const STRANDED_PATIENCE: Duration = Duration::from_secs(65);
-
-/// What one reading of `/stats` says about a channel, to the client called `me`.
-#[derive(Clone, Debug, Default)]
-pub struct ChannelSnapshot {
-    pub queued: u64,
-    pub on_disk: bool,
-    /// nsqd has restarted under this backlog, which puts what was in flight at its tail.
-    pub older_than_nsqd: bool,
-    pub paused: bool,
-    pub in_flight: usize,
-    /// Requeues and timeouts since nsqd started.
-    pub returned: u64,
-    pub other_client: Option<String>,
-    pub my_in_flight: i64,
-    pub my_rdy: i64,
-}
-
-impl ChannelSnapshot {
-    pub fn new(topic: &TopicStats, channel: &str, me: &str) -> Self {
-        let absent = ChannelStats::default();
-        let channel = topic.channel(channel).unwrap_or(&absent);
-        let mine = || channel.clients.iter().filter(|client| client.client_id == me);
-        let others = channel.clients.iter().filter(|client| client.client_id != me);
-        Self {
-            queued: topic.depth + channel.depth,
-            on_disk: topic.backend_depth + channel.backend_depth > 0,
-            older_than_nsqd: channel.depth > channel.message_count,
-            paused: topic.paused || channel.paused,
-            in_flight: channel.in_flight_count,
-            returned: channel.requeue_count + channel.timeout_count,
-            other_client: others.map(|client| client.remote_address.clone()).min(),
-            my_in_flight: mine().map(|client| client.in_flight_count.max(0)).sum(),
-            my_rdy: mine().map(|client| client.ready_count).sum(),
-        }
-    }
-
-    /// Whether a subscription that starts here must recover. With `--mem-queue-size=0` the disk is
-    /// the only queue, and nothing has spilled.
-    pub fn calls_for_recovery(&self, start: Mark, has_memory_queue: bool) -> bool {
-        let disturbed = match start {
-            Mark::Clean => false,
-            Mark::Dirty => true,
-            Mark::Fresh => self.older_than_nsqd || (self.returned > 0 && self.queued > 0),
-        };
-        let spilled = self.on_disk && has_memory_queue;
-        disturbed || spilled || self.in_flight > 0 || self.other_client.is_some()
-    }
-}
+/// A recovery that takes longer says what it is waiting for.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
+/// The pause between readings is this part of the time waited so far, within [`POLL_PAUSE`].
+const POLL_PART: u32 = 20;
+const POLL_PAUSE: Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
 
 /// Why messages are passed on with no proof of their order.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -74,16 +31,6 @@ pub enum Risk {
     ForeignClient(String),
     #[error("another client's messages have not come back")]
     Stranded,
-}
-
-impl Risk {
-    pub fn label(&self) -> &'static str {
-        match self {
-            Self::WindowFull => "window_full",
-            Self::ForeignClient(_) => "foreign_client",
-            Self::Stranded => "stranded",
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -108,8 +55,9 @@ pub enum Verdict {
 
 pub struct Recovery {
     pub started: Instant,
-    pub wait: Wait,
+    wait: Wait,
     stranded_patience: Duration,
+    /// At the latest reading.
     returned: Option<u64>,
     /// How many readings have agreed so far. `None` while gathering.
     agreed: Option<u8>,
@@ -135,9 +83,22 @@ impl Recovery {
         self.agreed.is_some()
     }
 
-    /// Goes back to gathering, for when a reading or a connection has failed.
-    pub fn interrupt(&mut self) {
-        (self.returned, self.agreed) = (None, None);
+    /// The same recovery, back at gathering, for when a reading or a connection has failed.
+    pub fn restarted(&self) -> Self {
+        Self { returned: None, agreed: None, ..*self }
+    }
+
+    /// How long to wait before the next reading.
+    pub fn next_reading(&self, now: Instant) -> Duration {
+        match self.is_verifying() {
+            true => POLL_PAUSE.start,
+            false => ((now - self.started) / POLL_PART).clamp(POLL_PAUSE.start, POLL_PAUSE.end),
+        }
+    }
+
+    /// What it is waiting for, once it has taken long.
+    pub fn long_wait(&self, now: Instant) -> Option<Wait> {
+        (now - self.started > EXPLAIN_AFTER).then_some(self.wait)
     }
 
     /// `held` is what this subscription had in flight *before* it asked for `snapshot`. A later count
@@ -231,19 +192,5 @@ mod tests {
     fn stranded_messages_are_awaited_but_not_for_ever() {
         let expected = [Verify, Gather(Wait::Stranded), Verify, GiveUp(Risk::Stranded)];
         assert_eq!(verdicts(40, &[(0, 11, 0); 5]), expected);
-    }
-
-    #[test]
-    fn a_clean_start_recovers_only_from_what_nsqd_shows() {
-        let backlog = ChannelSnapshot { queued: 5, returned: 3, ..ChannelSnapshot::default() };
-        assert!(!backlog.calls_for_recovery(Mark::Clean, true));
-        assert!(backlog.calls_for_recovery(Mark::Fresh, true));
-        let restarted =
-            ChannelSnapshot { queued: 5, older_than_nsqd: true, ..ChannelSnapshot::default() };
-        assert!(restarted.calls_for_recovery(Mark::Fresh, false));
-        let on_disk = ChannelSnapshot { on_disk: true, ..backlog.clone() };
-        assert!(on_disk.calls_for_recovery(Mark::Clean, true));
-        assert!(!on_disk.calls_for_recovery(Mark::Clean, false));
-        assert!(ChannelSnapshot { in_flight: 1, ..backlog }.calls_for_recovery(Mark::Clean, true));
     }
 }

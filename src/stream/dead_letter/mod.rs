@@ -20,7 +20,7 @@ use crate::telemetry::{NoticeKind, NoticeSlot, Telemetry};
 
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Reason {
     #[error("{0}")]
     NoKey(NoKey),
@@ -46,6 +46,7 @@ impl Reason {
     }
 }
 
+#[derive(Debug, PartialEq)]
 pub struct Letter {
     pub message: Message,
     pub key: Option<Arc<str>>,
@@ -109,12 +110,10 @@ impl DeadLetters {
     }
 
     pub fn send(&self, letters: Vec<Letter>) {
-        if !letters.is_empty() {
-            // Notes go first, and nothing waits for their receipts.
-            let notes = letters.iter().filter_map(Letter::note).collect();
-            self.publisher.publish(&self.why_topic, notes, &unbounded_channel().0);
-            self.publisher.publish(&self.topic, letters, &self.receipts.0);
-        }
+        // Notes go first, and nothing waits for their receipts.
+        let notes = letters.iter().filter_map(Letter::note).collect();
+        self.publisher.publish(&self.why_topic, notes, &unbounded_channel().0);
+        self.publisher.publish(&self.topic, letters, &self.receipts.0);
     }
 
     /// Letters that nsqd has confirmed, whose messages may now be finished. Safe to cancel.

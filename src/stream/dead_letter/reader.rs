@@ -13,7 +13,9 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::timeout;
 
 use crate::config::{Config, Nsqd};
-use crate::nsq::{Body, Channel, Client, Message, MessageId, Publisher, Receipt, Subscription};
+use crate::nsq::{
+    Body, Channel, Client, Flow, Message, MessageId, Publisher, Receipt, Subscription,
+};
 use crate::records::{Fingerprint, Layout, Mark, Note};
 use crate::stream::sources::find_sources;
 use crate::telemetry::Hop;
@@ -204,7 +206,11 @@ impl<'a> DeadLetterReader<'a> {
         let channel =
             Channel { nsqd: nsqd.clone(), topic: topic.to_owned(), name: name.to_owned() };
         Ok((backlog > 0).then(|| {
-            (Subscription::start(&client, channel, Mark::Dirty, Hop::Worker, topic), backlog)
+            let metrics = client.telemetry.subscription(Hop::Worker);
+            (
+                Subscription::start(&client, channel, Mark::Dirty, Flow::Handling, topic, metrics),
+                backlog,
+            )
         }))
     }
 }

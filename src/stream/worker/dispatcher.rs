@@ -16,8 +16,8 @@ use crate::sys::backoff::Backoff;
 /// An outage ends for every key at once, so none should sleep long past it.
 const MAX_OUTAGE_PAUSE: Duration = Duration::from_secs(2);
 
-/// A key that is over its trouble sooner is not worth a notice.
-const BLIP: Duration = Duration::from_secs(1);
+/// A key that has waited for less than this is not reported, even if it is failing.
+const REPORT_AFTER: Duration = Duration::from_secs(1);
 
 /// The oldest unfinished message of a key.
 pub struct KeyHead {
@@ -27,10 +27,10 @@ pub struct KeyHead {
     pub attempts: u32,
 }
 
-/// A key with a job in progress.
+/// A key that has a message in progress, and the messages behind that one.
 struct KeyQueue {
     behind: VecDeque<Message>,
-    /// When its job became the oldest.
+    /// When its head became the oldest.
     since: Instant,
     trouble: Option<Box<Trouble>>,
 }
@@ -103,7 +103,7 @@ impl Dispatcher {
         }
     }
 
-    /// So that the time under a pause makes no key look stuck.
+    /// Counts each healthy key's wait from `now`, so that a pause does not make it look stuck.
     pub fn restart_clocks(&mut self, now: Instant) {
         self.queues
             .values_mut()
@@ -145,7 +145,7 @@ impl Dispatcher {
         self.move_on(key, now);
     }
 
-    /// Makes the key's next message ready, now that its job is done or dead-lettered.
+    /// Makes the key's next message ready, now that its head is done or dead-lettered.
     pub fn move_on(&mut self, key: Arc<str>, now: Instant) {
         let Some(queue) = self.queues.get_mut(&key) else { return };
         match queue.behind.pop_front() {
@@ -160,7 +160,7 @@ impl Dispatcher {
     /// Schedules the next try, or returns a dead letter, behind which the key waits.
     pub fn failed(&mut self, mut head: KeyHead, failure: Failure, now: Instant) -> Option<Letter> {
         let Failure { kind, reason, delay } = failure;
-        let queue = self.queues.get_mut(&head.key).expect("a job has a lane");
+        let queue = self.queues.get_mut(&head.key).expect("a head has a queue");
         let Policy { max_attempts, retries, outages } = self.policy;
         let trouble = queue
             .trouble
@@ -199,7 +199,7 @@ impl Dispatcher {
         self.queues.get(key).is_some_and(|queue| queue.is_stuck(at_least, now))
     }
 
-    /// Takes out a key's job, if it is waiting here rather than running, and ends any pause.
+    /// Takes out a key's head, if it is waiting here rather than running, and ends any pause.
     pub fn withdraw(&mut self, key: &str) -> Option<KeyHead> {
         self.paused_until = None;
         let delayed = self.delayed.extract_if(.., |_, head| &*head.key == key).next();
@@ -221,9 +221,9 @@ impl Dispatcher {
     /// The key that has waited longest, among those that have failed or waited for `at_least`.
     pub fn most_stuck(&self, at_least: Duration, now: Instant) -> Option<Stuck<'_>> {
         let stuck = || {
-            self.queues
-                .iter()
-                .filter(|(_, queue)| queue.is_stuck(at_least, now) && now - queue.since >= BLIP)
+            self.queues.iter().filter(|(_, queue)| {
+                queue.is_stuck(at_least, now) && now - queue.since >= REPORT_AFTER
+            })
         };
         let (key, queue) =
             stuck().min_by_key(|(key, queue)| (queue.trouble.is_none(), queue.since, *key))?;
@@ -263,9 +263,9 @@ mod tests {
         assert!(shard.failed(a, Failure::retry("boom"), now).is_none());
         shard.succeeded(b.key, now);
         assert_eq!(shard.pop().unwrap().message.id, id(3));
-        let stuck = Stuck { key: "a", waited: BLIP, error: Some("boom"), keys: 1 };
+        let stuck = Stuck { key: "a", waited: REPORT_AFTER, error: Some("boom"), keys: 1 };
         assert_eq!(shard.most_stuck(LATER, now), None);
-        assert_eq!(shard.most_stuck(LATER, now + BLIP), Some(stuck));
+        assert_eq!(shard.most_stuck(LATER, now + REPORT_AFTER), Some(stuck));
 
         shard.wake(now + LATER);
         let a = shard.pop().unwrap();

@@ -1,16 +1,18 @@
-//! A pipelined publisher. nsqd answers in order, so each `OK` confirms the oldest batch sent.
+//! A pipelined publisher, which ties each `OK` to its batch.
 
-use std::collections::VecDeque;
+pub mod outbox;
+
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::sleep_until;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::outbox::{Batch, Next, Outbox, SizeLimits};
 use super::codec::{self, Frame, Message};
 use super::connection::Connection;
 use super::{Client, Error};
@@ -40,15 +42,11 @@ pub enum Receipt<T> {
     TooLarge(Vec<T>),
 }
 
-struct Batch<T> {
-    topic: Arc<str>,
-    bodies: Vec<T>,
-    receipts: UnboundedSender<Receipt<T>>,
-}
+type Receipts<T> = UnboundedSender<Receipt<T>>;
 
 /// Publishes to one nsqd in the order of the calls, reconnecting for ever. Dropping it stops it.
 pub struct Publisher<T> {
-    batches: UnboundedSender<Batch<T>>,
+    batches: UnboundedSender<Batch<T, Receipts<T>>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -57,7 +55,7 @@ impl<T: Body + Send + 'static> Publisher<T> {
     /// connection waits until there is something to publish.
     pub fn start(client: &Client, nsqd: &Nsqd, ensure: Vec<(String, String)>) -> Self {
         let (batches, inbox) = unbounded_channel();
-        let task = Driver {
+        let driver = Driver {
             notice: client
                 .telemetry
                 .notices
@@ -66,21 +64,15 @@ impl<T: Body + Send + 'static> Publisher<T> {
             nsqd: nsqd.clone(),
             ensure,
             inbox,
-            unsent: VecDeque::new(),
-            unconfirmed: VecDeque::new(),
+            outbox: Outbox::default(),
             backoff: Backoff::RECONNECT,
         };
-        Self { batches, _task: AbortOnDropHandle::new(tokio::spawn(task.run())) }
+        Self { batches, _task: AbortOnDropHandle::new(tokio::spawn(driver.run())) }
     }
 
     /// The queue has no bound of its own: callers publish only what their `RDY` let in.
-    pub fn publish(
-        &self,
-        topic: &Arc<str>,
-        bodies: Vec<T>,
-        receipts: &UnboundedSender<Receipt<T>>,
-    ) {
-        let batch = Batch { topic: Arc::clone(topic), bodies, receipts: receipts.clone() };
+    pub fn publish(&self, topic: &Arc<str>, bodies: Vec<T>, receipts: &Receipts<T>) {
+        let batch = Batch { topic: Arc::clone(topic), bodies, reply_to: receipts.clone() };
         // The task ends only when the fence lapses, and then nothing may be published.
         let _ = self.batches.send(batch);
     }
@@ -91,31 +83,25 @@ struct Driver<T> {
     nsqd: Nsqd,
     ensure: Vec<(String, String)>,
     notice: NoticeSlot,
-    inbox: UnboundedReceiver<Batch<T>>,
-    unsent: VecDeque<Batch<T>>,
-    unconfirmed: VecDeque<Batch<T>>,
+    inbox: UnboundedReceiver<Batch<T, Receipts<T>>>,
+    outbox: Outbox<T, Receipts<T>>,
     backoff: Backoff,
-}
-
-#[derive(Clone, Copy)]
-struct SizeLimits {
-    message: usize,
-    publish: usize,
 }
 
 impl<T: Body> Driver<T> {
     async fn run(mut self) {
-        if self.ensure.is_empty() {
-            self.unsent.extend(self.inbox.recv().await);
+        if self.ensure.is_empty()
+            && let Some(first) = self.inbox.recv().await
+        {
+            self.outbox.push(first);
         }
         while let Err(error) = self.connect_and_publish().await {
             self.notice.warn(format_args!("waiting: {error}"));
-            self.client.count_reconnect();
-            // What nsqd took is a prefix of what was sent, so resending the rest keeps the order.
-            self.unconfirmed.append(&mut self.unsent);
-            std::mem::swap(&mut self.unconfirmed, &mut self.unsent);
-            self.unsent.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()));
-            self.unsent.iter_mut().flat_map(|batch| &mut batch.bodies).for_each(T::detach);
+            self.client.telemetry.metrics.count_nsqd_reconnect();
+            while let Ok(batch) = self.inbox.try_recv() {
+                self.outbox.push(batch);
+            }
+            self.outbox.rewind();
             self.backoff.pause().await;
         }
     }
@@ -130,7 +116,7 @@ impl<T: Body> Driver<T> {
         )?;
         let (mut connection, _) =
             Connection::open(&self.client, &nsqd.tcp, &self.client.name, None).await?;
-        if self.unsent.is_empty() {
+        if !self.outbox.has_unsent() {
             self.notice.clear();
         }
         let mut silence = pin!(sleep_until(connection.read_deadline()));
@@ -155,12 +141,17 @@ impl<T: Body> Driver<T> {
     ) -> Poll<Result<(), Error>> {
         loop {
             while let Poll::Ready(Some(batch)) = self.inbox.poll_recv(cx) {
-                self.unsent.push_back(batch);
+                self.outbox.push(batch);
             }
             while connection.output.len() < WRITE_AHEAD
-                && let Some(batch) = self.unsent.pop_front()
+                && let Some(next) = self.outbox.next(limits)
             {
-                self.encode(batch, limits, &mut connection.output);
+                match next {
+                    Next::Publish(Batch { topic, bodies, .. }) => {
+                        codec::encode_publish(topic, bodies, &mut connection.output)
+                    }
+                    Next::Receipt(receipts, receipt) => _ = receipts.send(receipt),
+                }
             }
             if !self.client.fence.holds() {
                 return Poll::Ready(Ok(()));
@@ -168,41 +159,19 @@ impl<T: Body> Driver<T> {
             let flushed = connection.poll_flush(cx)?.is_ready();
             let read = connection.poll_fill(cx)?.is_ready();
             self.confirm(connection)?;
-            if !read && (!flushed || self.unsent.is_empty()) {
+            if !read && (!flushed || !self.outbox.has_unsent()) {
                 return Poll::Pending;
             }
         }
     }
 
-    fn encode(&mut self, mut batch: Batch<T>, limits: SizeLimits, out: &mut BytesMut) {
-        let too_large = batch.bodies.extract_if(.., |body| body.as_ref().len() > limits.message);
-        let too_large: Vec<_> = too_large.collect();
-        if !too_large.is_empty() {
-            let _ = batch.receipts.send(Receipt::TooLarge(too_large));
-        }
-        if batch.bodies.is_empty() {
-            return;
-        }
-        let fitting = codec::fitting_in_one_publish(&batch.bodies, limits.publish);
-        if fitting < batch.bodies.len() {
-            let (topic, receipts) = (Arc::clone(&batch.topic), batch.receipts.clone());
-            self.unsent.push_front(Batch {
-                topic,
-                receipts,
-                bodies: batch.bodies.split_off(fitting),
-            });
-        }
-        codec::encode_publish(&batch.topic, &batch.bodies, out);
-        self.unconfirmed.push_back(batch);
-    }
-
     fn confirm(&mut self, connection: &mut Connection) -> Result<(), Error> {
         while let Some(frame) = connection.next_frame()? {
             let is_ok = matches!(&frame, Frame::Response(answer) if answer == "OK");
-            let Some(batch) = self.unconfirmed.pop_front_if(|_| is_ok) else {
+            let Some((receipts, receipt)) = is_ok.then(|| self.outbox.confirm()).flatten() else {
                 return Err(Error::Refused(format!("{frame:?}")));
             };
-            let _ = batch.receipts.send(Receipt::Confirmed(batch.bodies));
+            let _ = receipts.send(receipt);
             self.backoff.reset();
             self.notice.clear();
         }

@@ -1,0 +1,176 @@
+//! The task that owns a subscription's sockets, and does what its machine says.
+
+use std::future::poll_fn;
+use std::ops::ControlFlow;
+use std::pin::pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, join_all};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
+use tokio::time::{Instant, sleep_until, timeout};
+
+use super::machine::{Action, Event, SubscriptionMachine};
+use super::reporter::Reporter;
+use super::snapshot::ChannelSnapshot;
+use crate::nsq::codec::Command;
+use crate::nsq::connection::Connection;
+use crate::nsq::{Channel, Client, Error, Message, ServerLimits};
+use crate::records::Mark;
+use crate::sys::slot::completion;
+
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+
+pub struct Driver {
+    machine: SubscriptionMachine,
+    client: Client,
+    channel: Channel,
+    /// Tells this subscription's connections from all others in `/stats`.
+    client_id: String,
+    caller: UnboundedSender<Vec<Message>>,
+    reporter: Reporter,
+    links: Vec<Connection>,
+    opening: Option<BoxFuture<'static, Result<(Connection, ServerLimits), Error>>>,
+    reading: Option<BoxFuture<'static, Event>>,
+}
+
+impl Driver {
+    pub fn new(
+        machine: SubscriptionMachine,
+        client: &Client,
+        channel: Channel,
+        caller: UnboundedSender<Vec<Message>>,
+        reporter: Reporter,
+    ) -> Self {
+        let client_id = format!("{}/{:08x}", client.name, fastrand::u32(..));
+        let (client, links) = (client.clone(), Vec::new());
+        Self {
+            machine,
+            client,
+            channel,
+            client_id,
+            caller,
+            reporter,
+            links,
+            opening: None,
+            reading: None,
+        }
+    }
+
+    pub async fn run(mut self, mut inbox: UnboundedReceiver<Event>) -> Mark {
+        let (mut alarm, mut requests) = (pin!(sleep_until(Instant::now())), Vec::new());
+        loop {
+            let wake_at = self.machine.advance(Instant::now());
+            self.reporter.metrics.set(self.machine.gauges());
+            if self
+                .machine
+                .take_actions()
+                .into_iter()
+                .try_for_each(|it| self.perform(it))
+                .is_break()
+            {
+                break;
+            }
+            // A deadline that has moved later only costs one early wake, which is cheaper.
+            if wake_at < alarm.deadline() || alarm.is_elapsed() {
+                alarm.as_mut().reset(wake_at);
+            }
+            tokio::select! {
+                count = inbox.recv_many(&mut requests, usize::MAX) => match count {
+                    0 => self.tell(Event::Close),
+                    _ => requests.drain(..).for_each(|request| self.tell(request)),
+                },
+                read = poll_fn(|cx| poll_exchange(&mut self.links, cx)) => {
+                    if let Err(error) = read.and_then(|()| self.take_frames()) {
+                        self.tell(Event::Broken(error.to_string()));
+                    }
+                }
+                opened = completion(&mut self.opening) => {
+                    let limits = opened.map(|(connection, limits)| {
+                        self.links.push(connection);
+                        limits
+                    });
+                    self.tell(Event::Opened(limits.map_err(|error| error.to_string())));
+                }
+                answer = completion(&mut self.reading) => self.tell(answer),
+                () = &mut alarm => {
+                    if self.links.iter().any(|link| link.read_deadline() <= Instant::now()) {
+                        self.tell(Event::Broken(Error::Silent.to_string()));
+                    }
+                }
+            }
+        }
+        (self.opening, self.reading) = (None, None);
+        let closing = join_all(self.links.drain(..).map(Connection::close));
+        let closed = timeout(CLOSE_TIMEOUT, closing).await;
+        self.machine.final_mark(closed.is_ok_and(|all| all.iter().all(|it| matches!(it, Ok(true)))))
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.machine.handle(event, Instant::now());
+    }
+
+    fn take_frames(&mut self) -> Result<(), Error> {
+        let now = Instant::now();
+        for (link, connection) in self.links.iter_mut().enumerate() {
+            while let Some(frame) = connection.next_frame()? {
+                self.machine.handle(Event::Frame(link, frame), now);
+            }
+        }
+        Ok(())
+    }
+
+    fn perform(&mut self, action: Action) -> ControlFlow<()> {
+        match action {
+            Action::Send(link, command) => self.links[link].send(command),
+            Action::Deliver(messages) => _ = self.caller.send(messages),
+            Action::Open => self.opening = Some(self.open()),
+            Action::CancelOpen => self.opening = None,
+            Action::CloseSpare => {
+                let spare = self.links.pop().expect("the machine counts the links");
+                tokio::spawn(timeout(CLOSE_TIMEOUT, spare.close()));
+            }
+            Action::Disconnect => (self.links, self.opening) = (Vec::new(), None),
+            Action::ReadSnapshot => self.reading = Some(self.read_snapshot()),
+            Action::ReadMemQueueSize => self.reading = Some(self.read_mem_queue_size()),
+            Action::Report(report) => self.reporter.publish(report, &self.channel),
+            Action::Close => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn open(&self) -> BoxFuture<'static, Result<(Connection, ServerLimits), Error>> {
+        let (client, channel, me) =
+            (self.client.clone(), self.channel.clone(), self.client_id.clone());
+        Box::pin(async move {
+            let sub = Command::Sub { topic: &channel.topic, channel: &channel.name };
+            Connection::open(&client, &channel.nsqd.tcp, &me, Some((sub, client.msg_timeout))).await
+        })
+    }
+
+    fn read_snapshot(&self) -> BoxFuture<'static, Event> {
+        let (http, channel, me) =
+            (self.client.http.clone(), self.channel.clone(), self.client_id.clone());
+        Box::pin(async move {
+            let topic =
+                http.topic(&channel.nsqd, &channel.topic).await.map_err(|it| it.to_string());
+            Event::Snapshot(topic.map(|topic| ChannelSnapshot::new(&topic, &channel.name, &me)))
+        })
+    }
+
+    fn read_mem_queue_size(&self) -> BoxFuture<'static, Event> {
+        let (http, nsqd) = (self.client.http.clone(), self.channel.nsqd.clone());
+        let size = async move { http.mem_queue_size(&nsqd).await.map_err(|it| it.to_string()) };
+        size.map(Event::MemQueueSize).boxed()
+    }
+}
+
+/// Writes to every link, and is ready once any has new input.
+fn poll_exchange(links: &mut [Connection], cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+    let mut read = false;
+    for link in links {
+        read |= link.poll_exchange(cx)?.is_ready();
+    }
+    if read { Poll::Ready(Ok(())) } else { Poll::Pending }
+}

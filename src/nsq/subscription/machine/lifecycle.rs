@@ -1,0 +1,109 @@
+//! How a subscription connects, reconnects, drains and closes.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Action, Obstacle, Phase, Report, Request, SubscriptionMachine};
+use crate::nsq::ServerLimits;
+use crate::nsq::codec::Command;
+use crate::nsq::subscription::links::Links;
+use crate::nsq::subscription::snapshot::ChannelSnapshot;
+use crate::records::Mark;
+
+impl SubscriptionMachine {
+    pub(super) fn subscribe(&mut self, must_recover: bool, now: Instant) {
+        if let Phase::Inspecting { inherited } = self.phase {
+            self.phase = Phase::Subscribing { inherited, must_recover };
+            self.opening = Request::Due(now);
+        }
+    }
+
+    pub(super) fn on_opened(&mut self, opened: Result<ServerLimits, String>, now: Instant) {
+        self.opening = Request::Idle;
+        match opened {
+            Ok(_) if self.links.len() > 0 => self.links.add_spare(),
+            Ok(limits) => {
+                self.links = Links::first(limits.max_rdy_count);
+                self.held.max_hold = Duration::from_millis(limits.max_msg_timeout);
+                self.failure = None;
+                match self.phase {
+                    Phase::Subscribing { must_recover: false, .. } => self.phase = Phase::Passing,
+                    _ => self.phase = Phase::Recovering(self.recovery_at_gathering(now)),
+                }
+            }
+            Err(error) if self.links.len() == 0 => self.reconnect(error, now),
+            Err(error) => match self.links.spare_failed() {
+                Some(pause) => self.opening = Request::Due(now + pause),
+                None => self.report(Report::NoSpareLink(error)),
+            },
+        }
+    }
+
+    /// What the caller already has stays valid: it is older than anything that the links stranded.
+    pub(super) fn reconnect(&mut self, error: String, now: Instant) {
+        self.report(Report::Reconnecting);
+        self.actions.push(Action::Disconnect);
+        self.links = Links::default();
+        self.held.lose_links();
+        (self.failure, self.tick_at) = (Some(Obstacle::NoConnection(error)), now);
+        let retry_at = now + self.backoff.next_pause();
+        match self.phase {
+            Phase::Inspecting { inherited } | Phase::Subscribing { inherited, .. } => {
+                self.phase = Phase::Inspecting { inherited };
+                (self.reading, self.opening) = (Request::Due(retry_at), Request::Idle);
+            }
+            Phase::Passing | Phase::Recovering(_) | Phase::Reconnecting(_) => {
+                self.phase = Phase::Reconnecting(self.recovery_at_gathering(now));
+                (self.reading, self.opening) = (Request::Idle, Request::Due(retry_at));
+            }
+            // With no link, nothing can be finished any more.
+            Phase::Draining { .. } | Phase::Closing { .. } => self.close(Mark::Dirty, now),
+        }
+    }
+
+    pub(super) fn drain(&mut self, now: Instant) {
+        match self.phase {
+            Phase::Passing | Phase::Recovering(_) => {
+                self.phase = Phase::Draining { disturbed: self.holds_back() };
+                (self.reading, self.opening) = (Request::Idle, Request::Idle);
+                self.actions.push(Action::CancelOpen);
+                self.send_to_all(Command::Cls);
+            }
+            Phase::Draining { .. } => {}
+            _ => self.close(Mark::Dirty, now),
+        }
+    }
+
+    /// A message can follow `CLOSE_WAIT`, so only nsqd's own count ends a drain.
+    pub(super) fn end_drain_if_settled(&mut self, snapshot: &ChannelSnapshot, now: Instant) {
+        let is_settled = snapshot.my_rdy == 0
+            && snapshot.my_in_flight <= self.sorter.held_back() as i64
+            && self.with_caller() == 0;
+        if is_settled {
+            let in_order = !self.holds_back() && self.risk.is_none();
+            self.close(if in_order { Mark::Clean } else { Mark::Dirty }, now);
+        }
+    }
+
+    pub(super) fn close(&mut self, mark: Mark, now: Instant) {
+        if !matches!(self.phase, Phase::Draining { .. }) {
+            self.send_to_all(Command::Cls);
+        }
+        self.send_finishes(now);
+        let unfinished = self.held.all_in_flight();
+        self.actions.extend(unfinished.map(|(link, id)| Action::Send(link, Command::Req(id))));
+        self.actions.push(Action::Close);
+        self.phase = match self.phase {
+            // One that never connected leaves the channel as it found it.
+            Phase::Inspecting { inherited } | Phase::Subscribing { inherited, .. } => {
+                Phase::Closing { mark: inherited }
+            }
+            _ => Phase::Closing { mark },
+        };
+    }
+
+    fn send_to_all(&mut self, command: Command<'static>) {
+        self.actions.extend((0..self.links.len()).map(|link| Action::Send(link, command)));
+    }
+}

@@ -1,0 +1,231 @@
+use super::*;
+use crate::nsq::Load;
+use crate::testing::{id, message};
+
+const MSG_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// A machine with a clock, and the actions that no test step has looked at yet.
+struct Script {
+    machine: SubscriptionMachine,
+    now: Instant,
+    actions: Vec<Action>,
+}
+
+impl Script {
+    /// The steady window holds 4 messages, the recovery window 6 more, and a link 5.
+    fn inspecting(inherited: Mark) -> Self {
+        let load = |messages| Load { messages, bytes: 1 << 20 };
+        let (budget, now) = (Budget::new(load(4), load(6)), Instant::now());
+        let machine =
+            SubscriptionMachine::new(inherited, Flow::Handling, &budget, MSG_TIMEOUT, now);
+        Self { machine, now, actions: Vec::new() }
+    }
+
+    fn subscribed(inherited: Mark) -> Self {
+        let mut script = Self::inspecting(inherited);
+        script.answer_reading(ChannelSnapshot::default());
+        script.answer_open();
+        script
+    }
+
+    fn tell(&mut self, event: Event) {
+        self.machine.handle(event, self.now);
+        self.machine.advance(self.now);
+        self.actions.extend(self.machine.take_actions());
+    }
+
+    fn receive(&mut self, link: Link, numbers: &[u64]) {
+        numbers.iter().for_each(|&n| self.tell(Event::Frame(link, Frame::Message(message(n)))));
+    }
+
+    fn finish(&mut self, numbers: &[u64]) {
+        self.tell(Event::Finish(numbers.iter().map(|&n| id(n)).collect()));
+    }
+
+    /// Lets time pass until the machine has asked for `action`.
+    #[track_caller]
+    fn await_action(&mut self, action: Action) {
+        let deadline = self.now + Duration::from_secs(10);
+        while !self.take(&action) {
+            let wake_at = self.machine.advance(self.now);
+            self.actions.extend(self.machine.take_actions());
+            if !self.actions.contains(&action) {
+                self.now = wake_at;
+            }
+            assert!(self.now < deadline, "no {action:?} in {:?}", self.actions);
+        }
+    }
+
+    fn take(&mut self, action: &Action) -> bool {
+        self.actions.extract_if(.., |it| it == action).count() > 0
+    }
+
+    #[track_caller]
+    fn answer_reading(&mut self, snapshot: ChannelSnapshot) {
+        self.await_action(Action::ReadSnapshot);
+        self.tell(Event::Snapshot(Ok(snapshot)));
+    }
+
+    #[track_caller]
+    fn answer_open(&mut self) {
+        self.await_action(Action::Open);
+        self.tell(Event::Opened(Ok(ServerLimits { max_rdy_count: 5, max_msg_timeout: 900_000 })));
+    }
+
+    /// The four readings that prove that `held` messages are the whole backlog.
+    #[track_caller]
+    fn prove_whole(&mut self, held: usize) {
+        (0..4).for_each(|_| self.answer_reading(only_mine(held)));
+    }
+
+    fn delivered(&mut self) -> Vec<u64> {
+        let batches = self.actions.extract_if(.., |it| matches!(it, Action::Deliver(_)));
+        let messages =
+            batches.flat_map(|it| if let Action::Deliver(all) = it { all } else { vec![] });
+        messages.map(|message| message.id.number()).collect()
+    }
+
+    fn sent(&mut self, command: Command<'static>) -> bool {
+        self.take(&Action::Send(0, command))
+    }
+}
+
+fn only_mine(in_flight: usize) -> ChannelSnapshot {
+    ChannelSnapshot { in_flight, my_in_flight: in_flight as i64, ..ChannelSnapshot::default() }
+}
+
+#[test]
+fn a_clean_start_passes_messages_as_they_come() {
+    let mut script = Script::subscribed(Mark::Clean);
+    script.receive(0, &[2, 1]);
+    assert_eq!(script.delivered(), [2, 1]);
+    assert!(script.take(&Action::Report(Report::OutOfOrder(1))));
+}
+
+#[test]
+fn a_dirty_start_delivers_nothing_until_the_backlog_is_whole_and_then_sorts_it() {
+    let mut script = Script::subscribed(Mark::Dirty);
+    script.receive(0, &[3, 1]);
+    (0..3).for_each(|_| script.answer_reading(only_mine(2)));
+    assert_eq!(script.delivered(), [0; 0]);
+    script.answer_reading(only_mine(2));
+    assert_eq!(script.delivered(), [1, 3]);
+}
+
+#[test]
+fn a_backlog_on_disk_is_recovered_only_if_nsqd_also_has_a_memory_queue() {
+    for (mem_queue_size, recovers) in [(0, false), (10_000, true)] {
+        let mut script = Script::inspecting(Mark::Clean);
+        script.answer_reading(ChannelSnapshot { on_disk: true, ..ChannelSnapshot::default() });
+        script.await_action(Action::ReadMemQueueSize);
+        script.tell(Event::MemQueueSize(Ok(mem_queue_size)));
+        script.answer_open();
+        assert_eq!(script.machine.gauges().recovering, recovers);
+    }
+}
+
+#[test]
+fn a_reading_that_was_asked_for_before_a_disturbance_proves_nothing() {
+    let mut script = Script::subscribed(Mark::Dirty);
+    script.receive(0, &[2]);
+    (0..3).for_each(|_| script.answer_reading(only_mine(1)));
+    script.await_action(Action::ReadSnapshot);
+    script.tell(Event::Frame(0, Frame::NotInFlight(id(1))));
+    script.tell(Event::Snapshot(Ok(only_mine(1))));
+    assert_eq!(script.delivered(), [0; 0]);
+}
+
+#[test]
+fn after_a_lost_connection_nothing_is_delivered_twice() {
+    let mut script = Script::subscribed(Mark::Clean);
+    script.receive(0, &[1, 2]);
+    script.tell(Event::Broken("reset".to_owned()));
+    script.finish(&[1]);
+    script.answer_open();
+    script.receive(0, &[4, 2, 1, 3]);
+    assert!(script.sent(Command::Fin(id(1))));
+    script.prove_whole(3);
+    assert_eq!(script.delivered(), [1, 2, 3, 4]);
+}
+
+#[test]
+fn no_fin_is_sent_while_verifying() {
+    let mut script = Script::subscribed(Mark::Clean);
+    script.receive(0, &[1]);
+    script.tell(Event::Frame(0, Frame::NotInFlight(id(9))));
+    (0..2).for_each(|_| script.answer_reading(only_mine(1)));
+    script.finish(&[1]);
+    script.answer_reading(only_mine(1));
+    assert!(!script.sent(Command::Fin(id(1))));
+    script.answer_reading(only_mine(1));
+    assert!(script.sent(Command::Fin(id(1))));
+}
+
+#[test]
+fn a_recovery_opens_spare_links_and_closes_them_once_they_are_empty() {
+    let mut script = Script::subscribed(Mark::Dirty);
+    script.receive(0, &[7, 6, 5, 4, 3]);
+    script.answer_open();
+    assert!(script.take(&Action::Send(1, Command::Rdy(5))));
+    script.receive(1, &[1]);
+    script.prove_whole(6);
+    script.finish(&[1]);
+    assert!(script.take(&Action::Send(1, Command::Fin(id(1)))));
+    script.await_action(Action::CloseSpare);
+}
+
+#[test]
+fn a_full_recovery_window_passes_on_the_lowest_ids_and_says_so() {
+    let mut script = Script::subscribed(Mark::Dirty);
+    script.receive(0, &[10, 9, 8, 7, 6]);
+    script.answer_open();
+    script.receive(1, &[5, 4, 3, 2, 1]);
+    assert_eq!(script.delivered(), [1, 2, 3, 4]);
+    let obstacle = Obstacle::OrderAtRisk(Risk::WindowFull);
+    script.await_action(Action::Report(Report::Obstacle(Some(obstacle))));
+}
+
+#[test]
+fn a_held_message_is_touched_at_half_its_timeout() {
+    let mut script = Script::subscribed(Mark::Clean);
+    let received = script.now;
+    script.receive(0, &[1]);
+    script.await_action(Action::Send(0, Command::Touch(id(1))));
+    assert!((MSG_TIMEOUT / 2..MSG_TIMEOUT * 2 / 3).contains(&(script.now - received)));
+}
+
+#[test]
+fn a_drain_ends_clean_only_when_nsqd_agrees_that_nothing_is_in_flight() {
+    let mut script = Script::subscribed(Mark::Clean);
+    script.tell(Event::Drain);
+    assert!(script.sent(Command::Cls));
+    script.answer_reading(only_mine(1));
+    script.receive(0, &[1]);
+    script.finish(&[1]);
+    assert!(!script.take(&Action::Close));
+    script.answer_reading(only_mine(0));
+    assert!(script.take(&Action::Close));
+    assert_eq!([true, false].map(|it| script.machine.final_mark(it)), [Mark::Clean, Mark::Dirty]);
+}
+
+#[test]
+fn a_drain_in_a_recovery_requeues_what_was_held_back_and_ends_dirty() {
+    let mut script = Script::subscribed(Mark::Dirty);
+    script.receive(0, &[2]);
+    script.tell(Event::Drain);
+    script.answer_reading(only_mine(1));
+    assert!(script.sent(Command::Req(id(2))) && script.delivered().is_empty());
+    assert_eq!(script.machine.final_mark(true), Mark::Dirty);
+}
+
+#[test]
+fn one_that_never_connected_passes_its_mark_on() {
+    for inherited in [Mark::Clean, Mark::Fresh, Mark::Dirty] {
+        let mut script = Script::inspecting(inherited);
+        script.await_action(Action::ReadSnapshot);
+        script.tell(Event::Snapshot(Err("refused".to_owned())));
+        script.tell(Event::Drain);
+        assert!(script.take(&Action::Close));
+        assert_eq!(script.machine.final_mark(true), inherited);
+    }
+}

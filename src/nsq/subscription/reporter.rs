@@ -1,0 +1,54 @@
+//! Turns a subscription's reports into log lines, metrics and a notice.
+
+use super::machine::{Obstacle, Report};
+use super::recovery::Risk;
+use crate::nsq::Channel;
+use crate::telemetry::{NoticeKind, NoticeSlot, Notices, SubscriptionMetrics, Unproved};
+
+pub struct Reporter {
+    subject: String,
+    notice: NoticeSlot,
+    pub metrics: SubscriptionMetrics,
+}
+
+impl Reporter {
+    pub fn new(subject: String, notices: &Notices, metrics: SubscriptionMetrics) -> Self {
+        Self { notice: notices.slot(NoticeKind::Order, &subject), subject, metrics }
+    }
+
+    pub fn publish(&self, report: Report, channel: &Channel) {
+        match report {
+            Report::Obstacle(None) => self.notice.clear(),
+            Report::Obstacle(Some(obstacle)) => self.warn(obstacle, channel),
+            Report::Reconnecting => self.metrics.count_reconnect(),
+            Report::NoSpareLink(error) => {
+                tracing::warn!("{}: no further connection for recovery: {error}", channel.topic);
+            }
+            Report::Recovered { took, messages, exact } => {
+                let seconds = took.as_secs_f64();
+                tracing::info!(messages, seconds, exact, "{}: order recovered", self.subject);
+                self.metrics.count_recovery(took);
+            }
+            Report::GaveUpRecovery { took } => self.metrics.count_recovery(took),
+            Report::AtRisk(risk) => self.metrics.count_inexact_recovery(match risk {
+                Risk::WindowFull => Unproved::WindowFull,
+                Risk::ForeignClient(_) => Unproved::ForeignClient,
+                Risk::Stranded => Unproved::Stranded,
+            }),
+            Report::OutOfOrder(messages) => self.metrics.count_out_of_order(messages),
+        }
+    }
+
+    fn warn(&self, obstacle: Obstacle, channel: &Channel) {
+        use NoticeKind::{Nsqd, Order};
+        let (kind, problem) = match obstacle {
+            Obstacle::NoConnection(error) => {
+                (Nsqd, format!("waiting for nsqd {}: {error}", channel.nsqd))
+            }
+            Obstacle::NoSnapshot(error) => (Nsqd, format!("waiting: {error}")),
+            Obstacle::SlowRecovery(wait) => (Order, format!("recovering order: {wait}")),
+            Obstacle::OrderAtRisk(risk) => (Order, format!("order is not guaranteed: {risk}")),
+        };
+        self.notice.warn_of(kind, problem);
+    }
+}

@@ -1,0 +1,251 @@
+//! Connects a shard's machine to its subscription, the handler and the dead-letter topic.
+
+use std::ops::ControlFlow;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::stream::{FuturesUnordered, unfold};
+use futures_util::{FutureExt, Stream, StreamExt};
+use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::task::yield_now;
+use tokio::time::{Instant, sleep_until};
+
+use super::call::Call;
+use super::dispatcher::KeyHead;
+use super::machine::{Action, Event, ShardMachine};
+use super::stuck_keys::StuckKeySlot;
+use super::{SharedHandler, skips};
+use crate::handler::{Delivery, Failure, FailureKind};
+use crate::nsq::{Channel, MessageId, Subscription};
+use crate::records::{Grant, Mark, Role};
+use crate::stream::context::RoleContext;
+use crate::stream::dead_letter::{DeadLetters, Letter};
+use crate::sys::slot::completion;
+use crate::telemetry::{Hop, observe_ages};
+
+/// Calls started in one turn, so that a handler that never waits still lets heartbeats out.
+const BURST: usize = 256;
+
+pub struct Driver<'a> {
+    machine: ShardMachine,
+    context: &'a RoleContext,
+    handler: &'a SharedHandler,
+    grant: Grant,
+    paused: watch::Receiver<bool>,
+    subscription: Subscription,
+    dead_letters: DeadLetters,
+    stuck: StuckKeySlot,
+    calls: FuturesUnordered<Call>,
+    /// The timestamps of handled messages, until they are counted as one batch.
+    handled: Vec<i64>,
+    /// Skip requests that wait for their dead letters to be confirmed.
+    skipping: Vec<(MessageId, oneshot::Sender<()>)>,
+}
+
+impl<'a> Driver<'a> {
+    pub fn new(
+        context: &'a RoleContext,
+        handler: &'a SharedHandler,
+        grant: Grant,
+        inherited: Mark,
+        paused: watch::Receiver<bool>,
+    ) -> Self {
+        let (shard, layout) = (grant.shard, &context.layout);
+        let (nsqd, name) = (layout.home(shard).clone(), layout.shard_channel.clone());
+        let channel = Channel { nsqd, topic: layout.topic(shard), name };
+        let (rule, is_paused) = (context.key_rule.clone(), *paused.borrow());
+        Self {
+            machine: ShardMachine::new(
+                shard,
+                rule,
+                &context.config.handler,
+                is_paused,
+                Instant::now(),
+            ),
+            dead_letters: DeadLetters::new(context, &channel.nsqd, Role::Shard(shard)),
+            subscription: context.subscribe(Hop::Worker, channel, inherited, Role::Shard(shard)),
+            stuck: handler.stuck_keys.slot(shard, &context.nsq.telemetry.notices),
+            calls: FuturesUnordered::new(),
+            handled: Vec::new(),
+            skipping: Vec::new(),
+            context,
+            handler,
+            grant,
+            paused,
+        }
+    }
+
+    pub async fn run(mut self) -> Mark {
+        self.serve().await;
+        drop((self.calls, self.dead_letters));
+        self.subscription.close().await
+    }
+
+    async fn serve(&mut self) {
+        let context = self.context;
+        let mut lapsed = pin!(context.nsq.fence.lapsed());
+        let mut drain = pin!(context.drain_deadline());
+        let mut alarm = pin!(sleep_until(Instant::now()));
+        let mut skips = self.handler.skips.listen(self.grant.shard);
+        let mut reloads = pin!(changes(context.live.clone()));
+        let mut pauses = pin!(changes(self.paused.clone()));
+        let mut slot = None;
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut lapsed => self.tell(Event::LeaseLost),
+                deadline = &mut drain => self.tell(Event::Drain { deadline }),
+                () = &mut alarm => {}
+                Some(config) = reloads.next() => self.tell(Event::Reloaded(&config.handler)),
+                Some(paused) = pauses.next() => self.tell(Event::Paused(paused)),
+                letters = self.dead_letters.confirmed() => self.on_letters_confirmed(letters),
+                Some(request) = skips.recv() => self.skip(request),
+                messages = self.subscription.next(), if self.machine.is_dispatching() => {
+                    self.tell(messages.map_or(Event::Drained, Event::Delivered));
+                }
+                Some(first) = self.calls.next() => self.take_answers(first),
+                permit = completion(&mut slot) => {
+                    if self.start_calls(permit) == BURST {
+                        yield_now().await;
+                    }
+                }
+            }
+            self.count_handled();
+            let wake_at = self.machine.advance(Instant::now());
+            if self
+                .machine
+                .take_actions()
+                .into_iter()
+                .try_for_each(|it| self.perform(it))
+                .is_break()
+            {
+                return;
+            }
+            if wake_at != alarm.deadline() {
+                alarm.as_mut().reset(wake_at);
+            }
+            if slot.is_none() && self.machine.has_call() {
+                let permit = Arc::clone(&self.handler.slots).acquire_owned();
+                slot = Some(permit.map(|it| it.expect("the semaphore is never closed")).boxed());
+            }
+        }
+    }
+
+    fn tell(&mut self, event: Event<'_>) {
+        self.machine.handle(event, Instant::now());
+    }
+
+    fn perform(&mut self, action: Action) -> ControlFlow<()> {
+        match action {
+            Action::DeadLetter(letters) => self.dead_letters.send(letters),
+            Action::Finish(ids) => self.subscription.finish(ids),
+            Action::Drop(ids) => {
+                self.context.nsq.telemetry.metrics.skipped.inc_by(ids.len() as u64);
+                self.subscription.finish(ids);
+            }
+            Action::ShowStuck(stuck) => self.stuck.set(stuck),
+            Action::DrainSubscription => self.subscription.drain(),
+            Action::ReportDrainTimeout => {
+                tracing::warn!("shard {}: the drain ran out of time", self.grant.shard);
+            }
+            Action::CloseSubscription => return ControlFlow::Break(()),
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Returns how many it started.
+    fn start_calls(&mut self, permit: OwnedSemaphorePermit) -> usize {
+        let (now, fence, mut spare) = (Instant::now(), &self.context.nsq.fence, Some(permit));
+        for started in 0..BURST {
+            let free_slot = || Arc::clone(&self.handler.slots).try_acquire_owned().ok();
+            let Some(permit) = spare.take().or_else(free_slot) else { return started };
+            let Some(head) = fence.holds().then(|| self.machine.start_call()).flatten() else {
+                return started;
+            };
+            let mut call = self.handler.inner.handle(Delivery {
+                shard: self.grant.shard,
+                epoch: self.grant.epoch,
+                key: Arc::clone(&head.key),
+                attempts: head.attempts,
+                message: head.message.clone(),
+                fence: fence.clone(),
+            });
+            // Polled here, so that the call starts straight after the fence was checked.
+            if let Some(answer) = (&mut call).now_or_never() {
+                self.on_answer(head, answer, now);
+                spare = Some(permit);
+            } else {
+                self.calls.push(Call { head: Some(head), answer: call, _slot: permit });
+            }
+        }
+        BURST
+    }
+
+    fn take_answers(&mut self, first: (KeyHead, Result<(), Failure>)) {
+        let (now, mut next) = (Instant::now(), Some(first));
+        while let Some((head, answer)) = next {
+            self.on_answer(head, answer, now);
+            next = self.calls.next().now_or_never().flatten();
+        }
+    }
+
+    fn on_answer(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {
+        match &answer {
+            Ok(()) => self.handled.push(head.message.timestamp),
+            Err(failure) => self.count_failure(&head.key, failure),
+        }
+        self.machine.handle(Event::Answered(head, answer), now);
+    }
+
+    fn count_failure(&self, key: &Arc<str>, failure: &Failure) {
+        let (outcome, was_answered) = match failure.kind {
+            FailureKind::Retry => ("retry", true),
+            FailureKind::TimedOut => ("retry", false),
+            FailureKind::Reject => ("reject", true),
+            FailureKind::Unavailable => ("unavailable", false),
+        };
+        self.context.nsq.telemetry.metrics.handler_failures.with_label_values(&[outcome]).inc();
+        match was_answered {
+            true => self.handler.health.answered(),
+            false => self.handler.health.unanswered(key, &failure.reason),
+        }
+    }
+
+    fn count_handled(&mut self) {
+        if !self.handled.is_empty() {
+            let metrics = &self.context.nsq.telemetry.metrics;
+            metrics.handled.inc_by(self.handled.len() as u64);
+            observe_ages(&metrics.handle_latency, self.handled.drain(..));
+            self.handler.health.answered();
+        }
+    }
+
+    fn skip(&mut self, (key, confirm): skips::Request) {
+        let cancel = || {
+            let is_its_call = |call: &Call| call.head.as_ref().is_some_and(|head| *head.key == key);
+            let (cancelled, others): (Vec<_>, _) =
+                std::mem::take(&mut self.calls).into_iter().partition(is_its_call);
+            self.calls.extend(others);
+            cancelled.into_iter().find_map(|call| call.head)
+        };
+        let skipped = self.machine.skip(&key, cancel, Instant::now());
+        self.skipping.extend(skipped.map(|id| (id, confirm)));
+    }
+
+    fn on_letters_confirmed(&mut self, letters: Vec<Letter>) {
+        let is_confirmed =
+            |(id, _): &mut (MessageId, _)| letters.iter().any(|it| it.message.id == *id);
+        self.skipping.extract_if(.., is_confirmed).for_each(|(_, confirm)| _ = confirm.send(()));
+        self.tell(Event::LettersConfirmed(letters));
+    }
+}
+
+/// Each new value. Unlike `changed()` in a `select!`, it does not register anew on every turn.
+fn changes<T: Clone>(receiver: watch::Receiver<T>) -> impl Stream<Item = T> {
+    let next = async |mut receiver: watch::Receiver<T>| {
+        receiver.changed().await.ok()?;
+        let value = receiver.borrow_and_update().clone();
+        Some((value, receiver))
+    };
+    unfold(receiver, next).fuse()
+}
