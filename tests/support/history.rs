@@ -1,10 +1,12 @@
 //! The one checker that judges every run, from the handler calls that members recorded.
+//!
+//! Times are in nanoseconds. The file depends on `std` alone, so that unit tests can include it.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-/// Message `n` has the key `n mod KEYS`, so `n` is also its sequence number.
-pub const KEYS: u64 = 500;
+/// How long after a thaw a call that was about to start may take to do so, on a busy machine.
+pub const THAW_WINDOW: u64 = 2_000_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Call {
@@ -39,8 +41,25 @@ pub struct Allowed {
     pub duplicates: bool,
     /// Messages that nsqd itself may have destroyed.
     pub missing: Range<u64>,
-    /// A process can be frozen between its check of the fence and a call, once on each thread.
-    pub late_calls: usize,
+    pub freezes: Vec<Freeze>,
+}
+
+/// A process can be frozen between its check of the fence and a call. That call then starts just
+/// after the thaw, under an epoch that may have ended.
+#[derive(Clone, Copy, Debug)]
+pub struct Freeze {
+    /// As in [`Call::member`].
+    pub member: usize,
+    pub thawed: u64,
+    /// How many calls can have been about to start.
+    pub calls: usize,
+}
+
+impl Freeze {
+    fn excuses(&self, call: &Call) -> bool {
+        let window = self.thawed..=self.thawed.saturating_add(THAW_WINDOW);
+        self.calls > 0 && call.member == self.member && window.contains(&call.start)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -56,27 +75,28 @@ pub enum Violation {
     StaleOwner(u64),
 }
 
-/// Judges the calls for the confirmed messages `0..published`.
-pub fn check(published: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
+/// Judges the calls for the confirmed messages `0..published`. Message `n` has the key
+/// `n mod keys`, so `n` also gives its order within that key.
+pub fn check(published: u64, keys: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
     let mut calls = calls.to_vec();
     calls.sort_by_key(|call| call.start);
-    let violations = each_message(published, &calls, allowed);
+    let violations = each_message(published, keys, &calls, allowed);
     // The nsq handler gives no epoch, and the other checks need one.
     calls.retain(|call| call.epoch > 0);
-    [violations, overlaps(&calls), stale_owners(&calls, allowed)].concat()
+    [violations, overlaps(keys, &calls), stale_owners(keys, &calls, allowed)].concat()
 }
 
-fn each_message(published: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
+fn each_message(published: u64, keys: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
     let mut by_message = vec![Vec::new(); published as usize];
     calls.iter().for_each(|call| by_message[call.n as usize].push(call));
-    let (mut violations, mut key_free_at) = (Vec::new(), [0; KEYS as usize]);
+    let (mut violations, mut key_free_at) = (Vec::new(), vec![0; keys as usize]);
     for (n, calls) in (0..).zip(by_message) {
         let ends = || calls.iter().filter_map(|call| call.end);
         let Some(handled_at) = ends().min() else {
             violations.extend((!allowed.missing.contains(&n)).then_some(Violation::Lost(n)));
             continue;
         };
-        let free_at = &mut key_free_at[(n % KEYS) as usize];
+        let free_at = &mut key_free_at[(n % keys) as usize];
         violations.extend((calls[0].start < *free_at).then_some(Violation::Overtook(n)));
         violations
             .extend((ends().count() > 1 && !allowed.duplicates).then_some(Violation::Duplicate(n)));
@@ -85,30 +105,35 @@ fn each_message(published: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violat
     violations
 }
 
-fn overlaps(calls: &[Call]) -> Vec<Violation> {
+fn overlaps(keys: u64, calls: &[Call]) -> Vec<Violation> {
     let mut busy_until = HashMap::new();
     let overlaps = |call: &&Call| {
-        let before = busy_until.insert((call.n % KEYS, call.epoch), call.end.unwrap_or(u64::MAX));
+        let before = busy_until.insert((call.n % keys, call.epoch), call.end.unwrap_or(u64::MAX));
         before.is_some_and(|end| call.start < end)
     };
     calls.iter().filter(overlaps).map(|call| Violation::Overlap(call.n)).collect()
 }
 
-fn stale_owners(calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
-    let (mut owners, mut key_epochs) = (BTreeMap::new(), [0; KEYS as usize]);
+fn stale_owners(keys: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
+    let (mut owners, mut key_epochs) = (BTreeMap::new(), vec![0; keys as usize]);
     let is_stale = |call: &&Call| {
         let owner = owners.entry(call.shard).or_insert((call.epoch, call.member));
         if call.epoch > owner.0 {
             *owner = (call.epoch, call.member);
         }
-        let key_epoch = &mut key_epochs[(call.n % KEYS) as usize];
+        let key_epoch = &mut key_epochs[(call.n % keys) as usize];
         *key_epoch = call.epoch.max(*key_epoch);
         *owner != (call.epoch, call.member) || call.epoch < *key_epoch
+    };
+    let mut freezes = allowed.freezes.clone();
+    let is_unexcused = |call: &&Call| {
+        let freeze = freezes.iter_mut().find(|freeze| freeze.excuses(call));
+        freeze.map(|freeze| freeze.calls -= 1).is_none()
     };
     calls
         .iter()
         .filter(is_stale)
-        .skip(allowed.late_calls)
+        .filter(is_unexcused)
         .map(|call| Violation::StaleOwner(call.n))
         .collect()
 }

@@ -12,8 +12,9 @@ use tokio_nsq::{
     NSQProducerConfig, NSQTopic,
 };
 
-use super::history::KEYS;
 use super::{DEADLINE, unix_nanos};
+
+pub const KEYS: u64 = 500;
 
 /// Publishes message `n` with the key `k<n mod KEYS>`, over one connection.
 pub struct Producer {

@@ -1,19 +1,19 @@
 //! A whole cluster under load: etcd, lookupd, a source nsqd, a home nsqd and recording members.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
-use super::history::{self, Allowed, Call};
+use super::history::{self, Allowed, Call, Freeze};
 use super::process::{NSQSHARD, Process, Scratch, example, free_address};
-use super::producer::Producer;
+use super::producer::{KEYS, Producer};
 use super::proxy::Proxy;
 use super::servers::{self, Etcd, Server};
-use super::{get, wait_for, wait_until};
+use super::{get, unix_nanos, wait_for, wait_until};
 
 pub const SHARD_TOPICS: &str = "test.shard.";
 pub const ROOMY: &str = "--mem-queue-size=200000";
@@ -106,7 +106,9 @@ pub struct Rig {
     pub handler: Option<String>,
     pub config: PathBuf,
     published: u64,
-    started: usize,
+    /// Every member ever started. The index is its number in the history.
+    started: Vec<Pid>,
+    frozen: BTreeSet<String>,
     pub scratch: Scratch,
 }
 
@@ -148,7 +150,8 @@ impl Rig {
             handler: std::env::var("TEST_HANDLER").ok().filter(|it| !it.is_empty()),
             config,
             published: 0,
-            started: 0,
+            started: Vec::new(),
+            frozen: BTreeSet::new(),
             scratch,
         }
     }
@@ -204,11 +207,11 @@ impl Rig {
         command
             .env("NSQSHARD_ETCD__ENDPOINTS", endpoints.join(","))
             .env("NSQSHARD_ADMIN__LISTEN", &admin);
-        command
-            .stdout(File::create(self.scratch.path(&format!("{}.calls", self.started))).unwrap());
+        let number = self.started.len();
+        command.stdout(File::create(self.scratch.path(&format!("{number}.calls"))).unwrap());
         let process =
-            Process::start(&mut command, self.scratch.path(&format!("{}-{id}.log", self.started)));
-        self.started += 1;
+            Process::start(&mut command, self.scratch.path(&format!("{number}-{id}.log")));
+        self.started.push(process.pid());
         Member { process, admin, etcd_proxies }
     }
 
@@ -272,19 +275,32 @@ impl Rig {
 
     pub fn kill(&mut self, id: &str) {
         self.members.remove(id).unwrap();
+        self.frozen.remove(id);
         self.allowed.duplicates = true;
     }
 
     pub fn freeze(&mut self, id: &str) {
         self.members[id].process.signal(Signal::STOP);
+        self.frozen.insert(id.to_owned());
         self.allowed.duplicates = true;
-        let threads = std::thread::available_parallelism().unwrap().get().min(self.setup.shards);
-        // Through a socket, every call in progress may be on its way.
-        self.allowed.late_calls += if self.handler.is_some() { 64 } else { threads };
     }
 
-    pub fn thaw(&self, id: &str) {
-        self.members[id].process.signal(Signal::CONT);
+    #[track_caller]
+    pub fn thaw(&mut self, id: &str) {
+        assert!(self.frozen.remove(id), "{id} is not frozen");
+        let process = &self.members[id].process;
+        let threads = std::thread::available_parallelism().unwrap().get().min(self.setup.shards);
+        self.allowed.freezes.push(Freeze {
+            member: self.started.iter().rposition(|&pid| pid == process.pid()).unwrap(),
+            thawed: unix_nanos(),
+            // Through a socket, every call in progress may be on its way.
+            calls: if self.handler.is_some() { 64 } else { threads },
+        });
+        process.signal(Signal::CONT);
+    }
+
+    pub fn thaw_all(&mut self) {
+        self.frozen.clone().iter().for_each(|id| self.thaw(id));
     }
 
     /// Makes a member's handler calls wait, until [`Self::unblock`].
@@ -389,7 +405,7 @@ impl Rig {
     #[track_caller]
     pub fn wait_for_flow(&self) {
         let from = self.position();
-        let mut offsets = vec![0; self.started];
+        let mut offsets = vec![0; self.started.len()];
         let mut flowing = vec![false; self.setup.shards];
         wait_until("messages to flow on every shard", || {
             for (member, offset) in offsets.iter_mut().enumerate() {
@@ -411,7 +427,7 @@ impl Rig {
     }
 
     pub fn calls(&self) -> Vec<Call> {
-        (0..self.started)
+        (0..self.started.len())
             .flat_map(|member| history::parse(member, &self.read_calls(member, &mut 0)))
             .collect()
     }
@@ -437,7 +453,7 @@ impl Rig {
             "a member exited"
         );
         let calls = self.calls();
-        let violations = history::check(self.published, &calls, &self.allowed);
+        let violations = history::check(self.published, KEYS, &calls, &self.allowed);
         assert!(self.published > 0, "nothing was published");
         assert!(
             violations.is_empty(),

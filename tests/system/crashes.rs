@@ -93,7 +93,7 @@ fn a_thawed_owner_dispatches_nothing_from_its_buffer_and_rejoins() {
     rig.thaw("b");
     wait_until("it to fence itself", || rig.members["b"].metric("fenced_total") > 0.0);
     // Its calls were all waiting when it was frozen, so none was about to start.
-    rig.allowed.late_calls = 0;
+    rig.allowed.freezes.clear();
     let calls = rig.verify();
     let old_grant = |shard: u64, epoch| before[shard as usize] == ("b".to_owned(), epoch);
     assert!(!calls.iter().any(|call| call.start > thawed && old_grant(call.shard, call.epoch)));

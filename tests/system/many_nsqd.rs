@@ -6,8 +6,9 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::reshard::{assert_has, shards_on};
-use crate::support::history::{self, KEYS};
+use crate::support::history;
 use crate::support::process::{NSQSHARD, Process, Scratch, example, free_address, tool};
+use crate::support::producer::KEYS;
 use crate::support::proxy::Link;
 use crate::support::rig::{ROOMY, Rig, SHARD_TOPICS, Setup, metric};
 use crate::support::servers::{self, Server};
@@ -42,7 +43,7 @@ fn handled(rig: &Rig) -> BTreeSet<u64> {
 #[track_caller]
 fn verify(rig: &Rig, published: u64) {
     wait_until("every message", || handled(rig).len() as u64 == published);
-    assert_eq!(history::check(published, &rig.calls(), &rig.allowed), []);
+    assert_eq!(history::check(published, KEYS, &rig.calls(), &rig.allowed), []);
 }
 
 fn readers(source: &Server) -> u64 {

@@ -169,7 +169,7 @@ fn kill_during_a_move(step: Step, victim: &str) {
     if step == Step::Withdrawn {
         rig.unblock("b");
     }
-    rig.members.keys().for_each(|id| rig.thaw(id));
+    rig.thaw_all();
     rig.wait_for_flow();
     rig.verify();
 }

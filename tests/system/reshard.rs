@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use crate::support::history::KEYS;
 use crate::support::process::tool;
+use crate::support::producer::KEYS;
 use crate::support::proxy::Link;
 use crate::support::rig::{Launched, Rig, SHARD_TOPICS, Setup};
 use crate::support::servers::Server;
