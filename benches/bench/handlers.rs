@@ -6,8 +6,8 @@ use std::time::Duration;
 use nsqshard::{Config, Member};
 
 use crate::stand::{IN_MEMORY, Stand};
+use crate::support::metrics::metric;
 use crate::support::process::{Process, free_address, go_program};
-use crate::support::rig::metric;
 use crate::support::{get, let_pass, wait_until};
 use crate::{Target, median, row};
 

@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use crate::stand::{CHANNEL, IN_MEMORY, Stand};
 use crate::support::crowd::{Crowd, moved};
-use crate::support::rig::{Rig, Setup, metric};
+use crate::support::metrics::metric;
+use crate::support::rig::{Rig, Setup};
 use crate::support::{let_pass, servers, wait_until};
 use crate::{Target, median, row};
 

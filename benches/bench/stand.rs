@@ -3,8 +3,8 @@
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
+use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address, tool};
-use crate::support::rig::metric;
 use crate::support::servers::{self, Etcd, Server};
 use crate::support::{let_pass, wait_until};
 

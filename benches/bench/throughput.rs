@@ -1,7 +1,7 @@
 //! Rate, CPU and memory on a backlog.
 
 use crate::stand::{IN_MEMORY, Stand};
-use crate::support::rig::metric;
+use crate::support::metrics::metric;
 use crate::{Target, median, row};
 
 #[derive(Clone, Copy, PartialEq)]

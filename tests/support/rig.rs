@@ -9,6 +9,7 @@ use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 use super::history::{self, Allowed, Call, Freeze};
+use super::metrics::metric;
 use super::process::{NSQSHARD, Process, Scratch, example, free_address};
 use super::producer::{KEYS, Producer};
 use super::proxy::Proxy;
@@ -54,16 +55,10 @@ pub struct Member {
 }
 
 impl Member {
-    /// The sum of the series that start with `nsqshard_<name>`.
-    pub fn metric(&self, name: &str) -> f64 {
-        metric(&self.admin, name)
+    #[track_caller]
+    pub fn metric(&self, selector: &str) -> f64 {
+        metric(&self.admin, selector)
     }
-}
-
-pub fn metric(admin: &str, name: &str) -> f64 {
-    let text = wait_for("metrics", || get(admin, "/metrics"));
-    let series = text.lines().filter(|line| line.starts_with(&format!("nsqshard_{name}")));
-    series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }
 
 /// A command that runs beside the test.

@@ -1,5 +1,6 @@
 //! Members that are killed or frozen.
 
+use crate::support::metrics::recoveries;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::{let_pass, unix_nanos, wait_until};
@@ -20,8 +21,8 @@ fn nothing_overtakes_what_a_killed_owner_stranded() {
     rig.kill("b");
     rig.wait_for_flow();
     rig.verify();
-    assert!(rig.members["c"].metric("recovery_duration_seconds_count") >= 3.0);
-    assert_eq!(rig.members["c"].metric("out_of_order"), 0.0);
+    assert!(recoveries(&rig.members["c"].admin) >= 3.0);
+    assert_eq!(rig.members["c"].metric("out_of_order_messages_total"), 0.0);
 }
 
 #[test]
@@ -132,7 +133,7 @@ fn a_backlog_beyond_the_recovery_window_flows_and_says_so() {
     rig.wait_for_notice("the backlog is larger than the recovery window");
     let owner = &rig.members["a"];
     owner.process.wait_for_log("order is not guaranteed");
-    assert_eq!(owner.metric("order_at_risk"), 1.0);
+    assert_eq!(owner.metric("order_at_risk_subscriptions"), 1.0);
     assert!(owner.metric("held_messages") <= 900.0);
 
     rig.unblock("a");
@@ -141,9 +142,9 @@ fn a_backlog_beyond_the_recovery_window_flows_and_says_so() {
         rig.calls().iter().filter(|it| it.end.is_some()).map(|it| it.n).collect();
     assert_eq!(handled.len() as u64, rig.position());
     let owner = &rig.members["a"];
-    assert!(owner.metric("out_of_order") > 0.0);
+    assert!(owner.metric("out_of_order_messages_total") > 0.0);
     assert_eq!(owner.metric("inexact_recoveries_total{reason=\"window_full\"}"), 1.0);
-    wait_until("the risk to end", || owner.metric("order_at_risk") == 0.0);
+    wait_until("the risk to end", || owner.metric("order_at_risk_subscriptions") == 0.0);
 }
 
 #[test]

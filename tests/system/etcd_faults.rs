@@ -59,7 +59,7 @@ fn a_follower_whose_lease_expired_does_not_lead_on_it() {
         leader["lease"],
         rig.etcd.record(&format!("members/{}", rig.leader()))["incarnation"]["lease"]
     );
-    assert_eq!(rig.members.values().map(|member| member.metric("leader ")).sum::<f64>(), 1.0);
+    assert_eq!(rig.members.values().map(|member| member.metric("leader")).sum::<f64>(), 1.0);
 }
 
 /// Runs `fault` on a leader and three owners. Only a change of leader may move shards: its own.

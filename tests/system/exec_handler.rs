@@ -4,7 +4,8 @@ use std::fs;
 use std::process::Stdio;
 
 use crate::standalone::Standalone;
-use crate::support::rig::{SHARD_TOPICS, metric};
+use crate::support::metrics::metric;
+use crate::support::rig::SHARD_TOPICS;
 use crate::support::{wait_for, wait_until};
 
 /// `answer LINE OUTCOME` answers a delivery.

@@ -14,6 +14,7 @@ mod jobs;
 mod leadership;
 mod library;
 mod many_nsqd;
+mod metric_reader;
 mod moves;
 mod nsq_handler;
 mod nsqd_faults;

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use crate::reshard::{assert_has, shards_on};
 use crate::support::history;
+use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, Scratch, example, free_address, tool};
 use crate::support::producer::KEYS;
 use crate::support::proxy::Link;
-use crate::support::rig::{ROOMY, Rig, SHARD_TOPICS, Setup, metric};
+use crate::support::rig::{ROOMY, Rig, SHARD_TOPICS, Setup};
 use crate::support::servers::{self, Server};
 use crate::support::{let_pass, post, wait_for, wait_until};
 

@@ -2,15 +2,12 @@
 
 use rustix::process::Signal;
 
+use crate::support::metrics::recoveries;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::{get, let_pass, wait_until};
 
 fn moved(before: &[(String, u64)], after: &[(String, u64)]) -> usize {
     std::iter::zip(before, after).filter(|(old, new)| old != new).count()
-}
-
-fn total(rig: &Rig, metric: &str) -> f64 {
-    rig.members.values().map(|member| member.metric(metric)).sum()
 }
 
 #[test]
@@ -27,11 +24,9 @@ fn scaling_from_one_to_five_and_back_moves_only_what_it_must() {
         rig.start(id);
         expect_moves(&rig, count);
     }
-    assert_eq!(
-        total(&rig, "recovery_duration_seconds_count"),
-        0.0,
-        "a clean handover needs no recovery"
-    );
+    for member in rig.members.values() {
+        assert_eq!(recoveries(&member.admin), 0.0, "a clean handover needs no recovery");
+    }
     for (id, count) in steps.into_iter().rev() {
         rig.stop(id);
         expect_moves(&rig, count);
@@ -111,7 +106,7 @@ fn a_slow_handler_causes_no_redelivery_and_its_move_is_no_failure() {
             + rig.home.total(SHARD_TOPICS, "requeue_count"),
         0
     );
-    assert_eq!(total(&rig, "handler_failures_total"), 0.0);
+    rig.members.values().for_each(|it| assert_eq!(it.metric("handler_failures_total"), 0.0));
 }
 
 #[test]
@@ -217,7 +212,7 @@ fn two_hundred_moves_with_full_windows_leak_nothing() {
     rig.verify();
     let owner = &rig.members["b"];
     wait_until("the gauges to reach zero", || {
-        owner.metric("held_messages") + owner.metric("recovering") == 0.0
+        owner.metric("held_messages") + owner.metric("recovering_subscriptions") == 0.0
     });
     wait_until("files to be closed", || owner.process.open_files() <= files + 2);
     assert!(owner.process.memory("VmRSS") < 1.25 * memory);

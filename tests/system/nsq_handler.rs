@@ -9,9 +9,10 @@ use std::process::{Command, Stdio};
 use serde_json::Value;
 
 use crate::standalone::Standalone;
+use crate::support::metrics::metric;
 use crate::support::process::{Process, free_address, go_program, tool};
 use crate::support::producer::consume;
-use crate::support::rig::{SHARD_TOPICS, metric};
+use crate::support::rig::SHARD_TOPICS;
 use crate::support::{DEADLINE, wait_until};
 
 pub fn start(settings: &str) -> (Standalone, Process, String) {

@@ -152,6 +152,6 @@ fn a_foreign_client_on_a_shard_is_named_and_stalls_nothing() {
     rig.wait_for_flow();
     assert_eq!(rig.members["a"].metric("inexact_recoveries_total{reason=\"foreign_client\"}"), 1.0);
     drop(foreign);
-    wait_until("the risk to end", || rig.members["a"].metric("order_at_risk") == 0.0);
+    wait_until("the risk to end", || rig.members["a"].metric("order_at_risk_subscriptions") == 0.0);
     rig.verify();
 }

@@ -4,8 +4,8 @@ use std::process::{Command, Stdio};
 
 use crate::nsq_handler::{assert_complete_and_ordered, consumer, printed, start};
 use crate::standalone::Standalone;
+use crate::support::metrics::metric;
 use crate::support::process::{ROOT, free_address};
-use crate::support::rig::metric;
 use crate::support::wait_until;
 
 fn python(script: &str) -> Command {

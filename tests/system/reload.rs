@@ -13,8 +13,9 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 
 use crate::standalone::Standalone;
+use crate::support::metrics::metric;
 use crate::support::process::{Process, free_address};
-use crate::support::rig::{Rig, Setup, metric};
+use crate::support::rig::{Rig, Setup};
 use crate::support::secure::serve_http;
 use crate::support::wait_until;
 

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 
+use crate::support::metrics::metric;
 use crate::support::process::{Process, free_address};
 use crate::support::producer::consume;
-use crate::support::rig::{Rig, SHARD_TOPICS, Setup, metric};
+use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::{servers, wait_until};
 
 /// The real binary as a member that only routes, and its admin address.

@@ -5,8 +5,9 @@ use std::process::Command;
 use crate::reshard::assert_has;
 use crate::standalone::Standalone;
 use crate::support::crowd::{Crowd, Owners, moved};
+use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process};
-use crate::support::rig::{Rig, Setup, metric};
+use crate::support::rig::{Rig, Setup};
 use crate::support::{get, wait_until};
 
 /// A withdrawal, a release, a grant and the taker's list, and a few events in all.

@@ -8,9 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use serde_json::json;
 
+use crate::support::metrics::metric;
 use crate::support::outcome::Outcome;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address};
-use crate::support::rig::metric;
 use crate::support::secure::{Etcd, Nsqd, issue, serve_http, tls_proxy};
 use crate::support::{get, let_pass, servers, wait_for, wait_until};
 

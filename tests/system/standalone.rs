@@ -7,8 +7,9 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
+use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address};
-use crate::support::rig::{SHARD_TOPICS, metric};
+use crate::support::rig::SHARD_TOPICS;
 use crate::support::servers::{self, Server};
 use crate::support::{wait_for, wait_until};
 
