@@ -10,6 +10,7 @@ use axum::http::StatusCode;
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use reqwest::blocking::Response;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -130,15 +131,50 @@ impl Etcd {
 
     #[track_caller]
     pub fn administer(&self, path: &str, request: Value) {
-        let to = |path| HTTP.post(format!("http://{}/v3/auth/{path}", self.plain));
-        wait_for(path, || {
-            let login = to("authenticate").json(&json!({"name": "root", "password": "root"}));
-            let login: Value = login.send().ok()?.json().ok()?;
-            let token = login["token"].as_str();
-            let call =
-                token.into_iter().fold(to(path), |call, it| call.header("authorization", it));
-            call.json(&request).send().ok()?.error_for_status().ok()
+        self.call_as_root(&format!("auth/{path}"), &request);
+    }
+
+    /// Waits until every token that has been issued so far has expired.
+    #[track_caller]
+    pub fn wait_for_tokens_to_expire(&self) {
+        let newest = wait_for("a token", || self.log_in_as_root());
+        wait_until("a token to be refused", || {
+            let answer = self.post("kv/range", Some(&newest), &json!({"key": "AA=="}));
+            answer.is_some_and(|it| it.status() == StatusCode::UNAUTHORIZED)
         });
+    }
+
+    /// Waits for a heartbeat that the member `id` began after this call.
+    #[track_caller]
+    pub fn wait_for_heartbeat(&self, id: &str) {
+        let key = json!({"key": BASE64_STANDARD.encode(format!("/nsqshard/test/members/{id}"))});
+        let writes = || {
+            let found = self.call_as_root("kv/range", &key);
+            found["kvs"][0]["version"].as_str().expect("a member").parse::<u64>().unwrap()
+        };
+        // The first may be under way already.
+        let second = writes() + 2;
+        wait_until("a heartbeat", || writes() >= second);
+    }
+
+    #[track_caller]
+    fn call_as_root(&self, path: &str, request: &Value) -> Value {
+        wait_for(path, || {
+            let answer = self.post(path, self.log_in_as_root().as_deref(), request)?;
+            answer.error_for_status().ok()?.json().ok()
+        })
+    }
+
+    /// There is no token before [`Self::enable_auth`].
+    fn log_in_as_root(&self) -> Option<String> {
+        let root = json!({"name": "root", "password": "root"});
+        let answer: Value = self.post("auth/authenticate", None, &root)?.json().ok()?;
+        answer["token"].as_str().map(str::to_owned)
+    }
+
+    fn post(&self, path: &str, token: Option<&str>, request: &Value) -> Option<Response> {
+        let call = HTTP.post(format!("http://{}/v3/{path}", self.plain)).json(request);
+        token.into_iter().fold(call, |call, it| call.header("authorization", it)).send().ok()
     }
 }
 

@@ -205,6 +205,23 @@ impl Etcd {
         self.call("kv/put", &json!({"key": key, "value": value}));
     }
 
+    /// A lease that nobody renews. It ends when a member's would, had that stopped renewing now.
+    pub fn grant_lease(&self, ttl: u64) -> Value {
+        self.call("lease/grant", &json!({"TTL": ttl}))["ID"].take()
+    }
+
+    #[track_caller]
+    pub fn wait_for_lease_to_end(&self, lease: &Value) {
+        let left = || self.call("lease/timetolive", &json!({"ID": lease}))["TTL"].take();
+        wait_until("a lease to end", || left() == "-1");
+    }
+
+    #[track_caller]
+    pub fn wait_until_gone(&self, id: &str) {
+        let is_gone = || self.record(&format!("members/{id}")).is_null();
+        wait_until(&format!("{id}'s lease to end"), is_gone);
+    }
+
     pub fn revoke_every_lease(&self) {
         let mut leases =
             self.call("lease/leases", &json!({}))["leases"].as_array().cloned().unwrap_or_default();

@@ -3,7 +3,7 @@
 use crate::support::metrics::recoveries;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
-use crate::support::{let_pass, unix_nanos, wait_until};
+use crate::support::{unix_nanos, wait_until};
 
 const PROXIED: Setup = Setup { proxied_home: true, ..Setup::QUICK };
 
@@ -88,7 +88,7 @@ fn a_thawed_owner_dispatches_nothing_from_its_buffer_and_rejoins() {
     rig.wait_until_holding("b", 600);
     rig.freeze("b");
     rig.unblock("b");
-    let_pass(6.0);
+    rig.etcd.wait_until_gone("b");
     rig.wait_for_flow();
     let thawed = unix_nanos();
     rig.thaw("b");
@@ -106,7 +106,7 @@ fn a_thawed_leader_publishes_nothing_and_assigns_nothing() {
     strand_messages_in_the_leader(&rig);
     rig.freeze("a");
     rig.home_proxy.set(Link::Open);
-    let_pass(6.0);
+    rig.etcd.wait_until_gone("a");
     rig.wait_for_flow();
     rig.run_dry();
     // Cut from etcd, it has only its own clock to tell it that it no longer leads.

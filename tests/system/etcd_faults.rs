@@ -49,7 +49,7 @@ fn a_fenced_member_requeues_what_it_holds() {
 fn a_follower_whose_lease_expired_does_not_lead_on_it() {
     let mut rig = Rig::running(Setup::QUICK, 3);
     rig.freeze("b");
-    wait_until("its lease to end", || rig.etcd.record("members/b").is_null());
+    rig.etcd.wait_until_gone("b");
     rig.kill("a");
     rig.thaw("b");
     rig.wait_for_flow();
@@ -94,9 +94,12 @@ fn stopping_etcd_for_30_seconds_loses_nothing() {
 fn no_shard_moves(fault: impl FnOnce(&mut Rig)) {
     let mut rig = Rig::running(Setup { etcd_nodes: 3, ..Setup::STEADY }, 3);
     let before = rig.settle();
+    let unrenewed = rig.etcd.grant_lease(rig.setup.ttl);
     fault(&mut rig);
-    let_pass(7.0);
+    rig.etcd.wait_for_lease_to_end(&unrenewed);
+    rig.wait_for_flow();
     assert_eq!(rig.settle(), before);
+    rig.members.values().for_each(|member| assert_eq!(member.metric("fenced_total"), 0.0));
     // Watches work too.
     rig.stop("b");
     rig.verify();

@@ -124,7 +124,8 @@ fn a_member_whose_probe_fails_steps_down_and_stays_out_until_it_passes() {
 #[test]
 fn a_blip_of_the_probe_or_of_etcd_causes_no_switch() {
     let settings = "probe: {run: PROBE, interval: 100ms, failures: 2, timeout: 20s}";
-    let cluster = Hooked::new(6, settings).led_by_first("ab");
+    let ttl = 6;
+    let cluster = Hooked::new(ttl, settings).led_by_first("ab");
     let (hooks, epoch) = (&cluster.hooks, cluster.wait_for_leader("a"));
     // Failures that are not in a row do not add up.
     for n in 1..=3 {
@@ -133,10 +134,10 @@ fn a_blip_of_the_probe_or_of_etcd_causes_no_switch() {
         hooks.more(1, "a probe ends");
     }
     cluster.link("a", Link::Cut);
+    let unrenewed = cluster.etcd.grant_lease(ttl);
     cluster.members["a"].process.wait_for_log("a heartbeat failed");
     cluster.link("a", Link::Open);
-    // Past the end of the lease as it stood at the cut.
-    let_pass(6.0);
+    cluster.etcd.wait_for_lease_to_end(&unrenewed);
     assert_eq!(cluster.wait_for_leader("a"), epoch);
     assert_eq!((hooks.promotions(), hooks.all("demote").len()), ("a".to_owned(), 0));
 }
@@ -211,7 +212,7 @@ fn a_failed_promotion_is_undone_and_given_up_and_a_failed_follow_is_tried_again(
 fn within_the_grace_period_the_last_leader_has_first_claim_and_after_it_not() {
     let mut cluster = Hooked::new(SHORT_TTL, "grace: 8s, demote_timeout: 500ms").led_by_first("ab");
     let vanish = |cluster: &Hooked| {
-        wait_until("a's lease to end", || cluster.etcd.record("members/a").is_null());
+        cluster.etcd.wait_until_gone("a");
         let_pass(2.0);
     };
     cluster.link("a", Link::Cut);

@@ -73,12 +73,16 @@ fn what_a_home_with_a_full_disk_refuses_stays_at_the_source() {
 fn connections_that_are_cut_frozen_or_slow_cost_no_loss_or_order() {
     let mut rig = Rig::running(Setup { proxied_home: true, ..Setup::STEADY }, 2);
     rig.allowed.duplicates = true;
-    for (link, seconds) in
-        [(Link::Delayed(Duration::from_millis(100)), 1.0), (Link::Cut, 0.2), (Link::Frozen, 5.5)]
-    {
+    let timeouts = |id: &str| rig.members[id].process.log().matches("no answer in time").count();
+    for (link, seconds) in [(Link::Delayed(Duration::from_millis(100)), 1.0), (Link::Cut, 0.2)] {
         rig.home_proxy.set(link);
         let_pass(seconds);
     }
+    let before = ["a", "b"].map(|id| (id, timeouts(id)));
+    rig.home_proxy.set(Link::Frozen);
+    wait_until("the router and the owner to give up on their connections", || {
+        before.iter().all(|&(id, before)| timeouts(id) > before)
+    });
     rig.home_proxy.set(Link::Open);
     rig.wait_for_flow();
     rig.verify();

@@ -12,7 +12,7 @@ use crate::support::metrics::metric;
 use crate::support::outcome::Outcome;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address};
 use crate::support::secure::{Etcd, Nsqd, issue, serve_http, tls_proxy};
-use crate::support::{get, let_pass, servers, wait_for, wait_until};
+use crate::support::{get, servers, wait_for, wait_until};
 
 /// Every secret here starts with this, and no output may hold it.
 const HUSH: &str = "hush";
@@ -201,11 +201,17 @@ fn a_member_keeps_its_lease_while_tokens_expire_and_the_password_changes() {
     site.wait_for_deliveries(10);
 
     etcd.enable_auth("hush-1");
-    let_pass(6.0);
+    etcd.wait_for_heartbeat("a");
+    let outlive_a_token = || {
+        etcd.wait_for_tokens_to_expire();
+        etcd.wait_for_heartbeat("a");
+    };
+    outlive_a_token();
+    outlive_a_token();
     assert!(!member.process.log().contains("invalid auth token"));
     site.scratch.write("secret", "hush-2");
     etcd.administer("user/changepw", json!({"name": "app", "password": "hush-2"}));
-    let_pass(5.0);
+    outlive_a_token();
     // Only through its watch can the leader see this one, and hand it the shards.
     let follower = site.run("--id=b");
     wait_until("the shards to move", || {
