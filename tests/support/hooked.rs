@@ -7,8 +7,9 @@ use std::process::{Command, Output};
 
 use serde_json::Value;
 
-use super::process::{NSQSHARD, Process, ROOT, Scratch, free_address};
-use super::proxy::{Link, Proxy};
+use super::member::Member;
+use super::process::{NSQSHARD, ROOT, Scratch};
+use super::proxy::Link;
 use super::servers::Etcd;
 use super::{HTTP, get, wait_for, wait_until};
 
@@ -111,12 +112,6 @@ impl Hooks {
     }
 }
 
-pub struct Member {
-    pub process: Process,
-    pub admin: String,
-    pub etcd: Proxy,
-}
-
 /// A cluster with etcd alone, of the real binary. Member `a` advertises `db-a`.
 pub struct Hooked {
     pub members: BTreeMap<String, Member>,
@@ -159,17 +154,13 @@ impl Hooked {
     }
 
     pub fn spawn_behind(&self, id: &str, link: Link) -> Member {
-        let (admin, etcd) = (free_address(), Proxy::to(&self.etcd.nodes[0].tcp));
-        etcd.set(link);
-        let mut command = self.command(&["run", "--id", id, "--admin", &admin]);
-        command.env("NSQSHARD_ETCD__ENDPOINTS", &etcd.address);
+        let mut command = self.command(&["run", "--id", id]);
         command.env("NSQSHARD_LEADERSHIP__ADVERTISE", format!("db-{id}"));
         if self.state_files {
             command
                 .env("NSQSHARD_LEADERSHIP__STATE_FILE", self.scratch.path(&format!("{id}.state")));
         }
-        let process = Process::start(&mut command, self.scratch.path(&format!("{id}.log")));
-        Member { process, admin, etcd }
+        Member::start(&mut command, &self.etcd, link, self.scratch.path(&format!("{id}.log")))
     }
 
     pub fn start(&mut self, id: &str) {
@@ -181,7 +172,7 @@ impl Hooked {
     }
 
     pub fn link(&self, id: &str, link: Link) {
-        self.members[id].etcd.set(link);
+        self.members[id].set_etcd_links(link);
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::process::{Command, Output};
+use std::process::Command;
 
 use serde_json::{Value, json};
 
-use super::process::{NSQSHARD, Process, Scratch, free_address};
-use super::proxy::Proxy;
-use super::rig::Member;
+use super::member::Member;
+use super::outcome::Outcome;
+use super::process::{NSQSHARD, Scratch};
+use super::proxy::Link;
 use super::servers::Etcd;
 use super::{wait_for, wait_until};
 
@@ -58,30 +59,23 @@ impl JobCluster {
     }
 
     pub fn start(&mut self, id: &str) {
-        let (admin, proxy) = (free_address(), Proxy::to(&self.etcd.nodes[0].tcp));
-        let mut command = self.command(&["run", "--id", id, "--admin", &admin]);
-        command.env("NSQSHARD_ETCD__ENDPOINTS", &proxy.address);
-        let process = Process::start(&mut command, self.scratch.path(&format!("{id}.log")));
-        self.members.insert(id.to_owned(), Member { process, admin, etcd_proxies: vec![proxy] });
+        let log = self.scratch.path(&format!("{id}.log"));
+        let member =
+            Member::start(&mut self.command(&["run", "--id", id]), &self.etcd, Link::Open, log);
+        self.members.insert(id.to_owned(), member);
         wait_until("a member to join", || !self.etcd.record(&format!("members/{id}")).is_null());
     }
 
-    fn command(&self, arguments: &[&str]) -> Command {
+    pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(NSQSHARD);
         command.current_dir(self.scratch.path("")).args(["--config=config.yaml"]).args(arguments);
         command
     }
 
-    pub fn attempt(&self, arguments: &[&str]) -> Output {
-        self.command(arguments).output().unwrap()
-    }
-
     /// What a command that succeeds prints.
     #[track_caller]
     pub fn order(&self, arguments: &[&str]) -> String {
-        let output = self.attempt(arguments);
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap()
+        self.command(arguments).succeeds()
     }
 
     pub fn job(&self) -> Value {

@@ -7,6 +7,7 @@ pub mod crowd;
 pub mod history;
 pub mod hooked;
 pub mod job_cluster;
+pub mod member;
 pub mod metrics;
 pub mod outcome;
 pub mod process;

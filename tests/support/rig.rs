@@ -9,10 +9,10 @@ use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 use super::history::{self, Allowed, Call, Freeze};
-use super::metrics::metric;
+use super::member::Member;
 use super::process::{NSQSHARD, Process, Scratch, example, free_address};
 use super::producer::{KEYS, Producer};
-use super::proxy::Proxy;
+use super::proxy::{Link, Proxy};
 use super::servers::{self, Etcd, Server};
 use super::{get, unix_nanos, wait_for, wait_until};
 
@@ -45,20 +45,6 @@ impl Setup {
     pub const STEADY: Self = Self { ttl: 5, ..Self::QUICK };
     /// For runs with no crash, which need no lease to end. It outlasts a starved machine.
     pub const PLANNED: Self = Self { ttl: 15, ..Self::QUICK };
-}
-
-pub struct Member {
-    pub process: Process,
-    pub admin: String,
-    /// One for each etcd node.
-    pub etcd_proxies: Vec<Proxy>,
-}
-
-impl Member {
-    #[track_caller]
-    pub fn metric(&self, selector: &str) -> f64 {
-        metric(&self.admin, selector)
-    }
 }
 
 /// A command that runs beside the test.
@@ -187,10 +173,7 @@ impl Rig {
 
     /// A member that the rig does not count among its own, though its calls are judged.
     pub fn spawn(&mut self, id: &str, variables: &[(&str, &str)]) -> Member {
-        let etcd_proxies: Vec<_> =
-            self.etcd.nodes.iter().map(|node| Proxy::to(&node.tcp)).collect();
-        let endpoints: Vec<_> = etcd_proxies.iter().map(|proxy| proxy.address.as_str()).collect();
-        let (admin, mut command) = (free_address(), example("recorder"));
+        let mut command = example("recorder");
         if let Some(handler) = &self.handler {
             let address = free_address();
             command
@@ -199,15 +182,12 @@ impl Rig {
             command.env("NSQSHARD_HANDLER__URL", format!("http://{address}/"));
         }
         command.arg(&self.config).arg(id).arg(self.gate(id)).envs(variables.iter().copied());
-        command
-            .env("NSQSHARD_ETCD__ENDPOINTS", endpoints.join(","))
-            .env("NSQSHARD_ADMIN__LISTEN", &admin);
         let number = self.started.len();
         command.stdout(File::create(self.scratch.path(&format!("{number}.calls"))).unwrap());
-        let process =
-            Process::start(&mut command, self.scratch.path(&format!("{number}-{id}.log")));
-        self.started.push(process.pid());
-        Member { process, admin, etcd_proxies }
+        let log = self.scratch.path(&format!("{number}-{id}.log"));
+        let member = Member::start(&mut command, &self.etcd, Link::Open, log);
+        self.started.push(member.process.pid());
+        member
     }
 
     /// The real binary, with this cluster's config.

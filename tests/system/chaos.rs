@@ -86,10 +86,9 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
         }
         4 => {
             announce("disturb a member's links to etcd");
-            let set = |link| rig.members[&id].etcd_proxies.iter().for_each(|proxy| proxy.set(link));
-            set(link);
+            rig.members[&id].set_etcd_links(link);
             let_pass(seconds);
-            set(Link::Open);
+            rig.members[&id].set_etcd_links(Link::Open);
         }
         5 => {
             announce("disturb the links to the home");

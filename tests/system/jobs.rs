@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use crate::support::job_cluster::{JobCluster, Start};
+use crate::support::outcome::Outcome;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, Setup};
 use crate::support::{wait_for, wait_until};
@@ -22,13 +23,6 @@ fn grandchild(cluster: &JobCluster) -> u32 {
     wait_for("the job's child", || {
         fs::read_to_string(cluster.scratch.path("child")).ok()?.trim().parse().ok()
     })
-}
-
-#[track_caller]
-fn assert_refused(cluster: &JobCluster, arguments: &[&str], cause: &str) {
-    let output = cluster.attempt(arguments);
-    let says_why = String::from_utf8_lossy(&output.stderr).contains(cause);
-    assert!(!output.status.success() && says_why, "{output:?}");
 }
 
 #[track_caller]
@@ -55,7 +49,7 @@ fn each_fire_starts_once_through_changes_of_leader() {
 fn the_history_has_the_member_the_exit_status_and_the_last_lines() {
     let script = r#"seq 100; echo "$NSQSHARD_JOB $NSQSHARD_LEADER $NSQSHARD_ITEMS"; exit 3"#;
     let cluster = JobCluster::new(5, &["a"], "retries: 2, backoff: 10ms", script);
-    assert_refused(&cluster, RUN_AND_WAIT, "work: failed");
+    cluster.command(RUN_AND_WAIT).fails("work: failed");
     let entry = cluster.wait_for_entry("failed");
     assert!(entry["member"] == "a" && entry["exit_status"] == 3 && entry["attempts"] == 3);
     assert_eq!(entry["output"], "92\n93\n94\n95\n96\n97\n98\n99\n100\nwork a 1");
@@ -63,14 +57,14 @@ fn the_history_has_the_member_the_exit_status_and_the_last_lines() {
     assert!(cluster.order(&["jobs", "history", "work"]).contains("exit status 3, 3 attempts"));
     assert!(cluster.order(&["jobs", "list"]).contains("failed"));
     assert_eq!(cluster.members["a"].metric("job_last_run_failed"), 1.0);
-    assert_refused(&cluster, &["jobs", "run", "wrok"], "no job \"wrok\" among [work]");
+    cluster.command(&["jobs", "run", "wrok"]).fails("no job \"wrok\" among [work]");
 }
 
 #[test]
 fn a_timeout_ends_the_whole_process_group() {
     let script = "trap '' TERM; sleep 100 & echo $! >child; wait";
     let cluster = JobCluster::new(5, &["a"], "timeout: 1s", script);
-    assert_refused(&cluster, RUN_AND_WAIT, "timed out");
+    cluster.command(RUN_AND_WAIT).fails("timed out");
     let pids = [cluster.starts()[0].pid, grandchild(&cluster)];
     wait_until("the processes to end", || !pids.into_iter().any(is_running));
 }
@@ -100,7 +94,7 @@ fn a_killed_member_leaves_no_child_and_its_run_is_not_repeated() {
     let mut cluster = JobCluster::new(2, &["a", "b"], "", IN_ITS_OWN_GROUP);
     cluster.order(RUN);
     let child = grandchild(&cluster);
-    assert_refused(&cluster, RUN, "runs never overlap");
+    cluster.command(RUN).fails("runs never overlap");
     cluster.members.remove("a");
     assert_eq!(cluster.wait_for_entry("interrupted")["member"], "a");
     assert!(!is_running(child) && !is_running(cluster.starts()[0].pid));
@@ -141,7 +135,7 @@ fn fires_during_a_run_are_recorded_as_missed_and_never_overlap() {
 fn a_pause_and_a_reload_hold_for_jobs() {
     let cluster = JobCluster::new(5, &["a"], "", "");
     cluster.order(&["pause"]);
-    assert_refused(&cluster, RUN, "paused");
+    cluster.command(RUN).fails("paused");
     cluster.configure(EVERY_SECOND);
     assert_eq!(cluster.wait_for_entry("missed")["missed_because"], "the cluster was paused");
     assert!(cluster.starts().is_empty());

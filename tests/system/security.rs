@@ -82,15 +82,12 @@ impl Site {
 
     #[track_caller]
     fn succeeds(&self, arguments: &str) {
-        let output = self.command(arguments).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        self.command(arguments).succeeds();
     }
 
     #[track_caller]
     fn fails(&self, arguments: &str, cause: &str) {
-        let output = self.command(arguments).output().unwrap();
-        let said = String::from_utf8_lossy(&output.stderr);
-        assert!(!output.status.success() && said.contains(cause), "{cause:?} is not in {said:?}");
+        let said = self.command(arguments).fails(cause);
         assert!(!said.contains(HUSH), "{said}");
     }
 

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::support::metrics::metric;
+use crate::support::outcome::Outcome;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address};
 use crate::support::rig::SHARD_TOPICS;
 use crate::support::servers::{self, Server};
@@ -48,9 +49,7 @@ impl Standalone {
     /// The stdout of a command that must succeed.
     #[track_caller]
     pub fn output(&self, arguments: &[&str]) -> String {
-        let output = self.command(arguments).output().unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
+        self.command(arguments).succeeds()
     }
 
     /// The stderr of a command that must fail.
