@@ -6,7 +6,7 @@ SCRIPTS += deploy/image/make-rootfs tests/deploy/run
 SCRIPTS += tests/data/hook.sh $(wildcard examples/mariadb/hooks/*)
 
 .PHONY: build servers demo up down test test-python chaos bench fuzz lint
-.PHONY: test-web test-deploy audit mariadb
+.PHONY: test-faults test-web test-deploy audit mariadb
 
 build:
 	cargo build --locked --release
@@ -25,6 +25,10 @@ down:
 
 test: servers
 	cargo test --locked
+
+# A minute of random faults, on the build that `make test` made. CHAOS_SEED=N repeats a round.
+test-faults: servers
+	CHAOS_SECONDS=60 cargo test --locked --test system -- --ignored --nocapture random_faults
 
 # pynsq and the Python examples, apart so that `make test` needs no Python.
 test-python: servers $(PYTHON)/installed

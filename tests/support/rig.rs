@@ -13,7 +13,7 @@ use super::member::Member;
 use super::process::{NSQSHARD, Process, Scratch, example, free_address};
 use super::producer::{KEYS, Producer};
 use super::proxy::{Link, Proxy};
-use super::servers::{self, Etcd, Server};
+use super::servers::{self, Etcd, NO_FSYNC, Server};
 use super::{get, unix_nanos, wait_for, wait_until};
 
 pub const SHARD_TOPICS: &str = "test.shard.";
@@ -24,6 +24,7 @@ pub struct Setup {
     pub shards: usize,
     pub ttl: u64,
     pub etcd_nodes: usize,
+    pub etcd_flags: &'static [&'static str],
     pub home_flags: &'static [&'static str],
     /// More lines for the config file.
     pub settings: &'static str,
@@ -37,6 +38,7 @@ impl Setup {
         shards: 6,
         ttl: 2,
         etcd_nodes: 1,
+        etcd_flags: &[NO_FSYNC],
         home_flags: &[],
         settings: "",
         proxied_home: false,
@@ -97,7 +99,7 @@ impl Rig {
     /// The servers alone.
     pub fn new(setup: Setup) -> Self {
         let scratch = Scratch::new();
-        let etcd = Etcd::start(&scratch, setup.etcd_nodes);
+        let etcd = Etcd::start_with(&scratch, setup.etcd_nodes, setup.etcd_flags);
         let lookupd = servers::lookupd(&scratch, "lookupd");
         let source =
             servers::nsqd(&scratch, "source", &[ROOMY, "--lookupd-tcp-address", &lookupd.tcp]);

@@ -10,6 +10,8 @@ use serde_json::{Value, json};
 use super::process::{Process, Scratch, free_address, tool};
 use super::{get, post, wait_for, wait_until};
 
+pub const NO_FSYNC: &str = "--unsafe-no-fsync";
+
 pub struct Server {
     pub process: Process,
     /// Where clients connect.
@@ -138,7 +140,12 @@ pub struct Etcd {
 }
 
 impl Etcd {
+    /// With no fsync, or another test's disk writes could stall this one's heartbeats.
     pub fn start(scratch: &Scratch, size: usize) -> Self {
+        Self::start_with(scratch, size, &[NO_FSYNC])
+    }
+
+    pub fn start_with(scratch: &Scratch, size: usize, flags: &[&str]) -> Self {
         let peers: Vec<_> = (0..size).map(|_| format!("http://{}", free_address())).collect();
         let all: Vec<_> =
             peers.iter().enumerate().map(|(n, peer)| format!("etcd{n}={peer}")).collect();
@@ -154,8 +161,7 @@ impl Etcd {
             ]);
             command.args(["--listen-peer-urls", peer, "--initial-advertise-peer-urls", peer]);
             command.args(["--listen-client-urls", &url, "--advertise-client-urls", &url]);
-            // Otherwise another test's disk writes could stall this one's heartbeats.
-            command.arg("--unsafe-no-fsync").arg("--data-dir").arg(scratch.path(&name));
+            command.args(flags).arg("--data-dir").arg(scratch.path(&name));
             Server::start(command, scratch.path(&name), client.clone(), client)
         };
         let nodes: Vec<_> = peers.iter().enumerate().map(node).collect();

@@ -30,8 +30,10 @@ fn random_faults() {
 
 fn round(rng: &mut Rng) {
     let (shards, ttl) = ([2, 6, 16][rng.usize(..3)], rng.u64(2..=3));
-    let mut rig =
-        Rig::running(Setup { shards, ttl, etcd_nodes: 3, proxied_home: true, ..Setup::QUICK }, 4);
+    // With no flags etcd syncs each write, as it does in production.
+    let setup =
+        Setup { shards, ttl, etcd_nodes: 3, etcd_flags: &[], proxied_home: true, ..Setup::QUICK };
+    let mut rig = Rig::running(setup, 4);
     rig.allowed.duplicates = true;
     for _ in 0..FAULTS_PER_ROUND {
         strike(&mut rig, rng);
