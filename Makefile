@@ -6,7 +6,7 @@ SCRIPTS += deploy/image/make-rootfs tests/deploy/run
 SCRIPTS += tests/data/hook.sh $(wildcard examples/mariadb/hooks/*)
 
 .PHONY: build servers demo up down test test-python chaos bench fuzz lint
-.PHONY: test-faults test-web test-deploy audit mariadb
+.PHONY: test-faults test-upgrade test-web test-deploy audit mariadb simulate
 
 build:
 	cargo build --locked --release
@@ -29,6 +29,10 @@ test: servers
 # A minute of random faults, on the build that `make test` made. CHAOS_SEED=N repeats a round.
 test-faults: servers
 	CHAOS_SECONDS=60 cargo test --locked --test system -- --ignored --nocapture random_faults
+
+# This tree beside each release in tests/release/mod.rs, which it builds from git history.
+test-upgrade: servers
+	cargo test --locked --test system -- --ignored upgrade::
 
 # pynsq and the Python examples, apart so that `make test` needs no Python.
 test-python: servers $(PYTHON)/installed
@@ -70,8 +74,13 @@ audit:
 # Every scenario, the slow ones too, then random faults. CHAOS_SEED=N repeats a round, and
 # TEST_HANDLER=http or nsq runs it all through that handler.
 chaos: servers
-	cargo test --locked --release --lib --test system -- --include-ignored --skip random_faults --skip python::
+	cargo test --locked --release --lib --test system -- --include-ignored \
+	  --skip random_faults --skip python:: --skip upgrade:: --skip until_told
 	CHAOS_SECONDS=$(CHAOS_SECONDS) cargo test --locked --release --test system -- --ignored --nocapture random_faults
+
+# Runs until it is stopped. SIMULATE_SECONDS=N bounds it, and SEED=N repeats one run.
+simulate:
+	cargo test --locked --release --lib simulation::until_told -- --ignored --nocapture
 
 # ONLY=routing runs one section.
 bench: servers

@@ -17,6 +17,9 @@ jobs:
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v5
+        with:
+          # The upgrade test builds past releases from the history.
+          fetch-depth: 0
       - uses: actions/setup-go@v6
         with:
           go-version-file: scripts/servers/go.mod

@@ -3,6 +3,7 @@
 // Each of the two uses a part of it.
 #![allow(dead_code)]
 
+pub mod build;
 pub mod crowd;
 pub mod history;
 pub mod hooked;

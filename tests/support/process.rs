@@ -33,17 +33,20 @@ pub fn example(name: &'static str) -> Command {
     if built.insert(name) {
         let mut build = Command::new(env!("CARGO"));
         build.current_dir(ROOT).args(["build", "--quiet", "--example", name]);
-        // Build scripts watch some of the variables that cargo sets for a test.
-        let is_cargos =
-            |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-        std::env::vars()
-            .map(|(name, _)| name)
-            .filter(is_cargos)
-            .for_each(|name| _ = build.env_remove(name));
         build.args((!cfg!(debug_assertions)).then_some("--release"));
-        assert!(build.status().unwrap().success(), "{name} did not build");
+        assert!(
+            without_cargos_variables(&mut build).status().unwrap().success(),
+            "{name} did not build"
+        );
     }
     Command::new(Path::new(NSQSHARD).with_file_name("examples").join(name))
+}
+
+/// Build scripts watch some of the variables that cargo sets for a test, and would run again.
+pub fn without_cargos_variables(command: &mut Command) -> &mut Command {
+    let is_cargos =
+        |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+    std::env::vars().map(|(name, _)| name).filter(is_cargos).fold(command, Command::env_remove)
 }
 
 /// The Go module in this folder of the repository, built on first use.

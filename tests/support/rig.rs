@@ -8,13 +8,14 @@ use std::process::Command;
 use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
+use super::build::Build;
 use super::history::{self, Allowed, Call, Freeze};
 use super::member::Member;
-use super::process::{NSQSHARD, Process, Scratch, example, free_address};
+use super::process::{Process, Scratch, free_address};
 use super::producer::{KEYS, Producer};
 use super::proxy::{Link, Proxy};
 use super::servers::{self, Etcd, NO_FSYNC, Server};
-use super::{get, unix_nanos, wait_for, wait_until};
+use super::{unix_nanos, wait_for, wait_until};
 
 pub const SHARD_TOPICS: &str = "test.shard.";
 pub const ROOMY: &str = "--mem-queue-size=200000";
@@ -87,6 +88,8 @@ pub struct Rig {
     pub allowed: Allowed,
     /// `http` or `nsq`, for members started from now on. The default is `TEST_HANDLER`, or the library.
     pub handler: Option<String>,
+    /// For members started from now on.
+    pub build: Build,
     pub config: PathBuf,
     published: u64,
     /// Every member ever started. The index is its number in the history.
@@ -131,6 +134,7 @@ impl Rig {
             setup,
             allowed,
             handler: std::env::var("TEST_HANDLER").ok().filter(|it| !it.is_empty()),
+            build: Build::ThisTree,
             config,
             published: 0,
             started: Vec::new(),
@@ -175,7 +179,7 @@ impl Rig {
 
     /// A member that the rig does not count among its own, though its calls are judged.
     pub fn spawn(&mut self, id: &str, variables: &[(&str, &str)]) -> Member {
-        let mut command = example("recorder");
+        let mut command = self.build.recorder();
         if let Some(handler) = &self.handler {
             let address = free_address();
             command
@@ -194,7 +198,11 @@ impl Rig {
 
     /// The real binary, with this cluster's config.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(NSQSHARD);
+        self.command_of(Build::ThisTree, arguments)
+    }
+
+    pub fn command_of(&self, build: Build, arguments: &[&str]) -> Command {
+        let mut command = build.nsqshard();
         command.arg("--config").arg(&self.config).args(arguments);
         command
     }

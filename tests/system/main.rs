@@ -1,4 +1,4 @@
-//! The whole system, on real nsqd and etcd. The ignored tests are slow; `make chaos` runs them.
+//! The whole system, on real nsqd and etcd. `docs/testing.md` says what runs the ignored tests.
 
 mod admin_access;
 mod chaos;
@@ -19,6 +19,8 @@ mod moves;
 mod nsq_handler;
 mod nsqd_faults;
 mod python;
+#[path = "../release/mod.rs"]
+mod release;
 mod reload;
 mod reshard;
 mod routing;
@@ -28,3 +30,4 @@ mod standalone;
 mod steering;
 #[path = "../support/mod.rs"]
 mod support;
+mod upgrade;

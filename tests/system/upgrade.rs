@@ -1,0 +1,114 @@
+//! This tree beside each released version. `make test-upgrade` runs these.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::{Value, json};
+
+use crate::release::RELEASES;
+use crate::support::build::{Build, released_program};
+use crate::support::outcome::Outcome;
+use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
+use crate::support::{wait_for, wait_until};
+
+const IDS: [&str; 3] = ["a", "b", "c"];
+
+#[test]
+#[ignore = "builds each release"]
+fn a_loaded_cluster_rolls_forward_and_back_with_no_loss_duplicate_or_reordering() {
+    for &commit in RELEASES {
+        let (old, new) = (Build::Release(commit), Build::ThisTree);
+        // Built before the load starts, so that no compiler competes with the members.
+        for build in [old, new] {
+            build.recorder();
+            assert!(build.is_named_by(&build.nsqshard().arg("--version").succeeds()));
+        }
+        let mut rig = Rig::new(Setup::PLANNED);
+        rig.build = old;
+        rig.run(IDS.len());
+        roll(&mut rig, old, new);
+        roll(&mut rig, new, old);
+
+        assert!(!rig.allowed.duplicates);
+        let processes = BTreeSet::from_iter(rig.verify().iter().map(|call| call.member));
+        assert_eq!(processes.len(), 3 * IDS.len(), "each process should have handled messages");
+    }
+}
+
+/// `tests/release/mod.rs` compiles the same program against this tree.
+#[test]
+#[ignore = "builds each release"]
+fn the_program_that_guards_the_library_builds_against_its_own_release() {
+    for &commit in RELEASES {
+        let version = released_program(commit, "library").arg("--version").succeeds();
+        assert!(Build::Release(commit).is_named_by(&version), "{version}");
+    }
+}
+
+/// Replaces the members one by one: the first as a follower, the others while they lead.
+fn roll(rig: &mut Rig, from: Build, to: Build) {
+    rig.build = to;
+    for (turn, id) in IDS.into_iter().enumerate() {
+        let (replaced, waiting) = IDS.split_at(turn);
+        assert_builds(rig, &[(replaced, to), (waiting, from)]);
+        if let Some(replaced) = replaced.last() {
+            for command_line in [from, to] {
+                steer(rig, command_line, replaced, id);
+                steer(rig, command_line, id, replaced);
+            }
+        } else {
+            transfer(rig, from, waiting[1]);
+        }
+        assert_eq!(rig.leader() == id, turn > 0);
+        rig.stop(id);
+        rig.start(id);
+        rig.settle();
+        rig.wait_for_flow();
+    }
+    assert_builds(rig, &[(&IDS, to)]);
+}
+
+/// Goes by the user agent that each member gave nsqd.
+#[track_caller]
+fn assert_builds(rig: &Rig, expected: &[(&[&str], Build)]) {
+    let agents = wait_for("every member to be subscribed", || {
+        let topics = [rig.source.topics("in"), rig.home.topics(SHARD_TOPICS)].concat();
+        let clients = topics.iter().filter_map(|it| it["channels"][0]["clients"].as_array());
+        let agent = |client: &Value| {
+            let (id, _) = client["client_id"].as_str()?.split_once('/')?;
+            Some((id.to_owned(), client["user_agent"].as_str()?.to_owned()))
+        };
+        let agents = BTreeMap::from_iter(clients.flatten().filter_map(agent));
+        agents.keys().eq(IDS).then_some(agents)
+    });
+    for (ids, build) in expected {
+        assert!(ids.iter().all(|&id| build.is_named_by(&agents[id])), "{expected:?}: {agents:?}");
+    }
+}
+
+fn transfer(rig: &Rig, command_line: Build, to: &str) {
+    rig.command_of(command_line, &["transfer-leader", to]).succeeds();
+    assert_eq!(rig.leader(), to);
+    rig.settle();
+}
+
+/// Makes `leader` lead, then reads the status, cordons `follower` and pauses the cluster.
+fn steer(rig: &Rig, command_line: Build, leader: &str, follower: &str) {
+    let run = |arguments: &[&str]| rig.command_of(command_line, arguments).succeeds();
+    let status = || serde_json::from_str::<Value>(&run(&["status", "--json"])).unwrap();
+    transfer(rig, command_line, leader);
+    let table = run(&["status"]);
+    assert!(table.contains(&format!("leader {leader}")), "{table}");
+    let members = status()["members"].take();
+    assert!(members.as_array().unwrap().iter().map(|it| &it["id"]).eq(&IDS), "{members}");
+
+    run(&["cordon", follower]);
+    assert_eq!(rig.members[follower].metric("shards_owned"), 0.0);
+    run(&["uncordon", follower]);
+    rig.settle();
+
+    run(&["pause"]);
+    wait_until("the status to show the pause", || status()["paused"] == json!(true));
+    wait_until("messages to wait at the source", || rig.source.total("in", "depth") > 300);
+    run(&["resume"]);
+    rig.wait_for_flow();
+}
