@@ -14,8 +14,8 @@ use crate::sys::secret::Secret;
 use crate::sys::{text_file, tls};
 use crate::telemetry::{NoticeKind, Telemetry};
 
-/// Reading it is the one way to see a change that works on every file system, and through the
-/// symlink swap of a ConfigMap.
+/// How often the file is read again. Unlike change notifications, polling works on every file
+/// system, and through the symlink swap of a Kubernetes ConfigMap.
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(Clone)]
@@ -35,8 +35,8 @@ impl ConfigFile {
         Ok(Config::parse(&self.path.display().to_string(), &self.text, environment)?)
     }
 
-    /// Applies each change that has stood for one poll, so that a half-written file is passed over.
-    /// `asked` applies the file at once.
+    /// Applies a change once two polls in a row have read the same text, so that a half-written
+    /// file is passed over. Notifying `asked`, as SIGHUP does, applies the file at once.
     pub async fn follow(
         self,
         live: watch::Sender<Arc<Config>>,

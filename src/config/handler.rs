@@ -24,10 +24,10 @@ pub struct Handler {
     pub listen: Option<Address>,
     /// What `/lookup` gives consumers in place of `listen`.
     pub advertise: Option<Address>,
-    #[serde(default = "count::<64>", deserialize_with = "values::count")]
+    #[serde(default = "count::<64>")]
     pub concurrency: NonZeroUsize,
     /// 0 retries for ever.
-    #[serde(default, deserialize_with = "values::count_or_zero")]
+    #[serde(default)]
     pub max_attempts: u32,
     #[serde(default = "millis::<100>", deserialize_with = "values::duration")]
     pub backoff: Duration,
@@ -41,14 +41,14 @@ pub struct Handler {
 }
 
 impl Default for Handler {
-    /// That of a cluster with no stream.
+    /// `type: none`, for a file that has no `handler` section.
     fn default() -> Self {
         Self::deserialize(serde_json::json!({"type": "none"})).expect("the rest has defaults")
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(variant_identifier, rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
 pub enum HandlerKind {
     Stdout,
     Discard,

@@ -23,14 +23,14 @@ pub struct Job {
     timezone: TimeZone,
     #[serde(deserialize_with = "values::list")]
     pub run: Vec<String>,
-    #[serde(default, deserialize_with = "values::some_count")]
+    #[serde(default, deserialize_with = "values::not_null")]
     pub items: Option<NonZeroU32>,
     /// How many items one member runs at once.
-    #[serde(default = "count::<4>", deserialize_with = "values::count")]
+    #[serde(default = "count::<4>")]
     pub concurrency: NonZeroUsize,
     #[serde(default = "seconds::<3600>", deserialize_with = "values::duration")]
     pub timeout: Duration,
-    #[serde(default, deserialize_with = "values::count_or_zero")]
+    #[serde(default)]
     pub retries: u32,
     #[serde(default = "seconds::<1>", deserialize_with = "values::duration")]
     pub backoff: Duration,
@@ -41,7 +41,7 @@ pub struct Job {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(variant_identifier, rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
 pub enum OnMissed {
     #[default]
     Skip,

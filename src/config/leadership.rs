@@ -20,15 +20,16 @@ pub struct Leadership {
     pub on_demote: Vec<String>,
     #[serde(deserialize_with = "values::list")]
     pub on_follow: Vec<String>,
-    /// For `on_promote` and `on_follow`.
+    /// How long `on_promote` and `on_follow` may run.
     #[serde(deserialize_with = "values::duration")]
     pub timeout: Duration,
-    /// A successor waits this much longer for a leader that has gone silent.
+    /// How long `on_demote` may run. A silent leader's successor waits this long beyond the lease.
     #[serde(deserialize_with = "values::duration")]
     pub demote_timeout: Duration,
     /// How long `rank` may run, and so how long an election waits for a silent member.
     #[serde(deserialize_with = "values::duration")]
     pub rank_timeout: Duration,
+    /// How long the leadership is kept for a leader that has lost its lease.
     #[serde(deserialize_with = "values::duration")]
     pub grace: Duration,
     /// Where applications reach the service beside this member.
@@ -61,7 +62,7 @@ pub struct Probe {
     pub run: Vec<String>,
     #[serde(default = "seconds::<1>", deserialize_with = "values::duration")]
     pub interval: Duration,
-    #[serde(default = "count::<3>", deserialize_with = "values::count")]
+    #[serde(default = "count::<3>")]
     pub failures: NonZeroUsize,
     #[serde(default = "seconds::<2>", deserialize_with = "values::duration")]
     pub timeout: Duration,

@@ -1,16 +1,23 @@
 //! Settings and their validation.
 
+mod deserializer;
+mod error;
 mod file;
 mod handler;
 mod jobs;
 mod leadership;
+mod mismatch;
 mod parse;
+mod path;
 mod reload;
 mod sharding;
 #[cfg(test)]
 mod tests;
+mod tree;
 mod validate;
 mod values;
+mod variables;
+mod yaml;
 
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::time::Duration;
@@ -28,7 +35,7 @@ pub use self::values::{Address, Nsqd, check_name};
 use crate::key::KeyPath;
 use crate::sys::secret::{Secret, Tls};
 
-/// In a cluster with no stream, `nsq`, `source` and `handler` list nothing and do nothing.
+/// A cluster that only runs jobs and hooks has no `shards`, and empty `nsq`, `source` and `handler`.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
@@ -81,8 +88,8 @@ impl Config {
         self.etcd.as_ref().map_or_else(default_lease_ttl, |etcd| etcd.lease_ttl)
     }
 
-    /// nsqd delivers to a frozen client for two more heartbeats of 1 s, so with this timeout a
-    /// dead member's last message is back in the queue about when its lease ends.
+    /// The lease TTL less 2 s, since nsqd goes on delivering to a frozen client for two heartbeats
+    /// of 1 s. A dead member's last message is then back in the queue about when its lease ends.
     pub fn msg_timeout(&self) -> Duration {
         self.lease_ttl().saturating_sub(seconds::<2>()).max(seconds::<1>())
     }
@@ -128,7 +135,7 @@ pub struct Source {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(variant_identifier, rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
 pub enum OnMissingKey {
     #[default]
     DeadLetter,
@@ -138,7 +145,6 @@ pub enum OnMissingKey {
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Shards {
-    #[serde(deserialize_with = "values::count")]
     count: NonZeroU32,
     topic: Option<String>,
     channel: Option<String>,
@@ -151,9 +157,9 @@ struct DeadLetter {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(variant_identifier, rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
 pub enum LeaderConsumes {
-    /// Only while no follower can.
+    /// The leader takes shards only while no follower can.
     #[default]
     Auto,
     Always,
@@ -164,7 +170,6 @@ pub enum LeaderConsumes {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Window {
-    #[serde(deserialize_with = "values::count")]
     pub messages: NonZeroUsize,
     #[serde(deserialize_with = "values::size")]
     pub bytes: usize,
@@ -180,7 +185,6 @@ impl Default for Window {
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Recovery {
-    #[serde(deserialize_with = "values::count")]
     pub messages: NonZeroUsize,
     #[serde(deserialize_with = "values::size")]
     pub bytes: usize,
@@ -213,7 +217,7 @@ pub struct Log {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(variant_identifier, rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
 pub enum LogLevel {
     Error,
     Warn,
@@ -223,7 +227,7 @@ pub enum LogLevel {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(variant_identifier, rename_all = "snake_case")]
+#[serde(rename_all = "snake_case")]
 pub enum LogFormat {
     #[default]
     Text,

@@ -18,11 +18,12 @@ impl Config {
         next.drain_timeout = file.drain_timeout;
         next.jobs.clone_from(&file.jobs);
         if self.shards.is_some() && file.shards.is_some() {
-            // The stored layout rules these. They are taken only to tell whether the file agrees.
+            // A member goes by the layout in etcd. It takes these only to report a disagreement.
             (next.shards, next.dead_letter) = (file.shards.clone(), file.dead_letter.clone());
             (next.source.key, next.nsq.nsqd) = (file.source.key.clone(), file.nsq.nsqd.clone());
         }
         let (old, new) = (self.handler.clone(), file.handler.clone());
+        // A running `http` handler needs its `url`, which a file for another type may lack.
         if old.kind == new.kind || old.kind != HandlerKind::Http {
             let Handler { kind, tls, run, listen, advertise, .. } = old;
             next.handler = Handler { kind, tls, run, listen, advertise, ..new };

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::parse::Fault;
+use super::error::Fault;
 use super::{Config, HandlerKind, Job, Sharding, Tls, check_name, shard_topic};
 use crate::key::Shard;
 
@@ -13,11 +13,11 @@ const MAX_SHARDS: u32 = 1024;
 /// Every member sees every heartbeat, so etcd's work grows with the square of this.
 pub const MAX_MEMBERS: usize = 256;
 const MAX_HOMES: usize = 128;
-/// Each is a subscription of the leader's, on every nsqd that has it.
+/// The leader subscribes to each source topic on every nsqd that has it.
 const MAX_SOURCE_TOPICS: usize = 64;
 const MAX_JOBS: usize = 100;
 const MAX_ITEMS: u32 = 10_000_000;
-/// The items in progress are all listed in one record.
+/// One etcd record lists all of a job's items in progress, so this bounds its size.
 const MAX_JOB_CONCURRENCY: usize = 32;
 const MAX_ADDRESS: usize = 300;
 const MAX_CONCURRENCY: usize = 100_000;
@@ -174,7 +174,7 @@ fn require(setting: &str, holds: bool, problem: impl Display) -> Result<(), Faul
     if holds {
         return Ok(());
     }
-    Err(Fault { setting: setting.to_owned(), problem: problem.to_string() })
+    Err(Fault::new(setting, problem))
 }
 
 fn at_most<T: PartialOrd + Display>(setting: &str, value: T, most: T) -> Result<(), Fault> {

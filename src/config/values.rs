@@ -159,17 +159,11 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for ListVisitor<T> {
     }
 }
 
-/// Parsed from the text, because the config crate would round `6.5` and read `true` as 1.
-pub fn count<'de, D: Deserializer<'de>, T: FromStr>(input: D) -> Result<T, D::Error> {
-    parsed(input, |text| text.parse().ok(), "a whole number above 0")
-}
-
-pub fn some_count<'de, D: Deserializer<'de>, T: FromStr>(input: D) -> Result<Option<T>, D::Error> {
-    count(input).map(Some)
-}
-
-pub fn count_or_zero<'de, D: Deserializer<'de>>(input: D) -> Result<u32, D::Error> {
-    parsed(input, |text| text.parse().ok(), "a whole number")
+/// For a setting that may be left out, but not left empty.
+pub fn not_null<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
+    T::deserialize(input).map(Some)
 }
 
 pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {

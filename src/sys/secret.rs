@@ -3,7 +3,6 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use serde::de::value::MapAccessDeserializer;
 use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
@@ -45,13 +44,15 @@ impl<'de> Visitor<'de> for SecretVisitor {
         }
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Secret, A::Error> {
-        #[derive(Deserialize)]
-        #[serde(deny_unknown_fields)]
-        struct InFile {
-            file: PathBuf,
+    /// Not derived: an unknown name, which may be the secret, would end up in the error's path.
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Secret, A::Error> {
+        if map.next_key::<String>()?.as_deref() == Some("file") {
+            let path = map.next_value()?;
+            if map.next_key::<String>()?.is_none() {
+                return Ok(Secret::File(path));
+            }
         }
-        InFile::deserialize(MapAccessDeserializer::new(map)).map(|it| Secret::File(it.file))
+        Err(de::Error::custom("not {file: PATH}"))
     }
 }
 

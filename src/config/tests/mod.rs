@@ -1,3 +1,5 @@
+mod spellings;
+
 use super::*;
 use crate::key::Shard;
 use crate::testing::MINIMAL_CONFIG as MINIMAL;
@@ -10,10 +12,10 @@ fn parse(yaml: &str, variables: &[(&str, &str)]) -> Result<Config, String> {
 #[test]
 fn shipped_files_load() {
     for (yaml, shards) in [
-        (include_str!("../../conf/standalone.yaml"), 6),
-        (include_str!("../../conf/dev.yaml"), 6),
-        (include_str!("../../conf/staging.yaml"), 16),
-        (include_str!("../../conf/prod.yaml"), 64),
+        (include_str!("../../../conf/standalone.yaml"), 6),
+        (include_str!("../../../conf/dev.yaml"), 6),
+        (include_str!("../../../conf/staging.yaml"), 16),
+        (include_str!("../../../conf/prod.yaml"), 64),
     ] {
         assert_eq!(parse(yaml, &[]).unwrap().sharding().unwrap().shard_count.get(), shards);
     }
@@ -100,7 +102,16 @@ fn errors_name_the_file_the_setting_and_what_is_allowed() {
 
 #[test]
 fn a_bad_variable_is_blamed_instead_of_the_file() {
-    for name in ["NSQSHARD_SHARDS__COUNT", "NSQSHARD_SHARDS__CUONT", "NSQSHARD_SHRADS__COUNT"] {
+    for name in [
+        "NSQSHARD_SHARDS__COUNT",
+        "NSQSHARD_SHARDS__CUONT",
+        "NSQSHARD_SHRADS__COUNT",
+        "NSQSHARD_SHARDS__",
+        "NSQSHARD_SHARDS__TOPIC",
+        "NSQSHARD_CLUSTER__NAME",
+        "NSQSHARD_NSQ__NSQD[0]",
+        "NSQSHARD_JOBS[99999999999]__NAME",
+    ] {
         let error = parse(MINIMAL, &[(name, "many")]).unwrap_err();
         assert!(error.starts_with(name), "{error}");
     }
@@ -159,4 +170,51 @@ fn a_reload_takes_what_is_safe_and_names_the_rest() {
     let (next, refused) = parse(MINIMAL, &[]).unwrap().reloaded(&parse(&changed, &[]).unwrap());
     assert_eq!((next.handler.concurrency.get(), next.handler.kind), (3, HandlerKind::Discard));
     assert_eq!((next.source.topics, refused), (vec!["in".to_owned()], vec!["source", "handler"]));
+}
+
+#[test]
+fn a_value_of_the_wrong_type_is_told_what_it_should_be() {
+    const PAIRS: &str = "must hold `name: value` pairs, with a space after each colon";
+    for (line, setting, problem) in [
+        ("log: debug", "log", PAIRS),
+        ("etcd: []", "etcd", PAIRS),
+        ("handler.headers: [a]", "handler.headers", PAIRS),
+        ("log: {level: [a]}", "log.level", "must be one of error, warn, info, debug, not a list"),
+        ("source.channel: {a: b}", "source.channel", "must be text, not a section"),
+        ("nsq.lookupd: 4161", "nsq.lookupd", "must be a list, such as [a, b], not a number"),
+        ("jobs: {name: j}", "jobs", "must be a list, with a `- ` before each item"),
+        ("shards.count: true", "shards.count", "\"true\" must be a whole number, in digits alone"),
+        ("shards.count: 4294967296", "shards.count", "\"4294967296\" is too large"),
+        (
+            "jobs: [{name: j, run: [x], items: }]",
+            "jobs[0].items",
+            "must be a whole number, not empty",
+        ),
+        (
+            "jobs: [{name: j, run: [x], rerun_interrupted: y}]",
+            "jobs[0].rerun_interrupted",
+            "\"y\" must be true or false",
+        ),
+    ] {
+        let error = parse(&format!("{MINIMAL}{line}"), &[]).unwrap_err();
+        assert_eq!(error, format!("my.yaml: {setting}: {problem}"));
+    }
+}
+
+#[test]
+fn a_misplaced_secret_is_not_quoted_either() {
+    for line in [
+        "admin: token:31337",
+        "admin: {token:31337}",
+        "admin: {token: {{31337}}}",
+        "admin: {token: {file: x, 31337: y}}",
+        "admin: {token: {file: [31337]}}",
+        "handler.headers: Bearer 31337",
+        "handler.headers: {Authorization: [31337]}",
+        "handler.url: me:31337@host",
+        "handler.run: 31337",
+    ] {
+        let error = parse(&format!("{MINIMAL}{line}"), &[]).unwrap_err();
+        assert!(!error.contains("31337"), "{error}");
+    }
 }

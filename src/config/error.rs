@@ -1,0 +1,53 @@
+//! What is wrong with the settings, and where.
+
+use std::fmt;
+
+pub const NOT_A_SECTION: &str = "must hold `name: value` pairs, with a space after each colon";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{origin}: {fault}")]
+pub struct ConfigError {
+    /// The file, or the variable that overrides it.
+    origin: String,
+    fault: Fault,
+}
+
+#[derive(Debug)]
+pub struct Fault {
+    /// Empty if the fault is in the file as a whole.
+    pub setting: String,
+    pub problem: String,
+}
+
+impl Fault {
+    pub(super) fn new(setting: &str, problem: impl fmt::Display) -> Self {
+        Self { setting: setting.to_owned(), problem: problem.to_string() }
+    }
+
+    pub(super) fn required(setting: &str) -> Self {
+        let example = match setting.split(['.', '[']).next() {
+            Some("cluster") => ", as in `cluster: orders`",
+            Some("etcd") => ", as in `etcd: {endpoints: [127.0.0.1:2379]}`",
+            Some("nsq") => ", as in `nsq: {nsqd: [127.0.0.1:4150]}`",
+            Some("source") => ", as in `source: {topics: [orders]}`",
+            Some("shards") => ", as in `shards: {count: 6}`",
+            Some("handler") => "; handler.type is stdout, discard, none, http, exec or nsq",
+            Some("jobs") => ", as in `jobs: [{name: report, run: [./report.sh]}]`",
+            _ => "",
+        };
+        Self::new(setting, format!("is required{example}"))
+    }
+
+    pub(super) fn in_origin(self, origin: &str) -> ConfigError {
+        ConfigError { origin: origin.to_owned(), fault: self }
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.setting.as_str() {
+            "" => f.write_str(&self.problem),
+            setting => write!(f, "{}: {}", setting.escape_debug(), self.problem),
+        }
+    }
+}

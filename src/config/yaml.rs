@@ -1,0 +1,58 @@
+//! Reads YAML text into a tree of settings.
+
+use yaml_rust2::{Yaml, YamlLoader};
+
+use super::error::{Fault, NOT_A_SECTION};
+use super::path::SettingPath;
+use super::tree::Node;
+
+pub fn read(text: &str) -> Result<Node, Fault> {
+    let mut documents = YamlLoader::load_from_str(text).map_err(invalid)?;
+    if documents.len() > 1 {
+        return Err(invalid(format!("it has {} documents, and must have one", documents.len())));
+    }
+    let Node::Section(section) = documents.pop().map_or(Ok(Node::empty_section()), node)? else {
+        return Err(Fault::new("", NOT_A_SECTION));
+    };
+    // At the top level alone, a name may be a path: `shards.count: 6`.
+    let mut settings = Vec::from_iter(section.into_iter().map(|(name, value)| {
+        (SettingPath::parse(&name).unwrap_or_else(|| SettingPath::literal(name)), value)
+    }));
+    settings.sort_by_key(|(path, _)| path.steps().len());
+    let mut root = Node::empty_section();
+    for (path, value) in settings {
+        root.set(&path, value);
+    }
+    Ok(root)
+}
+
+fn node(yaml: Yaml) -> Result<Node, Fault> {
+    Ok(match yaml {
+        Yaml::Null | Yaml::BadValue | Yaml::Alias(_) => Node::Null,
+        Yaml::Boolean(value) => Node::Bool(value),
+        Yaml::Integer(value) => Node::Integer(value),
+        Yaml::Real(text) => {
+            Node::Float(text.parse().map_err(|_| invalid(".inf and .nan must be in quotes"))?)
+        }
+        Yaml::String(text) => Node::Text(text),
+        Yaml::Array(items) => Node::List(items.into_iter().map(node).collect::<Result<_, _>>()?),
+        Yaml::Hash(pairs) => {
+            let pairs = pairs.into_iter().map(|(key, value)| Ok((name(key)?, node(value)?)));
+            Node::Section(pairs.collect::<Result<_, _>>()?)
+        }
+    })
+}
+
+fn name(key: Yaml) -> Result<String, Fault> {
+    match key {
+        Yaml::String(text) | Yaml::Real(text) => Ok(text),
+        Yaml::Integer(value) => Ok(value.to_string()),
+        Yaml::Boolean(value) => Ok(value.to_string()),
+        // The key is not quoted: in `token: {{abc}}` it is the secret.
+        _ => Err(invalid("a name is null, a list or a section, as in an unfilled {{template}}")),
+    }
+}
+
+fn invalid(cause: impl std::fmt::Display) -> Fault {
+    Fault::new("", format!("not valid YAML: {cause}"))
+}
