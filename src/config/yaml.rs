@@ -7,7 +7,8 @@ use super::path::SettingPath;
 use super::tree::Node;
 
 pub fn read(text: &str) -> Result<Node, Fault> {
-    let mut documents = YamlLoader::load_from_str(text).map_err(invalid)?;
+    let mut documents = YamlLoader::load_from_str(text)
+        .map_err(|error| invalid(format!("{error}{}", hint(text))))?;
     if documents.len() > 1 {
         return Err(invalid(format!("it has {} documents, and must have one", documents.len())));
     }
@@ -51,6 +52,13 @@ fn name(key: Yaml) -> Result<String, Fault> {
         // The key is not quoted: in `token: {{abc}}` it is the secret.
         _ => Err(invalid("a name is null, a list or a section, as in an unfilled {{template}}")),
     }
+}
+
+/// A no-break space, pasted from a web page, cannot be seen, and the parser fails on a later line.
+fn hint(text: &str) -> String {
+    let line = text.lines().position(|line| line.contains(":\u{a0}"));
+    line.map(|index| format!("; line {} has a no-break space after a colon", index + 1))
+        .unwrap_or_default()
 }
 
 fn invalid(cause: impl std::fmt::Display) -> Fault {

@@ -218,3 +218,9 @@ fn a_misplaced_secret_is_not_quoted_either() {
         assert!(!error.contains("31337"), "{error}");
     }
 }
+
+#[test]
+fn a_no_break_space_is_pointed_out() {
+    let error = parse(&MINIMAL.replacen(": ", ":\u{a0}", 1), &[]).unwrap_err();
+    assert!(error.ends_with("; line 1 has a no-break space after a colon"), "{error}");
+}
