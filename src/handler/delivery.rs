@@ -6,7 +6,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::key::Shard;
-use crate::nsq::Message;
+use crate::nsq::{Message, MessageId};
 use crate::records::Epoch;
 use crate::sys::fence::Fence;
 
@@ -22,6 +22,63 @@ pub struct Delivery {
 }
 
 impl Delivery {
+    /// A delivery for testing a handler: the first attempt, on shard 0 in epoch 1, with an ID and a
+    /// timestamp of 0. The `with_` methods change those.
+    ///
+    /// ```
+    /// use nsqshard::{Delivery, Failure, Handler};
+    ///
+    /// # #[tokio::main] async fn main() {
+    /// let handler = async |delivery: Delivery| {
+    ///     serde_json::from_slice::<u32>(delivery.body()).map(drop).map_err(Failure::reject)
+    /// };
+    /// assert!(handler.handle(Delivery::new("alice", "5")).await.is_ok());
+    /// assert!(handler.handle(Delivery::new("alice", "five")).await.unwrap_err().is_reject());
+    /// # }
+    /// ```
+    pub fn new(key: impl Into<String>, body: impl Into<Vec<u8>>) -> Self {
+        Self {
+            shard: Shard(0),
+            epoch: Epoch(1),
+            key: key.into().into(),
+            attempts: 1,
+            message: Message { id: message_id(0), timestamp: 0, body: body.into().into() },
+            fence: Fence::unlimited(),
+        }
+    }
+
+    /// Sets [`Self::shard`].
+    #[must_use]
+    pub fn with_shard(self, shard: u32) -> Self {
+        Self { shard: Shard(shard), ..self }
+    }
+
+    /// Sets [`Self::epoch`].
+    #[must_use]
+    pub fn with_epoch(self, epoch: u64) -> Self {
+        Self { epoch: Epoch(epoch), ..self }
+    }
+
+    /// Sets [`Self::attempts`].
+    #[must_use]
+    pub fn with_attempts(self, attempts: u32) -> Self {
+        Self { attempts, ..self }
+    }
+
+    /// Sets [`Self::id`] to this number as nsqd writes it, in 16 hex digits.
+    #[must_use]
+    pub fn with_id(mut self, id: u64) -> Self {
+        self.message.id = message_id(id);
+        self
+    }
+
+    /// Sets [`Self::timestamp`].
+    #[must_use]
+    pub fn with_timestamp(mut self, timestamp: i64) -> Self {
+        self.message.timestamp = timestamp;
+        self
+    }
+
     /// The shard's index.
     pub fn shard(&self) -> u32 {
         self.shard.0
@@ -57,7 +114,8 @@ impl Delivery {
         &self.message.body
     }
 
-    /// A handler with a queue of its own asks this just before it sends.
+    /// Whether the caller still waits for `reply`, and the member still trusts its lease. A handler
+    /// that queues deliveries checks this just before it sends one.
     pub(super) fn is_wanted(&self, reply: &super::Reply) -> bool {
         !reply.is_closed() && self.fence.holds()
     }
@@ -66,6 +124,11 @@ impl Delivery {
         serde_json::to_writer(&mut *out, self).expect("a delivery is plain data");
         out.push(b'\n');
     }
+}
+
+fn message_id(number: u64) -> MessageId {
+    let digits = format!("{number:016x}").into_bytes();
+    <[u8; 16]>::try_from(digits).expect("a u64 has 16 hex digits").into()
 }
 
 impl Serialize for Delivery {
@@ -84,5 +147,28 @@ impl Serialize for Delivery {
             }
         }
         fields.end()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_delivery_made_for_a_test_has_what_it_was_given() {
+        let plain = Delivery::new("k", "text");
+        assert_eq!(
+            json!(plain),
+            json!({"shard": 0, "epoch": 1, "key": "k", "attempts": 1, "id": "0000000000000000",
+                   "timestamp": 0, "body": "text"})
+        );
+        let changed = plain.with_shard(3).with_epoch(7).with_attempts(2);
+        assert_eq!(
+            json!(changed.with_id(0xab).with_timestamp(9)),
+            json!({"shard": 3, "epoch": 7, "key": "k", "attempts": 2, "id": "00000000000000ab",
+                   "timestamp": 9, "body": "text"})
+        );
     }
 }

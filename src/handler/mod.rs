@@ -9,7 +9,9 @@ mod http;
 pub mod nsq;
 mod stdout;
 
-use std::fmt::Display;
+use std::error::Error;
+use std::fmt::{self, Display};
+use std::ops::Deref;
 use std::time::Duration;
 
 pub use self::built_in::{HandlerContext, built_in};
@@ -64,7 +66,19 @@ where
     }
 }
 
-/// Why a message was not handled. `?` turns any error into [`Failure::retry`].
+/// Why a message was not handled.
+///
+/// `?` turns any type that implements [`std::error::Error`] into a [retry](Self::retry).
+/// `anyhow::Error` and `Box<dyn Error>` do not implement it: use [`Self::from_boxed`].
+///
+/// ```
+/// # use std::time::Duration;
+/// let failure = nsqshard::Failure::unavailable("no database").after(Duration::from_secs(3));
+/// assert!(failure.is_unavailable() && !failure.is_retry() && !failure.is_reject());
+/// assert_eq!(failure.delay(), Some(Duration::from_secs(3)));
+/// assert_eq!(failure.reason(), "no database");
+/// assert_eq!(failure.to_string(), "no database");
+/// ```
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub(crate) kind: FailureKind,
@@ -75,7 +89,7 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
     Retry,
-    /// A retry, but no sign of life.
+    /// The call outlasted `handler.timeout`. It is retried, but does not show that the handler works.
     TimedOut,
     Reject,
     Unavailable,
@@ -101,11 +115,51 @@ impl Failure {
         Self::new(FailureKind::Unavailable, reason)
     }
 
+    /// A [retry](Self::retry) for an `anyhow::Error`, a `Box<dyn Error>` or the like. As with `?`,
+    /// the reason includes the error's causes.
+    ///
+    /// ```
+    /// # use anyhow::Context;
+    /// # use nsqshard::Failure;
+    /// let parsed = "x".parse::<u32>().context("no amount");
+    /// let failure = parsed.map_err(Failure::from_boxed).unwrap_err();
+    /// assert!(failure.is_retry());
+    /// assert_eq!(failure.reason(), "no amount: invalid digit found in string");
+    /// ```
+    pub fn from_boxed(error: impl Deref<Target: Error>) -> Self {
+        Self::from(&*error)
+    }
+
     /// Waits this long, at most an hour, before the next try, in place of the backoff. Zero
     /// leaves the backoff, so that a failure is never retried in a tight loop.
     #[must_use]
     pub fn after(self, delay: Duration) -> Self {
         Self { delay: (!delay.is_zero()).then(|| delay.min(MAX_DELAY)), ..self }
+    }
+
+    /// Whether it uses an attempt, after which the message is tried again. See [`Self::retry`].
+    pub fn is_retry(&self) -> bool {
+        matches!(self.kind, FailureKind::Retry | FailureKind::TimedOut)
+    }
+
+    /// Whether it was made by [`Self::reject`].
+    pub fn is_reject(&self) -> bool {
+        self.kind == FailureKind::Reject
+    }
+
+    /// Whether it was made by [`Self::unavailable`].
+    pub fn is_unavailable(&self) -> bool {
+        self.kind == FailureKind::Unavailable
+    }
+
+    /// The first 300 characters of the reason that it was given. `Display` prints the same.
+    pub fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// The wait that [`Self::after`] set, if any.
+    pub fn delay(&self) -> Option<Duration> {
+        self.delay
     }
 
     fn new(kind: FailureKind, reason: impl Display) -> Self {
@@ -117,13 +171,40 @@ impl Failure {
     }
 }
 
-impl<E: std::error::Error> From<E> for Failure {
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.reason)
+    }
+}
+
+impl<E: Error> From<E> for Failure {
     fn from(error: E) -> Self {
-        let causes =
-            std::iter::successors(Some(&error as &dyn std::error::Error), |&error| error.source());
+        let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
         Self::retry(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
     }
 }
 
 /// Where a built-in handler's own task sends the answer to a call.
 type Reply = tokio::sync::oneshot::Sender<Result<(), Failure>>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[derive(Debug, thiserror::Error)]
+    #[error("outer")]
+    struct Outer(#[source] fmt::Error);
+
+    #[test]
+    fn every_way_to_hold_an_error_gives_a_retry_with_its_causes() {
+        for failure in [
+            Failure::from(Outer(fmt::Error)),
+            Failure::from_boxed(anyhow::Error::new(Outer(fmt::Error))),
+            Failure::from_boxed(Box::<dyn Error>::from(Outer(fmt::Error))),
+            Failure::from_boxed(Box::<dyn Error + Send + Sync>::from(Outer(fmt::Error))),
+        ] {
+            assert!(failure.is_retry());
+            assert_eq!(failure.reason(), format!("outer: {}", fmt::Error));
+        }
+    }
+}
