@@ -48,7 +48,7 @@ mod telemetry;
 #[cfg(test)]
 mod testing;
 
-pub use crate::api::{Config, Error, Member};
+pub use crate::api::{Config, ConfigBuilder, Error, ErrorKind, Member, Monitor};
 pub use crate::handler::{Delivery, Failure, Handler};
 pub use crate::key::Keyed;
 pub use crate::leadership::Leadership;

@@ -2,8 +2,9 @@ fn main() -> std::process::ExitCode {
     nsqshard::cli::main()
 }
 
-/// Before `main`, Rust points a closed stdout at `/dev/null`, where the `stdout` handler would lose
-/// every message. This runs earlier still and fills the gap read-only, so that writes fail.
+/// If the process starts with stdout closed, Rust's runtime opens `/dev/null` in its place, where
+/// the `stdout` handler would lose every message. This runs before the runtime and opens it
+/// read-only instead, so that writes fail and the member stops.
 #[cfg(target_os = "linux")]
 #[used]
 #[unsafe(link_section = ".init_array")]

@@ -12,16 +12,20 @@ use crate::status::Status;
 use crate::telemetry::ScrapeGauges;
 
 pub async fn metrics(State(member): State<Arc<MemberContext>>) -> impl IntoResponse {
+    let text = metrics_text(&member)
+        .await
+        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()));
+    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
+}
+
+pub async fn metrics_text(member: &MemberContext) -> prometheus::Result<String> {
     let (metrics, gauges) = (&member.telemetry.metrics, ScrapeGauges::default());
     // From the leader alone, so that a sum over all members counts each message once.
     if metrics.leader.get() == 1 {
-        describe_cluster(&gauges, &super::status_of(&member).await);
+        describe_cluster(&gauges, &super::status_of(member).await);
     }
     member.telemetry.sum_subscriptions();
-    let text = metrics
-        .encode(&gauges)
-        .map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()));
-    ([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text)
+    metrics.encode(&gauges)
 }
 
 fn describe_cluster(gauges: &ScrapeGauges, status: &Status) {

@@ -17,6 +17,7 @@ use serde_json::json;
 use tokio::net::TcpListener;
 
 use self::access::AccessCheck;
+pub use self::metrics::metrics_text;
 use crate::member::{MemberContext, Readiness};
 use crate::status::Status;
 
@@ -102,16 +103,25 @@ async fn status(
     Extension(access): Extension<AccessCheck>,
     headers: HeaderMap,
 ) -> Json<ServedStatus> {
+    Json(served_status(&member, access.check(&headers).err().map(|refusal| refusal.why)).await)
+}
+
+/// What `/v1/status` serves to a caller that may see everything.
+pub async fn full_status(member: &MemberContext) -> impl Serialize + use<> {
+    served_status(member, None).await
+}
+
+async fn served_status(member: &MemberContext, refusal: Option<String>) -> ServedStatus {
     let served_by = ServedBy {
         id: member.id.clone(),
         standalone: member.standalone,
         joined: *member.readiness.borrow() != Readiness::Joining,
         takes_token: member.config().admin.token.is_some(),
-        refusal: access.check(&headers).err().map(|refusal| refusal.why),
+        refusal,
     };
-    let status = status_of(&member).await;
+    let status = status_of(member).await;
     let status = if served_by.refusal.is_some() { status.redact() } else { status };
-    Json(ServedStatus { status, served_by })
+    ServedStatus { status, served_by }
 }
 
 async fn status_of(member: &MemberContext) -> Status {

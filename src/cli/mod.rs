@@ -21,7 +21,7 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::api::{Config, Member};
+use crate::api::{Config, Error, Member};
 use crate::config::{Address, LogLevel};
 
 const NO_STREAM: &str = "the config has no source section, so there is no stream";
@@ -113,8 +113,9 @@ fn run(Arguments { config, command }: Arguments) -> Result<()> {
 }
 
 async fn execute(file: &Path, command: Command) -> Result<()> {
+    let load = || Config::load(file).map_err(Error::into_chain);
     let settings = || {
-        let settings = Config::load(file)?.settings;
+        let settings = load()?.settings;
         settings.check_files()?;
         // A command's own progress is not news.
         process::start_logging(settings.log.format, LogLevel::Warn);
@@ -122,9 +123,9 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
     };
     match command {
         Command::Run { id, admin, standalone } => {
-            let member = Member::new(Config::load(file)?).with_flags(id, admin, standalone);
+            let member = Member::new(load()?).with_flags(id, admin, standalone);
             process::prepare(member.live());
-            Ok(member.run().await?)
+            member.run().await.map_err(Error::into_chain)
         }
         Command::Status { json, watch: false } => status::show(&settings()?, json).await,
         Command::Status { json, watch: true } => status::watch(&settings()?, json).await,

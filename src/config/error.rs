@@ -12,7 +12,7 @@ pub struct ConfigError {
     fault: Fault,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Fault {
     /// Empty if the fault is in the file as a whole.
     pub setting: String,

@@ -4,6 +4,7 @@ mod deserializer;
 mod error;
 mod file;
 mod handler;
+mod in_code;
 mod jobs;
 mod leadership;
 mod mismatch;
@@ -26,6 +27,7 @@ use serde::Deserialize;
 
 pub use self::file::ConfigFile;
 pub use self::handler::{Handler, HandlerKind};
+pub use self::in_code::InCode;
 pub use self::jobs::{Job, OnMissed};
 pub use self::leadership::{Leadership, Probe};
 pub use self::reload::Live;

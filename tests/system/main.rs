@@ -7,6 +7,7 @@ mod commands;
 mod crashes;
 mod destroy;
 mod doctor;
+mod embedding;
 mod etcd_faults;
 mod exec_handler;
 mod http_handler;
