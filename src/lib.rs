@@ -19,13 +19,20 @@
 //! }
 //! ```
 //!
-//! The library logs through [`tracing`], and installs no subscriber.
+//! [`Delivery::new`] makes a message for a handler's unit tests. [`Config::builder`] takes settings
+//! from code, and a [`Monitor`] reads a running member's status and metrics.
+//!
+//! The library logs through [`tracing`], and installs no subscriber. The default feature `cli`
+//! builds the `nsqshard` command; turn it off to leave out that command's dependencies.
 
 #![forbid(unsafe_code)]
 #![warn(missing_docs)]
+// Many modules have parts that only the command line calls. The default build finds unused code.
+#![cfg_attr(not(feature = "cli"), allow(dead_code, unused_imports))]
 
 mod admin;
 mod api;
+#[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
 mod cluster;
