@@ -47,7 +47,9 @@ pub struct Stats {
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct TopicStats {
     pub topic_name: String,
+    #[serde(deserialize_with = "read_depth")]
     pub depth: u64,
+    #[serde(deserialize_with = "read_depth")]
     pub backend_depth: u64,
     pub message_count: u64,
     pub message_bytes: u64,
@@ -59,7 +61,9 @@ pub struct TopicStats {
 #[derive(Clone, Debug, Default, Deserialize)]
 pub struct ChannelStats {
     pub channel_name: String,
+    #[serde(deserialize_with = "read_depth")]
     pub depth: u64,
+    #[serde(deserialize_with = "read_depth")]
     pub backend_depth: u64,
     pub in_flight_count: usize,
     pub deferred_count: u64,
@@ -104,6 +108,16 @@ impl TopicStats {
     pub fn worst_backlog(&self) -> u64 {
         self.backlog(self.slowest_channel().unwrap_or_default())
     }
+}
+
+/// A crash leaves a disk queue's depth too low until the queue has been read to its end. So a
+/// negative one means that some messages are left, and counts as one.
+pub fn depth(reported: i64) -> u64 {
+    reported.try_into().unwrap_or(1)
+}
+
+fn read_depth<'de, D: serde::Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    i64::deserialize(input).map(depth)
 }
 
 /// Go writes an empty list as `null`.

@@ -3,7 +3,7 @@
 mod budget;
 pub mod codec;
 mod connection;
-mod http;
+pub mod http;
 pub mod publisher;
 pub mod subscription;
 #[cfg(test)]

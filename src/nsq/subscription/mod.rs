@@ -7,6 +7,7 @@ mod driver;
 mod held;
 mod links;
 pub mod machine;
+mod overcount;
 mod recovery;
 mod reporter;
 pub mod snapshot;

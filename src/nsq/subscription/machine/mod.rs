@@ -19,6 +19,7 @@ use tokio::time::Instant;
 
 use super::held::Held;
 use super::links::{Link, Links};
+use super::overcount::Overcount;
 use super::recovery::{Recovery, Risk, Wait};
 use super::snapshot::ChannelSnapshot;
 use super::sorter::Sorter;
@@ -146,6 +147,7 @@ pub struct SubscriptionMachine {
     held: Held,
     sorter: Sorter,
     links: Links,
+    overcount: Overcount,
     /// Finished by the caller, and not yet in nsqd.
     finished: Vec<MessageId>,
     risk: Option<Risk>,
@@ -175,6 +177,7 @@ impl SubscriptionMachine {
             held: Held::new(msg_timeout, budget.most_messages()),
             sorter: Sorter::default(),
             links: Links::default(),
+            overcount: Overcount::default(),
             finished: Vec::new(),
             risk: None,
             failure: None,

@@ -15,6 +15,7 @@ use crate::nsq::subscription::snapshot::{ChannelSnapshot, Start};
 impl SubscriptionMachine {
     pub(super) fn on_message(&mut self, link: Link, message: Message, now: Instant) {
         self.flush_at = Some(now + FLUSH_AFTER);
+        self.overcount.note_arrival();
         match self.held.arrive(&message, link, now) {
             Arrival::New if self.holds_back() => self.sorter.hold_back(message),
             Arrival::New => self.sorter.pass(message),
@@ -60,6 +61,10 @@ impl SubscriptionMachine {
         };
         if self.links.len() > 0 {
             self.failure = None;
+            if self.overcount.is_proved_by(&snapshot, now) {
+                return self
+                    .reconnect("it counts messages in flight that it does not have".into(), now);
+            }
         }
         match &mut self.phase {
             Phase::Inspecting { inherited } => match snapshot.start(*inherited) {

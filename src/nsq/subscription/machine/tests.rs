@@ -229,3 +229,16 @@ fn one_that_never_connected_passes_its_mark_on() {
         assert_eq!(script.machine.final_mark(true), inherited);
     }
 }
+
+#[test]
+fn a_connection_whose_count_nsqd_has_lost_track_of_is_replaced_once_nothing_arrives() {
+    let mut script = Script::subscribed(Mark::Clean);
+    let overcounted = || ChannelSnapshot { my_in_flight: 1, ..ChannelSnapshot::default() };
+    for n in 0..3 {
+        script.receive(0, &[n]);
+        script.answer_reading(overcounted());
+    }
+    assert!(!script.take(&Action::Disconnect));
+    script.answer_reading(overcounted());
+    assert!(script.take(&Action::Disconnect));
+}
