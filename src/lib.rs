@@ -48,6 +48,8 @@ mod member;
 mod nsq;
 mod plan;
 mod records;
+#[cfg(test)]
+mod simulation;
 mod status;
 mod stream;
 mod sys;

@@ -1,5 +1,8 @@
 //! What the unit tests share.
 
+use std::path::Path;
+use std::process::Command;
+use std::sync::Once;
 use std::time::Duration;
 
 use proptest::test_runner::{Config as Properties, RngSeed};
@@ -93,4 +96,15 @@ pub fn keyed(n: u64, key: &str) -> Message {
 
 pub fn key_rule() -> KeyRule {
     KeyRule { keys: Keys::Path(KeyPath::default()), on_missing_key: OnMissingKey::DeadLetter }
+}
+
+/// One of the servers that `scripts/build-servers` pins, built on first use.
+pub fn server(name: &str) -> Command {
+    static BUILD: Once = Once::new();
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    BUILD.call_once(|| {
+        let built = Command::new(root.join("scripts/build-servers")).status();
+        assert!(built.unwrap().success(), "the servers did not build; is Go installed?");
+    });
+    Command::new(root.join(".tools/bin").join(name))
 }

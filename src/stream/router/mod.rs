@@ -2,7 +2,7 @@
 
 mod discovery;
 pub mod machine;
-pub mod marks;
+mod marks;
 mod source;
 
 use std::collections::BTreeMap;

@@ -1,0 +1,296 @@
+//! The members, and etcd's records and leases. The real planner decides who holds which role.
+//!
+//! Each member that reaches etcd plans from the current records. Stale views are left to the model
+//! check in `plan`.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::clock::{Actor, MILLISECOND, NEVER, Time};
+use super::network::Damage;
+use super::nsqd::Request;
+use super::role::{RunningRole, Signal, Start};
+use super::scenario::Scenario;
+use super::world::Surroundings;
+use crate::config::Config;
+use crate::nsq::{Budget, Load};
+use crate::plan::{Duties, Facts, RoleCommand, next_changes};
+use crate::records::{Change, Incarnation, Layout, Lease, Mark, MemberRecord, Report, Role, State};
+use crate::testing::{facts, incarnation};
+
+/// A member stops this long before its lease can end.
+const FENCE_MARGIN: Time = 500 * MILLISECOND;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Condition {
+    Healthy,
+    CutFromEtcd,
+    Frozen,
+    Gone,
+}
+
+struct Member {
+    me: Incarnation,
+    condition: Condition,
+    leaving: bool,
+    duties: Duties,
+    budget: Budget,
+    /// `NEVER` for as long as its heartbeats get through.
+    fenced_at: Time,
+    /// What its roles were last told.
+    paused: BTreeMap<Role, bool>,
+}
+
+pub struct Cluster {
+    pub state: State,
+    config: Config,
+    lease_ttl: Time,
+    window: usize,
+    members: Vec<Member>,
+    /// By [`Actor::Role`]. `None` once it has ended.
+    roles: Vec<Option<RunningRole>>,
+    /// For the leases that are no longer renewed.
+    lease_ends: BTreeMap<Lease, Time>,
+    leases_granted: i64,
+}
+
+impl Cluster {
+    pub fn new(scenario: &Scenario, config: Config) -> Self {
+        let mut cluster = Self {
+            state: State { layout: Layout::of_file(&config), ..State::default() },
+            config,
+            lease_ttl: scenario.lease_ttl,
+            window: scenario.window,
+            members: Vec::new(),
+            roles: Vec::new(),
+            lease_ends: BTreeMap::new(),
+            leases_granted: 0,
+        };
+        (0..scenario.members).for_each(|_| cluster.start_member());
+        cluster
+    }
+
+    pub fn roles(&self) -> impl Iterator<Item = &RunningRole> {
+        self.roles.iter().flatten()
+    }
+
+    pub fn healthy_members(&self) -> Vec<usize> {
+        let is_healthy = |it: &Member| it.condition == Condition::Healthy && it.fenced_at == NEVER;
+        (0..self.members.len()).filter(|&index| is_healthy(&self.members[index])).collect()
+    }
+
+    pub fn start_member(&mut self) {
+        let member = self.join(&format!("m{}", self.members.len()));
+        self.members.push(member);
+    }
+
+    pub fn terminate(&mut self, member: usize) {
+        self.members[member].leaving = true;
+    }
+
+    pub fn kill(&mut self, member: usize, around: &mut Surroundings) {
+        self.stop_heartbeats(member, Condition::Gone, around);
+        for role in self.roles.iter_mut().filter_map(|it| it.take_if(|role| role.member == member))
+        {
+            for connection in role.connections() {
+                around.network.damage(connection, Damage::Reset, &mut around.clock);
+            }
+        }
+    }
+
+    pub fn freeze(&mut self, member: usize, around: &mut Surroundings) {
+        self.stop_heartbeats(member, Condition::Frozen, around);
+    }
+
+    pub fn cut_from_etcd(&mut self, member: usize, around: &mut Surroundings) {
+        self.stop_heartbeats(member, Condition::CutFromEtcd, around);
+        self.wake_roles(member, self.members[member].fenced_at, around);
+    }
+
+    /// Ends a freeze or a cut. The member keeps its lease, unless its fence has lapsed.
+    pub fn restore(&mut self, index: usize, around: &mut Surroundings) {
+        let member = &mut self.members[index];
+        member.condition = Condition::Healthy;
+        if around.clock.now < member.fenced_at {
+            member.fenced_at = NEVER;
+            self.lease_ends.remove(&member.me.lease);
+        }
+        self.wake_roles(index, around.clock.now, around);
+    }
+
+    pub fn poll_role(&mut self, index: usize, around: &mut Surroundings) {
+        let Some(role) = &mut self.roles[index] else { return };
+        let member = &mut self.members[role.member];
+        if member.condition == Condition::Frozen {
+            return;
+        }
+        let Some(mark) = role.poll(around.clock.now < member.fenced_at, around) else { return };
+        around.trace(format_args!("{} ended {} as {mark:?}", member.me.id, role.role));
+        for connection in role.connections() {
+            around.network.send_request(connection, Request::HangUp, &mut around.clock);
+        }
+        member.duties.ended(role.role, mark);
+        member.paused.remove(&role.role);
+        self.roles[index] = None;
+        around.clock.wake(Actor::Cluster, around.clock.now);
+    }
+
+    /// Ends the leases that have run out, and gives each member that reaches etcd a turn.
+    pub fn poll(&mut self, scenario: &Scenario, around: &mut Surroundings) {
+        let now = around.clock.now;
+        let ended = self.lease_ends.iter().filter(|(_, at)| **at <= now).map(|(lease, _)| *lease);
+        Vec::from_iter(ended).into_iter().for_each(|lease| self.revoke(lease));
+        let mut has_written = false;
+        for index in 0..self.members.len() {
+            let member = &self.members[index];
+            if member.condition == Condition::Healthy {
+                has_written |= match now < member.fenced_at {
+                    true => self.take_turn(index, scenario, around),
+                    false => self.rejoin(index),
+                };
+            }
+        }
+        if has_written {
+            around.clock.wake(Actor::Cluster, now + around.rng.u64(..3 * MILLISECOND));
+        }
+    }
+
+    /// Returns whether it wrote anything, as does the next.
+    fn take_turn(&mut self, index: usize, scenario: &Scenario, around: &mut Surroundings) -> bool {
+        let member = &mut self.members[index];
+        let record = self.state.members.get_mut(&member.me.id).expect("its lease holds");
+        record.report.leaving = member.leaving;
+        for command in member.duties.reconcile(&self.state, member.leaving) {
+            self.obey(index, command, scenario, around);
+        }
+        self.tell_pauses(index, around);
+        let (member, now) = (&self.members[index], around.clock.now);
+        let has_stopped =
+            |who: &Incarnation, _| self.lease_ends.get(&who.lease).is_some_and(|at| *at <= now);
+        let facts = Facts {
+            leaving: member.leaving,
+            has_stopped: &has_stopped,
+            ..facts(&member.me, &self.config)
+        };
+        let mut changes = member.duties.releases(&self.state);
+        changes.extend(next_changes(&self.state, &facts));
+        if changes.is_empty() && member.leaving && !self.has_roles(index) {
+            self.members[index].condition = Condition::Gone;
+            self.revoke(self.members[index].me.lease);
+            return true;
+        }
+        self.commit(changes)
+    }
+
+    /// Once its roles have ended, a fenced member releases their claims and starts over.
+    fn rejoin(&mut self, index: usize) -> bool {
+        if self.has_roles(index) {
+            return false;
+        }
+        let (Incarnation { id, lease, .. }, leaving) =
+            (self.members[index].me.clone(), self.members[index].leaving);
+        self.revoke(lease);
+        let new = Member { leaving, ..self.join(&id) };
+        let mut duties = std::mem::replace(&mut self.members[index], new).duties;
+        duties.ended(Role::Leadership, Mark::Dirty);
+        duties.reconcile(&self.state, true);
+        self.commit(duties.releases(&self.state));
+        true
+    }
+
+    fn obey(
+        &mut self,
+        index: usize,
+        command: RoleCommand,
+        scenario: &Scenario,
+        around: &mut Surroundings,
+    ) {
+        around.trace(format_args!("{} {command:?}", self.members[index].me.id));
+        match command {
+            RoleCommand::Start { role: Role::Leadership, .. } => {}
+            RoleCommand::Drain(Role::Leadership) => {
+                self.members[index].duties.ended(Role::Leadership, Mark::Clean)
+            }
+            RoleCommand::Start { role, epoch, inherited } => {
+                let (actor, budget) = (Actor::Role(self.roles.len()), &self.members[index].budget);
+                let start = Start { actor, member: index, role, epoch, inherited, budget };
+                self.roles.push(Some(RunningRole::new(start, scenario, &self.config, around)));
+                around.clock.wake(actor, around.clock.now);
+            }
+            RoleCommand::Drain(role) => {
+                self.signal(
+                    index,
+                    role,
+                    Signal::Drain(Duration::from_nanos(scenario.drain_timeout)),
+                    around,
+                );
+            }
+        }
+    }
+
+    fn tell_pauses(&mut self, index: usize, around: &mut Surroundings) {
+        for shard in Vec::from_iter(self.members[index].duties.shards()) {
+            let (role, paused) = (Role::Shard(shard), self.state.controls.pauses(shard));
+            if self.members[index].paused.insert(role, paused).unwrap_or(false) != paused {
+                self.signal(index, role, Signal::Paused(paused), around);
+            }
+        }
+    }
+
+    fn signal(&mut self, member: usize, role: Role, signal: Signal, around: &mut Surroundings) {
+        let is_it = |it: &Option<RunningRole>| {
+            it.as_ref().is_some_and(|it| (it.member, it.role) == (member, role))
+        };
+        let index = self.roles.iter().position(is_it).expect("the role is running");
+        self.roles[index].as_mut().expect("it was just found").signals.push(signal);
+        around.clock.wake(Actor::Role(index), around.clock.now);
+    }
+
+    fn commit(&mut self, changes: Vec<Change>) -> bool {
+        let edits = changes.into_iter().flat_map(|change| change.edits);
+        edits.fold(false, |changed, edit| self.state.apply(edit) | changed)
+    }
+
+    fn join(&mut self, id: &str) -> Member {
+        self.leases_granted += 1;
+        let me = incarnation(id, self.leases_granted);
+        let report = Report { consumes: true, ..Report::default() };
+        self.state.members.insert(id.to_owned(), MemberRecord { incarnation: me.clone(), report });
+        let load = |messages| Load { messages, bytes: usize::MAX / 4 };
+        Member {
+            duties: Duties::new(me.clone()),
+            me,
+            condition: Condition::Healthy,
+            leaving: false,
+            budget: Budget::new(load(self.window), load(self.config.recovery.messages.get())),
+            fenced_at: NEVER,
+            paused: BTreeMap::new(),
+        }
+    }
+
+    fn revoke(&mut self, lease: Lease) {
+        self.state.members.retain(|_, member| member.incarnation.lease != lease);
+        self.state.leader.take_if(|leader| leader.lease == lease);
+    }
+
+    /// Its last heartbeat was at some time in the last fifth of a TTL.
+    fn stop_heartbeats(&mut self, index: usize, condition: Condition, around: &mut Surroundings) {
+        let lease_ends = around.clock.now + self.lease_ttl - around.rng.u64(..self.lease_ttl / 5);
+        let member = &mut self.members[index];
+        (member.condition, member.fenced_at) = (condition, lease_ends - FENCE_MARGIN);
+        self.lease_ends.insert(member.me.lease, lease_ends);
+        around.clock.wake(Actor::Cluster, lease_ends);
+    }
+
+    fn has_roles(&self, member: usize) -> bool {
+        self.roles().any(|role| role.member == member)
+    }
+
+    fn wake_roles(&self, member: usize, at: Time, around: &mut Surroundings) {
+        for (index, role) in self.roles.iter().enumerate() {
+            if role.as_ref().is_some_and(|role| role.member == member) {
+                around.clock.wake(Actor::Role(index), at);
+            }
+        }
+    }
+}

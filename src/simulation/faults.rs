@@ -1,0 +1,144 @@
+//! What can go wrong in a run, and what then puts it right.
+
+use fastrand::Rng;
+
+use super::clock::{Actor, MILLISECOND, SECOND, Time};
+use super::network::Damage;
+use super::nsqd::Exit;
+use super::scenario::{Scenario, one_of, up_to};
+use super::world::World;
+use crate::key::Shard;
+
+/// The member or connection that it strikes is chosen when its time comes.
+#[derive(Clone, Copy, Debug)]
+pub enum Fault {
+    Join,
+    /// SIGTERM. A replacement joins after this long, as it does after the next.
+    Terminate(Time),
+    Kill(Time),
+    Freeze(Time),
+    CutFromEtcd(Time),
+    PauseShard(Time),
+    HandlerOutage(Time),
+    /// One of a role's connections to nsqd, or all of them.
+    Connections {
+        damage: Damage,
+        all: bool,
+    },
+    StopNsqd {
+        nsqd: usize,
+        exit: Exit,
+        down_for: Time,
+    },
+}
+
+/// The end of a fault.
+#[derive(Clone, Copy, Debug)]
+pub enum Repair {
+    Join,
+    Thaw(usize),
+    ReachEtcd(usize),
+    Resume(Shard),
+    StartNsqd(usize),
+}
+
+impl Fault {
+    pub fn random(only_planned: bool, scenario: &Scenario, rng: &mut Rng) -> Self {
+        let lasting = up_to(rng, &[20 * MILLISECOND, scenario.lease_ttl, 2 * scenario.lease_ttl]);
+        let (nsqd, all) = (rng.usize(..scenario.nsqds()), rng.bool());
+        match rng.u8(..if only_planned { 5 } else { 18 }) {
+            0 => Self::Join,
+            1..=2 => Self::Terminate(lasting),
+            3 => Self::PauseShard(lasting),
+            4 => Self::HandlerOutage(lasting),
+            5..=7 => Self::Kill(lasting),
+            8..=10 => Self::Freeze(lasting),
+            11 => Self::CutFromEtcd(lasting),
+            12..=15 => {
+                let damage = one_of(
+                    rng,
+                    &[Damage::Reset, Damage::Reset, Damage::Silence, Damage::Stall(lasting)],
+                );
+                Self::Connections { damage, all }
+            }
+            16 => Self::StopNsqd { nsqd, exit: Exit::Clean, down_for: lasting },
+            _ => Self::StopNsqd { nsqd, exit: Exit::Crash, down_for: lasting },
+        }
+    }
+
+    pub fn is_planned(self) -> bool {
+        matches!(
+            self,
+            Self::Join | Self::Terminate(_) | Self::PauseShard(_) | Self::HandlerOutage(_)
+        )
+    }
+}
+
+impl World {
+    /// Returns the repair and how long until it, unless the fault needs none or found no target.
+    pub(super) fn inflict(&mut self, fault: Fault) -> Option<(Time, Repair)> {
+        let (cluster, around) = (&mut self.cluster, &mut self.around);
+        let member = around.rng.choice(cluster.healthy_members());
+        around.trace(format_args!("FAULT {fault:?}, with member {member:?} as the target"));
+        around.clock.wake(Actor::Cluster, around.clock.now);
+        Some(match fault {
+            Fault::Join => (0, Repair::Join),
+            Fault::Terminate(gap) => {
+                cluster.terminate(member?);
+                (gap, Repair::Join)
+            }
+            Fault::Kill(gap) => {
+                cluster.kill(member?, around);
+                (gap, Repair::Join)
+            }
+            Fault::Freeze(lasting) => {
+                cluster.freeze(member?, around);
+                (lasting, Repair::Thaw(member?))
+            }
+            Fault::CutFromEtcd(lasting) => {
+                cluster.cut_from_etcd(member?, around);
+                (lasting, Repair::ReachEtcd(member?))
+            }
+            Fault::PauseShard(lasting) => {
+                let shard = Shard(around.rng.u32(..self.scenario.shards));
+                cluster.state.controls.paused_shards.insert(shard);
+                (lasting, Repair::Resume(shard))
+            }
+            Fault::HandlerOutage(lasting) => {
+                around.handler.unavailable_until = around.clock.now + lasting.min(6 * SECOND);
+                return None;
+            }
+            Fault::Connections { damage, all } => {
+                let mut connections =
+                    around.rng.choice(Vec::from_iter(cluster.roles()))?.connections();
+                around.rng.shuffle(&mut connections);
+                for &connection in connections.iter().take(if all { usize::MAX } else { 1 }) {
+                    around.network.damage(connection, damage, &mut around.clock);
+                }
+                return None;
+            }
+            Fault::StopNsqd { nsqd, .. } if !self.nsqds[nsqd].is_up() => return None,
+            Fault::StopNsqd { nsqd, exit, down_for } => {
+                let lost = self.nsqds[nsqd].stop(exit, around.clock.now, &mut around.rng);
+                self.destroyed.extend(lost.into_iter().map(|message| message.body));
+                self.run_nsqd(nsqd);
+                (down_for, Repair::StartNsqd(nsqd))
+            }
+        })
+    }
+
+    pub(super) fn repair(&mut self, repair: Repair) {
+        let (cluster, around) = (&mut self.cluster, &mut self.around);
+        around.trace(format_args!("REPAIR {repair:?}"));
+        around.clock.wake(Actor::Cluster, around.clock.now);
+        match repair {
+            Repair::Join => cluster.start_member(),
+            Repair::Thaw(member) | Repair::ReachEtcd(member) => cluster.restore(member, around),
+            Repair::Resume(shard) => _ = cluster.state.controls.paused_shards.remove(&shard),
+            Repair::StartNsqd(nsqd) => {
+                self.nsqds[nsqd].start(around.clock.now);
+                self.run_nsqd(nsqd);
+            }
+        }
+    }
+}

@@ -1,0 +1,74 @@
+//! The handler of every member. It takes a random time, fails at times, and records its calls.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+
+use super::clock::{MILLISECOND, SECOND, Time};
+use super::history::Call;
+use super::producer::number_of;
+use crate::handler::Failure;
+use crate::nsq::{Message, MessageId};
+use crate::records::{Epoch, Grant};
+
+/// One message in this many is rejected, each time that it comes.
+const REJECTED: u64 = 37;
+
+#[derive(Default)]
+pub struct Handler {
+    pub unavailable_until: Time,
+    /// All the attempts of one owner at one message are one call, since nothing of its key may
+    /// come between them.
+    pub calls: Vec<Call>,
+    /// Those that have not ended, by their place in `calls`.
+    open: BTreeMap<(Grant, MessageId), usize>,
+}
+
+pub fn is_rejected(n: u64) -> bool {
+    n % REJECTED == REJECTED - 1
+}
+
+impl Handler {
+    /// Returns when the attempt will end.
+    pub fn start(
+        &mut self,
+        member: usize,
+        grant: Grant,
+        message: &Message,
+        now: Time,
+        rng: &mut Rng,
+    ) -> Time {
+        self.open.entry((grant, message.id)).or_insert_with(|| {
+            let (shard, Epoch(epoch)) = (grant.shard.0.into(), grant.epoch);
+            let n = number_of(&message.body).expect("only a message with a key is handled");
+            let published = message.timestamp as u64;
+            self.calls.push(Call { member, shard, epoch, n, published, start: now, end: None });
+            self.calls.len() - 1
+        });
+        now + 1
+            + match rng.u16(..500) {
+                0 => rng.u64(..5 * SECOND),
+                1..10 => rng.u64(..200 * MILLISECOND),
+                10..200 => rng.u64(..2 * MILLISECOND),
+                _ => 0,
+            }
+    }
+
+    pub fn end(
+        &mut self,
+        grant: Grant,
+        message: &Message,
+        now: Time,
+        rng: &mut Rng,
+    ) -> Result<(), Failure> {
+        if now < self.unavailable_until {
+            return Err(Failure::unavailable("an outage"));
+        }
+        if rng.u8(..50) == 0 {
+            return Err(Failure::retry("bad luck"));
+        }
+        let call = &mut self.calls[self.open.remove(&(grant, message.id)).expect("it has started")];
+        call.end = Some(now);
+        if is_rejected(call.n) { Err(Failure::reject("a bad message")) } else { Ok(()) }
+    }
+}

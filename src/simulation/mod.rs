@@ -1,0 +1,152 @@
+//! Runs the stream path from source to handler on virtual time, under faults chosen by a seed.
+//!
+//! The machines of the subscription, the router and the worker are the product's own, and so are
+//! the publisher's outbox and the planner. Their drivers, nsqd, the network and etcd are simulated.
+//! The history checker of the system tests judges each run. `docs/testing.md` has the commands.
+
+mod clock;
+mod cluster;
+mod faults;
+mod handler;
+#[allow(dead_code, reason = "the system tests use the rest")]
+#[path = "../../tests/support/history.rs"]
+mod history;
+mod network;
+mod nsqd;
+mod producer;
+mod publisher;
+mod role;
+mod scenario;
+mod socket;
+mod subscriber;
+mod world;
+
+use std::num::NonZero;
+use std::panic::catch_unwind;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use self::history::Violation;
+use self::scenario::Scenario;
+use self::world::{Failure, Outcome, Totals, World};
+
+const SEEDS: u64 = 3000;
+/// Within this many seeds, the simulation must notice a safeguard that has been taken out.
+const SEEDS_TO_NOTICE: u64 = 100;
+
+/// A safeguard that the simulated drivers take out, to show that the simulation notices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Sabotage {
+    /// Each subscription is told that its channel was left clean and is empty.
+    NoRecovery,
+    /// The router is given each receipt as soon as it publishes.
+    FinishBeforeConfirm,
+}
+
+fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Outcome {
+    World::new(scenario, sabotage, false).run()
+}
+
+/// Runs the seeds on every core for as long as `go_on` holds, and panics at the first that fails.
+fn check_seeds(first: u64, go_on: impl Fn(u64) -> bool + Sync) -> Totals {
+    let cores = thread::available_parallelism().map_or(1, NonZero::get);
+    let failed = std::sync::OnceLock::new();
+    let work = |core: u64| {
+        let mut totals = Totals::default();
+        for seed in (first + core..).step_by(cores) {
+            if !go_on(seed) || failed.get().is_some() {
+                break;
+            }
+            match catch_unwind(|| run(Scenario::new(seed), None)) {
+                Ok(Outcome { failure: None, totals: of_run, .. }) => totals += of_run,
+                Ok(Outcome { failure: Some(failure), .. }) => {
+                    _ = failed.set((seed, format!("{failure:?}")))
+                }
+                Err(_) => _ = failed.set((seed, "it panicked".to_owned())),
+            }
+        }
+        totals
+    };
+    let mut totals = Totals::default();
+    thread::scope(|scope| {
+        let threads = Vec::from_iter((0..cores as u64).map(|core| scope.spawn(move || work(core))));
+        threads.into_iter().for_each(|thread| totals += thread.join().unwrap());
+    });
+    if let Some((seed, why)) = failed.get() {
+        panic!("seed {seed} failed: {why}\n`make simulate SEED={seed}` repeats it, with a trace");
+    }
+    totals
+}
+
+/// Whether one of the first seeds ends in a violation that `is_expected`.
+fn finds(
+    scenario: fn(u64) -> Scenario,
+    sabotage: Option<Sabotage>,
+    is_expected: fn(&Violation) -> bool,
+) -> bool {
+    (0..SEEDS_TO_NOTICE).any(|seed| match run(scenario(seed), sabotage).failure {
+        Some(Failure::Violations(found)) => found.iter().any(is_expected),
+        _ => false,
+    })
+}
+
+#[test]
+fn nothing_is_lost_or_reordered_under_any_seed() {
+    let totals = check_seeds(0, |seed| seed < SEEDS);
+    println!("{totals:?}");
+    // The faults must strike while there is something to lose.
+    let Totals { recoveries, spare_links, duplicates, dead_letters, destroyed, .. } = totals;
+    let rarest = [recoveries, spare_links, duplicates, dead_letters, destroyed].into_iter().min();
+    assert!(rarest > Some(SEEDS as usize / 10), "{totals:?}");
+}
+
+#[test]
+fn a_seed_repeats_its_run_exactly() {
+    let calls = |seed| run(Scenario::new(seed), None).calls;
+    for seed in 0..20 {
+        assert_eq!(calls(seed), calls(seed));
+        assert_ne!(calls(seed), calls(seed + 1));
+    }
+}
+
+#[test]
+fn without_recovery_a_key_is_reordered() {
+    assert!(finds(Scenario::new, Some(Sabotage::NoRecovery), |it| matches!(
+        it,
+        Violation::Overtook(_)
+    )));
+}
+
+#[test]
+fn finishing_before_the_confirmation_loses_a_message() {
+    assert!(finds(Scenario::new, Some(Sabotage::FinishBeforeConfirm), |it| matches!(
+        it,
+        Violation::Lost(_)
+    )));
+}
+
+/// A limit that `docs/guarantees.md` states.
+#[test]
+fn a_backlog_that_spills_to_disk_is_reordered_with_no_fault_at_all() {
+    assert!(finds(Scenario::spilling, None, |it| matches!(it, Violation::Overtook(_))));
+}
+
+#[test]
+#[ignore = "`make simulate` runs it"]
+fn until_told() {
+    let number = |name| {
+        env::var(name).ok().filter(|it| !it.is_empty()).map(|it| it.parse::<u64>().expect(name))
+    };
+    if let Some(seed) = number("SEED") {
+        return assert_eq!(World::new(Scenario::new(seed), None, true).run().failure, None);
+    }
+    let (started, limit) =
+        (Instant::now(), number("SIMULATE_SECONDS").map_or(Duration::MAX, Duration::from_secs));
+    let mut totals = Totals::default();
+    while started.elapsed() < limit {
+        let report_at = limit.min(started.elapsed() + Duration::from_secs(10));
+        totals +=
+            check_seeds(fastrand::Rng::new().u64(..1 << 48), |_| started.elapsed() < report_at);
+        println!("{totals:?}");
+    }
+}

@@ -1,0 +1,293 @@
+//! Drives the real [`SourceMachine`] and [`ShardMachine`], each with its subscription.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Sabotage;
+use super::clock::{Actor, NEVER, Time, Timer};
+use super::nsqd::ConnectionId;
+use super::producer::{SOURCE_TOPIC, key_of};
+use super::publisher::Publisher;
+use super::scenario::Scenario;
+use super::subscriber::{Place, Subscriber};
+use super::world::Surroundings;
+use crate::config::{Config, OnMissingKey};
+use crate::key::{Keys, Shard};
+use crate::nsq::subscription::machine::Event as SubscriptionEvent;
+use crate::nsq::{Budget, Flow, Message, Receipt};
+use crate::records::{Epoch, Grant, Mark, Role};
+use crate::stream::dead_letter::Letter;
+use crate::stream::key_rule::KeyRule;
+use crate::stream::router::machine::{self as router, SourceMachine};
+use crate::stream::worker::dispatcher::KeyHead;
+use crate::stream::worker::machine::{self as worker, ShardMachine};
+
+pub const DEAD_LETTER_TOPIC: &str = "dead";
+
+pub fn source_place() -> Place {
+    Place { nsqd: 0, topic: SOURCE_TOPIC.into(), channel: "router".into() }
+}
+
+pub fn shard_place(shard: Shard, scenario: &Scenario) -> Place {
+    let nsqd = scenario.homes[shard.index() % scenario.homes.len()];
+    Place { nsqd, topic: format!("shard.{shard}").into(), channel: "workers".into() }
+}
+
+/// What a member tells one of its roles.
+pub enum Signal {
+    Drain(Duration),
+    Paused(bool),
+}
+
+/// One grant of the router or of a shard.
+pub struct RunningRole {
+    pub member: usize,
+    pub role: Role,
+    pub signals: Vec<Signal>,
+    timer: Timer,
+    input: Input,
+    hop: Hop,
+}
+
+/// The channel that a role reads, and the dead-letter topic beside it.
+struct Input {
+    subscriber: Subscriber,
+    dead_letters: Publisher<Letter>,
+}
+
+enum Hop {
+    Router(Router),
+    Worker(Box<Worker>),
+}
+
+struct Router {
+    machine: SourceMachine,
+    shards: Vec<Place>,
+    /// One for each nsqd.
+    publishers: Vec<Publisher<Message>>,
+}
+
+struct Worker {
+    machine: ShardMachine,
+    member: usize,
+    grant: Grant,
+    concurrency: usize,
+    /// With when each ends.
+    calls: Vec<(Time, KeyHead)>,
+}
+
+/// What a role is started with.
+pub struct Start<'a> {
+    pub actor: Actor,
+    pub member: usize,
+    pub role: Role,
+    pub epoch: Epoch,
+    pub inherited: Mark,
+    pub budget: &'a Budget,
+}
+
+impl RunningRole {
+    pub fn new(
+        start: Start<'_>,
+        scenario: &Scenario,
+        config: &Config,
+        around: &Surroundings,
+    ) -> Self {
+        let Start { actor, member, role, epoch, inherited, budget } = start;
+        let rule = KeyRule {
+            keys: Keys::Function(Arc::new(key_of)),
+            on_missing_key: OnMissingKey::DeadLetter,
+        };
+        let (place, flow, hop) = if let Role::Shard(shard) = role {
+            let machine =
+                ShardMachine::new(shard, rule, &config.handler, false, around.clock.instant());
+            let (grant, concurrency) = (Grant { shard, epoch }, scenario.concurrency);
+            let worker = Worker { machine, member, grant, concurrency, calls: Vec::new() };
+            (shard_place(shard, scenario), Flow::Handling, Hop::Worker(Box::new(worker)))
+        } else {
+            let router = Router {
+                machine: SourceMachine::new(rule, scenario.shards.try_into().unwrap()),
+                shards: Shard::all(scenario.shards).map(|it| shard_place(it, scenario)).collect(),
+                publishers: (0..scenario.nsqds()).map(|nsqd| Publisher::new(actor, nsqd)).collect(),
+            };
+            (source_place(), Flow::Forwarding, Hop::Router(router))
+        };
+        let dead_letters = Publisher::new(actor, place.nsqd);
+        let subscriber = Subscriber::new(actor, place, inherited, flow, budget, around);
+        Self {
+            member,
+            role,
+            signals: Vec::new(),
+            timer: Timer::new(actor),
+            input: Input { subscriber, dead_letters },
+            hop,
+        }
+    }
+
+    /// Returns the mark for the next holder, once the role has ended.
+    pub fn poll(&mut self, lease_holds: bool, around: &mut Surroundings) -> Option<Mark> {
+        let (input, signals) = (&mut self.input, std::mem::take(&mut self.signals));
+        input.subscriber.receive(around);
+        let mut wake_at = input.subscriber.advance(around);
+        wake_at = wake_at.min(match &mut self.hop {
+            Hop::Router(router) => router.poll(signals, lease_holds, input, around),
+            Hop::Worker(worker) => worker.poll(signals, lease_holds, input, around),
+        });
+        if lease_holds {
+            wake_at = wake_at.min(input.dead_letters.flush(around));
+        }
+        if input.subscriber.needs_advance() {
+            wake_at = wake_at.min(input.subscriber.advance(around));
+        }
+        let has_more = !input.subscriber.delivered.is_empty();
+        self.timer.set(if has_more { around.clock.now } else { wake_at }, &mut around.clock);
+        input.subscriber.final_mark
+    }
+
+    pub fn connections(&self) -> Vec<ConnectionId> {
+        let publishers = match &self.hop {
+            Hop::Router(router) => &router.publishers[..],
+            Hop::Worker(_) => &[],
+        };
+        let publishers = publishers.iter().filter_map(Publisher::connection);
+        let input = self.input.subscriber.connections().chain(self.input.dead_letters.connection());
+        input.chain(publishers).collect()
+    }
+}
+
+impl Input {
+    fn dead_letter(&mut self, letters: Vec<Letter>) {
+        self.dead_letters.publish(&DEAD_LETTER_TOPIC.into(), letters);
+    }
+
+    fn confirmed_letters(
+        &mut self,
+        around: &mut Surroundings,
+    ) -> impl Iterator<Item = Vec<Letter>> + use<> {
+        let receipts = self.dead_letters.receipts(around).into_iter();
+        receipts.map(|(Receipt::Confirmed(letters) | Receipt::TooLarge(letters))| letters)
+    }
+}
+
+impl Router {
+    fn poll(
+        &mut self,
+        signals: Vec<Signal>,
+        lease_holds: bool,
+        input: &mut Input,
+        around: &mut Surroundings,
+    ) -> Time {
+        use router::Event;
+        let (machine, now) = (&mut self.machine, around.clock.instant());
+        if !lease_holds {
+            machine.handle(Event::Stop);
+        }
+        for signal in signals {
+            if let Signal::Drain(timeout) = signal {
+                machine.handle(Event::Drain { deadline: now + timeout });
+            }
+        }
+        for publisher in &mut self.publishers {
+            let receipts = publisher.receipts(around);
+            if !receipts.is_empty() && around.sabotage != Some(Sabotage::FinishBeforeConfirm) {
+                machine.handle(Event::Receipts(receipts));
+            }
+        }
+        input.confirmed_letters(around).for_each(|it| machine.handle(Event::LettersConfirmed(it)));
+        if !input.subscriber.delivered.is_empty() {
+            machine.handle(Event::Delivered(std::mem::take(&mut input.subscriber.delivered)));
+        }
+        let mut wake_at = machine.advance(now).map_or(NEVER, |at| around.clock.time_of(at));
+        while let actions = self.machine.take_actions()
+            && !actions.is_empty()
+        {
+            actions.into_iter().for_each(|action| self.perform(action, input, around));
+        }
+        for publisher in self.publishers.iter_mut().filter(|_| lease_holds) {
+            wake_at = wake_at.min(publisher.flush(around));
+        }
+        wake_at
+    }
+
+    fn perform(&mut self, action: router::Action, input: &mut Input, around: &mut Surroundings) {
+        use router::{Action, Event};
+        match action {
+            Action::Publish(shard, batch) => {
+                if around.sabotage == Some(Sabotage::FinishBeforeConfirm) {
+                    self.machine.handle(Event::Receipts(vec![Receipt::Confirmed(batch.clone())]));
+                }
+                let Place { nsqd, topic, .. } = &self.shards[shard.index()];
+                self.publishers[*nsqd].publish(topic, batch);
+            }
+            Action::DeadLetter(letters) => input.dead_letter(letters),
+            Action::Finish(ids) | Action::Drop(ids) => {
+                input.subscriber.tell(SubscriptionEvent::Finish(ids), around)
+            }
+            Action::Sample(..) => {}
+            Action::DrainSubscription => input.subscriber.tell(SubscriptionEvent::Drain, around),
+            Action::CloseSubscription => input.subscriber.tell(SubscriptionEvent::Close, around),
+        }
+    }
+}
+
+impl Worker {
+    fn poll(
+        &mut self,
+        signals: Vec<Signal>,
+        lease_holds: bool,
+        input: &mut Input,
+        around: &mut Surroundings,
+    ) -> Time {
+        use worker::Event;
+        let (machine, now) = (&mut self.machine, around.clock.instant());
+        if !lease_holds {
+            machine.handle(Event::LeaseLost, now);
+            self.calls.clear();
+        }
+        for signal in signals {
+            let event = match signal {
+                Signal::Drain(timeout) => Event::Drain { deadline: now + timeout },
+                Signal::Paused(paused) => Event::Paused(paused),
+            };
+            machine.handle(event, now);
+        }
+        input
+            .confirmed_letters(around)
+            .for_each(|it| machine.handle(Event::LettersConfirmed(it), now));
+        if !input.subscriber.delivered.is_empty() {
+            machine.handle(Event::Delivered(std::mem::take(&mut input.subscriber.delivered)), now);
+        }
+        let time = around.clock.now;
+        for (_, head) in self.calls.extract_if(.., |(ends_at, _)| *ends_at <= time) {
+            let answer = around.handler.end(self.grant, &head.message, time, &mut around.rng);
+            machine.handle(Event::Answered(head, answer), now);
+        }
+        let wake_at = around.clock.time_of(machine.advance(now));
+        self.machine.take_actions().into_iter().for_each(|it| self.perform(it, input, around));
+        while self.calls.len() < self.concurrency
+            && let Some(head) = self.machine.start_call()
+        {
+            let ends_at =
+                around.handler.start(self.member, self.grant, &head.message, time, &mut around.rng);
+            self.calls.push((ends_at, head));
+        }
+        self.calls.iter().map(|(ends_at, _)| *ends_at).fold(wake_at, Time::min)
+    }
+
+    fn perform(&mut self, action: worker::Action, input: &mut Input, around: &mut Surroundings) {
+        use worker::Action;
+        match action {
+            Action::DeadLetter(letters) => input.dead_letter(letters),
+            Action::Finish(ids) | Action::Drop(ids) => {
+                input.subscriber.tell(SubscriptionEvent::Finish(ids), around)
+            }
+            Action::ShowStuck(_) => {}
+            Action::DrainSubscription => input.subscriber.tell(SubscriptionEvent::Drain, around),
+            Action::ReportDrainTimeout => around.totals.drain_timeouts += 1,
+            Action::CloseSubscription => {
+                self.calls.clear();
+                input.subscriber.tell(SubscriptionEvent::Close, around);
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! What a seed stands for: the settings, the load and the faults of one run.
+
+use fastrand::Rng;
+
+use super::clock::{MILLISECOND, SECOND, Time};
+use super::faults::Fault;
+use super::nsqd::Flags;
+
+#[derive(Debug)]
+pub struct Scenario {
+    pub seed: u64,
+    pub members: usize,
+    pub shards: u32,
+    /// The nsqd of each home. The source topic is on nsqd 0.
+    pub homes: Vec<usize>,
+    pub flags: Flags,
+    pub lease_ttl: Time,
+    pub drain_timeout: Time,
+    /// `window.messages`.
+    pub window: usize,
+    /// The calls that each shard may have running.
+    pub concurrency: usize,
+    pub keys: u64,
+    /// When the producer publishes, and how many messages.
+    pub bursts: Vec<(Time, u64)>,
+    pub faults: Vec<(Time, Fault)>,
+}
+
+impl Scenario {
+    /// Within the limits of the guarantees: no backlog spills, or outgrows the recovery window.
+    pub fn new(seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        let mut scenario = Self::calm(seed, rng);
+        let only_planned = rng.u8(..5) == 0;
+        let mut at = 0;
+        for _ in 0..rng.u8(1..=3) {
+            // Often in the aftermath of the last fault, and at times during its first moments.
+            at += 30 * MILLISECOND + up_to(rng, &[50 * MILLISECOND, 2 * scenario.lease_ttl]);
+            scenario
+                .bursts
+                .push((at - up_to(rng, &[MILLISECOND, 10 * MILLISECOND]), rng.u64(5..25)));
+            scenario
+                .bursts
+                .push((at + up_to(rng, &[MILLISECOND, scenario.lease_ttl]), rng.u64(1..15)));
+            scenario.faults.push((at, Fault::random(only_planned, &scenario, rng)));
+        }
+        scenario.bursts.sort_unstable();
+        scenario
+    }
+
+    /// One burst that is larger than nsqd's memory queue, and no fault.
+    pub fn spilling(seed: u64) -> Self {
+        let calm = Self::calm(seed, &mut Rng::with_seed(seed));
+        Self {
+            flags: Flags { mem_queue_size: 20, ..calm.flags },
+            bursts: vec![(SECOND, 100)],
+            ..calm
+        }
+    }
+
+    fn calm(seed: u64, rng: &mut Rng) -> Self {
+        let defaults = Flags::default();
+        Self {
+            seed,
+            members: rng.usize(1..=3),
+            shards: rng.u32(1..=3),
+            homes: one_of(rng, &[&[0][..], &[1], &[1], &[1, 2]]).to_vec(),
+            flags: Flags {
+                mem_queue_size: one_of(rng, &[0, defaults.mem_queue_size, defaults.mem_queue_size]),
+                max_rdy_count: one_of(rng, &[8, defaults.max_rdy_count]),
+                max_msg_timeout: if rng.u8(..8) == 0 {
+                    4 * SECOND
+                } else {
+                    defaults.max_msg_timeout
+                },
+                ..defaults
+            },
+            lease_ttl: one_of(rng, &[2 * SECOND, 2 * SECOND, 5 * SECOND]),
+            drain_timeout: one_of(rng, &[SECOND, 15 * SECOND]),
+            window: one_of(rng, &[12, 20_000]),
+            concurrency: one_of(rng, &[1, 64]),
+            keys: rng.u64(1..=8),
+            bursts: Vec::new(),
+            faults: Vec::new(),
+        }
+    }
+
+    pub fn nsqds(&self) -> usize {
+        self.homes.iter().max().expect("there is a home") + 1
+    }
+
+    /// Planned moves cause none, unless a message is held for longer than nsqd allows.
+    pub fn allows_duplicates(&self) -> bool {
+        self.flags.max_msg_timeout < Flags::default().max_msg_timeout
+            || self.faults.iter().any(|(_, fault)| !fault.is_planned())
+    }
+}
+
+pub fn one_of<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+/// A time below one of `limits`, so that short and long ones are both common.
+pub fn up_to(rng: &mut Rng, limits: &[Time]) -> Time {
+    let limit = one_of(rng, limits);
+    rng.u64(..limit)
+}

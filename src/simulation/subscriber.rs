@@ -1,0 +1,230 @@
+//! Drives the real [`SubscriptionMachine`] over simulated connections.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Sabotage;
+use super::clock::{Actor, SECOND, Time};
+use super::nsqd::{ConnectionId, Reply, Request};
+use super::socket::{Socket, SocketError};
+use super::world::Surroundings;
+use crate::nsq::codec::Frame;
+use crate::nsq::subscription::machine::{Action, Event, Report, SubscriptionMachine};
+use crate::nsq::subscription::snapshot::ChannelSnapshot;
+use crate::nsq::{Budget, Flow, Message, ServerLimits};
+use crate::records::Mark;
+
+const CLOSE_TIMEOUT: Time = 2 * SECOND;
+
+/// A channel on one of the simulated nsqds.
+#[derive(Clone)]
+pub struct Place {
+    pub nsqd: usize,
+    pub topic: Arc<str>,
+    pub channel: Arc<str>,
+}
+
+pub struct Subscriber {
+    machine: SubscriptionMachine,
+    owner: Actor,
+    place: Place,
+    client_id: String,
+    links: Vec<Socket>,
+    opening: Option<(Socket, Option<ServerLimits>)>,
+    reading: Option<Socket>,
+    /// Once it is closing: until when it waits, and whether nsqd has been quiet so far.
+    closing: Option<(Time, bool)>,
+    reads_snapshot: bool,
+    was_told: bool,
+    hides_first_snapshot: bool,
+    /// For the caller to take.
+    pub delivered: Vec<Message>,
+    /// Set once it has closed.
+    pub final_mark: Option<Mark>,
+}
+
+impl Subscriber {
+    pub fn new(
+        owner: Actor,
+        place: Place,
+        inherited: Mark,
+        flow: Flow,
+        budget: &Budget,
+        around: &Surroundings,
+    ) -> Self {
+        let skips_recovery = around.sabotage == Some(Sabotage::NoRecovery);
+        let inherited = if skips_recovery { Mark::Clean } else { inherited };
+        let (msg_timeout, now) = (Duration::from_nanos(around.msg_timeout), around.clock.instant());
+        Self {
+            machine: SubscriptionMachine::new(inherited, flow, budget, msg_timeout, now),
+            client_id: format!("{owner:?}"),
+            owner,
+            place,
+            links: Vec::new(),
+            opening: None,
+            reading: None,
+            closing: None,
+            reads_snapshot: false,
+            was_told: false,
+            hides_first_snapshot: skips_recovery,
+            delivered: Vec::new(),
+            final_mark: None,
+        }
+    }
+
+    pub fn tell(&mut self, event: Event, around: &mut Surroundings) {
+        self.machine.handle(event, around.clock.instant());
+        self.was_told = true;
+        self.perform_all(around);
+    }
+
+    /// Passes on all that has arrived from nsqd.
+    pub fn receive(&mut self, around: &mut Surroundings) {
+        if self.closing.is_some() {
+            return self.await_close(around);
+        }
+        if let Err(error) = self.receive_frames(around) {
+            self.machine.handle(Event::Broken(format!("{error:?}")), around.clock.instant());
+        }
+        self.perform_all(around);
+        if let Some(opened) = self.receive_handshake(around).transpose() {
+            self.tell(Event::Opened(opened.map_err(|error| format!("{error:?}"))), around);
+        }
+        if let Some(answer) = self.receive_answer(around) {
+            self.tell(answer, around);
+        }
+    }
+
+    /// Whether it has had an event since it last advanced.
+    pub fn needs_advance(&self) -> bool {
+        self.was_told
+    }
+
+    /// Returns when it must next be woken.
+    pub fn advance(&mut self, around: &mut Surroundings) -> Time {
+        self.was_told = false;
+        let wake_at = self.machine.advance(around.clock.instant());
+        self.perform_all(around);
+        around.clock.time_of(wake_at)
+    }
+
+    pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
+        let opening = self.opening.iter().map(|(socket, _)| socket);
+        self.links.iter().chain(opening).chain(&self.reading).map(|socket| socket.connection)
+    }
+
+    fn receive_frames(&mut self, around: &mut Surroundings) -> Result<(), SocketError> {
+        for (link, socket) in self.links.iter_mut().enumerate() {
+            while let Some(reply) = socket.receive(around)? {
+                let Reply::Frame(frame) = reply else { panic!("{reply:?} after SUB") };
+                self.machine.handle(Event::Frame(link, frame), around.clock.instant());
+            }
+        }
+        Ok(())
+    }
+
+    fn receive_handshake(
+        &mut self,
+        around: &mut Surroundings,
+    ) -> Result<Option<ServerLimits>, SocketError> {
+        let Some((mut socket, limits)) = self.opening.take() else { return Ok(None) };
+        match socket.receive(around).inspect_err(|_| socket.hang_up(around))? {
+            None => self.opening = Some((socket, limits)),
+            Some(Reply::Identified(limits)) => {
+                let Place { topic, channel, .. } = self.place.clone();
+                socket.send(Request::Sub { topic, channel }, around);
+                self.opening = Some((socket, Some(limits)));
+            }
+            Some(_) => {
+                self.links.push(socket);
+                return Ok(limits);
+            }
+        }
+        Ok(None)
+    }
+
+    fn receive_answer(&mut self, around: &mut Surroundings) -> Option<Event> {
+        let answer = self.reading.as_mut()?.receive(around).transpose()?;
+        let was_snapshot = std::mem::replace(&mut self.reads_snapshot, false);
+        self.reading = None;
+        Some(match answer {
+            Ok(Reply::Stats(_)) if std::mem::take(&mut self.hides_first_snapshot) => {
+                Event::Snapshot(Ok(ChannelSnapshot::default()))
+            }
+            Ok(Reply::Stats(topic)) => Event::Snapshot(Ok(ChannelSnapshot::new(
+                &topic,
+                &self.place.channel,
+                &self.client_id,
+            ))),
+            Ok(Reply::MemQueueSize(size)) => Event::MemQueueSize(Ok(size)),
+            failure if was_snapshot => Event::Snapshot(Err(format!("{failure:?}"))),
+            failure => Event::MemQueueSize(Err(format!("{failure:?}"))),
+        })
+    }
+
+    fn perform_all(&mut self, around: &mut Surroundings) {
+        self.machine.take_actions().into_iter().for_each(|action| self.perform(action, around));
+    }
+
+    fn perform(&mut self, action: Action, around: &mut Surroundings) {
+        let (owner, nsqd) = (self.owner, self.place.nsqd);
+        match action {
+            Action::Deliver(mut messages) => self.delivered.append(&mut messages),
+            Action::Send(link, command) => self.links[link].send(Request::Command(command), around),
+            Action::Open => {
+                around.totals.spare_links += usize::from(!self.links.is_empty());
+                self.opening =
+                    Some((Socket::tcp(owner, nsqd, self.client_id.clone(), around), None));
+            }
+            Action::CancelOpen => {
+                _ = self.opening.take().inspect(|(socket, _)| socket.hang_up(around))
+            }
+            Action::CloseSpare => self.links.pop().expect("there is a spare").hang_up(around),
+            Action::Disconnect => {
+                self.perform(Action::CancelOpen, around);
+                self.links.drain(..).for_each(|socket| socket.hang_up(around));
+            }
+            Action::ReadSnapshot => {
+                let request = Request::Stats { topic: Arc::clone(&self.place.topic) };
+                (self.reading, self.reads_snapshot) =
+                    (Some(Socket::http(owner, nsqd, request, around)), true);
+            }
+            Action::ReadMemQueueSize => {
+                self.reading = Some(Socket::http(owner, nsqd, Request::MemQueueSize, around))
+            }
+            Action::Close => {
+                self.perform(Action::CancelOpen, around);
+                self.links.iter().for_each(|socket| socket.hang_up(around));
+                (self.closing, self.reading) =
+                    (Some((around.clock.now + CLOSE_TIMEOUT, true)), None);
+                around.clock.wake(owner, around.clock.now);
+            }
+            Action::Report(Report::Obstacle(_)) => {}
+            Action::Report(report) => {
+                around.totals.recoveries += usize::from(matches!(report, Report::Recovered { .. }));
+                around.totals.risks += usize::from(matches!(report, Report::AtRisk(_)));
+                around.trace(format_args!("{owner:?} on {}: {report:?}", self.place.topic));
+            }
+        }
+    }
+
+    /// Reads each link to its end, which shows that nsqd has acted on every command.
+    fn await_close(&mut self, around: &mut Surroundings) {
+        let Some((deadline, quiet)) = &mut self.closing else { return };
+        self.links.retain_mut(|socket| {
+            loop {
+                match socket.receive(around) {
+                    Ok(None) => break true,
+                    Ok(Some(reply)) => *quiet &= matches!(reply, Reply::Frame(Frame::Response(_))),
+                    Err(error) => {
+                        *quiet &= error == SocketError::Closed;
+                        break false;
+                    }
+                }
+            }
+        });
+        if self.links.is_empty() || *deadline <= around.clock.now {
+            self.final_mark = Some(self.machine.final_mark(*quiet && self.links.is_empty()));
+        }
+    }
+}

@@ -1,0 +1,272 @@
+//! One run: wakes each actor in turn until every message is finished, and then judges the history.
+
+use std::collections::BTreeSet;
+use std::fmt::Arguments;
+use std::ops::AddAssign;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use fastrand::Rng;
+
+use super::Sabotage;
+use super::clock::{Actor, Clock, MICROSECOND, MILLISECOND, SECOND, Time, Timer, nanos};
+use super::cluster::Cluster;
+use super::faults::{Fault, Repair};
+use super::handler::{Handler, is_rejected};
+use super::history::{self, Allowed, Call, Violation};
+use super::network::Network;
+use super::nsqd::{ConnectionId, Nsqd};
+use super::producer::{Producer, body, number_of};
+use super::role::{DEAD_LETTER_TOPIC, shard_place, source_place};
+use super::scenario::Scenario;
+use crate::config::Config;
+use crate::key::Shard;
+use crate::testing::MINIMAL_CONFIG;
+
+/// After the last repair, every message must be finished within this time. It is less than the
+/// wait after which a recovery gives up.
+const PATIENCE: Time = 60 * SECOND;
+const CHECK_INTERVAL: Time = 200 * MILLISECOND;
+
+/// What every actor may use.
+pub struct Surroundings {
+    pub clock: Clock,
+    pub network: Network,
+    pub rng: Rng,
+    pub handler: Handler,
+    pub msg_timeout: Time,
+    pub sabotage: Option<Sabotage>,
+    pub totals: Totals,
+    is_traced: bool,
+}
+
+impl Surroundings {
+    pub fn trace(&self, line: Arguments<'_>) {
+        if self.is_traced {
+            println!("{:10.6} {line}", self.clock.now as f64 / SECOND as f64);
+        }
+    }
+}
+
+/// How much of each kind happened, to show that the runs are not idle.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    pub runs: usize,
+    pub messages: usize,
+    pub recoveries: usize,
+    pub spare_links: usize,
+    pub risks: usize,
+    pub drain_timeouts: usize,
+    pub duplicates: usize,
+    pub dead_letters: usize,
+    /// By a crash of nsqd.
+    pub destroyed: usize,
+}
+
+impl AddAssign for Totals {
+    fn add_assign(&mut self, other: Self) {
+        self.runs += other.runs;
+        self.messages += other.messages;
+        self.recoveries += other.recoveries;
+        self.spare_links += other.spare_links;
+        self.risks += other.risks;
+        self.drain_timeouts += other.drain_timeouts;
+        self.duplicates += other.duplicates;
+        self.dead_letters += other.dead_letters;
+        self.destroyed += other.destroyed;
+    }
+}
+
+pub struct Outcome {
+    pub failure: Option<Failure>,
+    pub calls: Vec<Call>,
+    pub totals: Totals,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Failure {
+    Violations(Vec<Violation>),
+    /// It was finished, and is not in the dead-letter topic.
+    LostLetter(Bytes),
+    /// Messages were left in nsqd.
+    Stalled,
+    /// A subscription gave up the proof of order, though the scenario gave it no cause.
+    OrderAtRisk,
+}
+
+pub struct World {
+    pub(super) scenario: Scenario,
+    pub(super) around: Surroundings,
+    pub(super) cluster: Cluster,
+    pub(super) nsqds: Vec<Nsqd>,
+    /// The bodies that a crash of nsqd has taken.
+    pub(super) destroyed: BTreeSet<Bytes>,
+    nsqd_timers: Vec<Timer>,
+    producer: Producer,
+    /// Still to come.
+    faults: Vec<(Time, Fault)>,
+    repairs: Vec<(Time, Repair)>,
+}
+
+impl World {
+    pub fn new(scenario: Scenario, sabotage: Option<Sabotage>, is_traced: bool) -> Self {
+        // The product draws its backoffs from the thread's generator.
+        fastrand::seed(scenario.seed);
+        let (mut rng, config) = (fastrand::Rng::with_seed(fastrand::u64(..)), config_of(&scenario));
+        let shards = Shard::all(scenario.shards).map(|shard| shard_place(shard, &scenario));
+        let places = Vec::from_iter(shards.chain([source_place()]));
+        let start_nsqd = |index| {
+            let here = places.iter().filter(|place| place.nsqd == index);
+            let mut nsqd = Nsqd::new(scenario.flags, here.map(|it| (&*it.topic, &*it.channel)));
+            nsqd.start(0);
+            nsqd
+        };
+        let around = Surroundings {
+            clock: Clock::new(),
+            network: Network::new(rng.fork()),
+            rng,
+            handler: Handler::default(),
+            msg_timeout: nanos(config.msg_timeout()),
+            sabotage,
+            totals: Totals { runs: 1, ..Totals::default() },
+            is_traced,
+        };
+        around.trace(format_args!("{scenario:#?}"));
+        Self {
+            around,
+            cluster: Cluster::new(&scenario, config),
+            nsqds: (0..scenario.nsqds()).map(start_nsqd).collect(),
+            destroyed: BTreeSet::new(),
+            nsqd_timers: (0..scenario.nsqds()).map(|it| Timer::new(Actor::Nsqd(it))).collect(),
+            producer: Producer::new(&scenario),
+            faults: scenario.faults.clone(),
+            repairs: Vec::new(),
+            scenario,
+        }
+    }
+
+    pub fn run(mut self) -> Outcome {
+        [Actor::Faults, Actor::Producer, Actor::Cluster]
+            .into_iter()
+            .for_each(|it| self.around.clock.wake(it, 0));
+        let mut calm_since = None;
+        let is_drained = loop {
+            match self.around.clock.advance().expect("the faults' timer always runs") {
+                Actor::Faults if self.run_faults() => {}
+                Actor::Faults => {
+                    let now = self.around.clock.now;
+                    let is_drained =
+                        self.producer.is_done() && self.nsqds.iter().all(Nsqd::is_drained);
+                    if is_drained || now > *calm_since.get_or_insert(now) + PATIENCE {
+                        break is_drained;
+                    }
+                    self.around.clock.wake(Actor::Faults, now + CHECK_INTERVAL);
+                }
+                Actor::Producer => self.producer.poll(&mut self.around),
+                Actor::Cluster => self.cluster.poll(&self.scenario, &mut self.around),
+                Actor::Role(index) => self.cluster.poll_role(index, &mut self.around),
+                Actor::Nsqd(index) => self.run_nsqd(index),
+                Actor::Server(connection) => self.serve(connection),
+            }
+        };
+        self.judge(is_drained)
+    }
+
+    /// Returns whether any fault or repair is still to come.
+    fn run_faults(&mut self) -> bool {
+        let now = self.around.clock.now;
+        for (_, fault) in Vec::from_iter(self.faults.extract_if(.., |(at, _)| *at <= now)) {
+            let repair = self.inflict(fault);
+            self.repairs.extend(repair.map(|(after, repair)| (now + after, repair)));
+        }
+        for (_, repair) in Vec::from_iter(self.repairs.extract_if(.., |(at, _)| *at <= now)) {
+            self.repair(repair);
+        }
+        let next =
+            self.faults.iter().map(|it| it.0).chain(self.repairs.iter().map(|it| it.0)).min();
+        next.inspect(|&at| self.around.clock.wake(Actor::Faults, at)).is_some()
+    }
+
+    fn serve(&mut self, connection: ConnectionId) {
+        let Surroundings { clock, network, rng, .. } = &mut self.around;
+        let index = network.nsqd_of(connection);
+        while let Some(request) = network.receive_request(connection, clock.now) {
+            self.nsqds[index].receive(connection, request, clock.now, rng);
+            if rng.u8(..8) == 0 {
+                self.nsqds[index].run(2, clock.now, rng);
+            }
+        }
+        self.run_nsqd(index);
+    }
+
+    /// nsqd mostly does all that it can at once, and at times is interrupted after a few steps.
+    pub(super) fn run_nsqd(&mut self, index: usize) {
+        let (Surroundings { clock, network, rng, .. }, nsqd) =
+            (&mut self.around, &mut self.nsqds[index]);
+        let rounds = if rng.u8(..4) == 0 { rng.usize(1..6) } else { usize::MAX };
+        let wake_at = match nsqd.run(rounds, clock.now, rng) {
+            at if at == clock.now => at + rng.u64(1..300 * MICROSECOND),
+            later => later,
+        };
+        self.nsqd_timers[index].set(wake_at, clock);
+        nsqd.take_output().into_iter().for_each(|(to, reply)| network.send_reply(to, reply, clock));
+    }
+
+    fn judge(mut self, is_drained: bool) -> Outcome {
+        let calls = std::mem::take(&mut self.around.handler.calls);
+        calls.iter().for_each(|call| self.around.trace(format_args!("{call:?}")));
+        let letters = self.nsqds.iter().flat_map(|nsqd| nsqd.kept_in(DEAD_LETTER_TOPIC));
+        let letters = BTreeSet::from_iter(letters.map(|letter| &letter.body));
+        let handled = Vec::from_iter(calls.iter().filter(|it| it.end.is_some()).map(|it| it.n));
+        let totals = Totals {
+            messages: self.producer.published as usize,
+            duplicates: handled.len() - BTreeSet::from_iter(&handled).len(),
+            dead_letters: letters.len(),
+            destroyed: self.destroyed.len(),
+            ..self.around.totals
+        };
+        let violations = self.violations(&calls);
+        let failure = if !is_drained {
+            Some(Failure::Stalled)
+        } else if !violations.is_empty() {
+            Some(Failure::Violations(violations))
+        } else if let Some(body) =
+            self.due_letters().find(|it| !letters.contains(it) && !self.destroyed.contains(it))
+        {
+            Some(Failure::LostLetter(body))
+        } else {
+            (totals.risks > 0).then_some(Failure::OrderAtRisk)
+        };
+        Outcome { failure, calls, totals }
+    }
+
+    /// A message that nsqd destroyed may be missing, or come late as a duplicate of the lost one.
+    fn violations(&self, calls: &[Call]) -> Vec<Violation> {
+        let destroyed = BTreeSet::from_iter(self.destroyed.iter().filter_map(|it| number_of(it)));
+        let calls = Vec::from_iter(calls.iter().filter(|it| !destroyed.contains(&it.n)).copied());
+        let duplicates = self.scenario.allows_duplicates() || self.around.totals.drain_timeouts > 0;
+        let allowed = Allowed { duplicates, ..Allowed::default() };
+        let mut found =
+            history::check(self.producer.published, self.scenario.keys, &calls, &allowed);
+        found.retain(|it| !matches!(it, Violation::Lost(n) if destroyed.contains(n)));
+        found
+    }
+
+    fn due_letters(&self) -> impl Iterator<Item = Bytes> {
+        let rejected = (0..self.producer.published).filter(|&n| is_rejected(n));
+        rejected.map(|n| body(n, self.scenario.keys)).chain(self.producer.keyless.iter().cloned())
+    }
+}
+
+fn config_of(scenario: &Scenario) -> Config {
+    // Parsing takes longer than some runs do.
+    static BY_SHARD_COUNT: LazyLock<[Config; 3]> = LazyLock::new(|| {
+        let yaml = format!("{MINIMAL_CONFIG}etcd: {{endpoints: ['etcd:1']}}");
+        let parse = |count| Config::parse("test", &yaml.replace("count: 6", count), []).unwrap();
+        ["count: 1", "count: 2", "count: 3"].map(parse)
+    });
+    let mut config = BY_SHARD_COUNT[scenario.shards as usize - 1].clone();
+    config.etcd.as_mut().expect("the file has one").lease_ttl =
+        std::time::Duration::from_nanos(scenario.lease_ttl);
+    config
+}
