@@ -137,6 +137,10 @@ impl Default for Metrics {
             family
         };
         let hops = &Hop::ALL.map(|hop| hop.label()[0]);
+        let recovery_duration =
+            timing("recovery_duration_seconds", "How long order recoveries took.");
+        let recovery_duration = add(&registry, HistogramVec::new(recovery_duration, &["stage"]));
+        hops.iter().for_each(|hop| _ = recovery_duration.with_label_values(&[hop]));
         Self {
             routed: counter("routed_messages_total", "Messages confirmed by a shard topic."),
             handled: counter("handled_messages_total", "Messages that the handler completed."),
@@ -181,13 +185,7 @@ impl Default for Metrics {
                 "Delivering now without a proof of order.",
                 "stage",
             ),
-            recovery_duration: add(
-                &registry,
-                HistogramVec::new(
-                    timing("recovery_duration_seconds", "How long order recoveries took."),
-                    &["stage"],
-                ),
-            ),
+            recovery_duration,
             inexact_recoveries: counters(
                 "inexact_recoveries_total",
                 "Order recoveries that had to deliver without a proof of order.",

@@ -8,13 +8,6 @@ pub fn metric(admin: &str, selector: &str) -> f64 {
     wait_for(&format!("the metric {selector}"), || sum(&get(admin, "/metrics")?, selector))
 }
 
-/// How many order recoveries a member has finished. It serves no such series before the first.
-#[track_caller]
-pub fn recoveries(admin: &str) -> f64 {
-    let text = wait_for("the metrics", || get(admin, "/metrics"));
-    sum(&text, "recovery_duration_seconds_count").unwrap_or(0.0)
-}
-
 /// The sum of the series that `selector` names, or `None` if there is none.
 ///
 /// A selector is a whole name less `nsqshard_`, such as `held_messages`, or one series of it, such

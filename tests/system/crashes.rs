@@ -1,6 +1,5 @@
 //! Members that are killed or frozen.
 
-use crate::support::metrics::recoveries;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::{unix_nanos, wait_until};
@@ -21,7 +20,7 @@ fn nothing_overtakes_what_a_killed_owner_stranded() {
     rig.kill("b");
     rig.wait_for_flow();
     rig.verify();
-    assert!(recoveries(&rig.members["c"].admin) >= 3.0);
+    assert!(rig.members["c"].metric("recovery_duration_seconds_count") >= 3.0);
     assert_eq!(rig.members["c"].metric("out_of_order_messages_total"), 0.0);
 }
 

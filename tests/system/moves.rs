@@ -2,7 +2,6 @@
 
 use rustix::process::Signal;
 
-use crate::support::metrics::recoveries;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::{get, let_pass, wait_until};
 
@@ -25,7 +24,11 @@ fn scaling_from_one_to_five_and_back_moves_only_what_it_must() {
         expect_moves(&rig, count);
     }
     for member in rig.members.values() {
-        assert_eq!(recoveries(&member.admin), 0.0, "a clean handover needs no recovery");
+        assert_eq!(
+            member.metric("recovery_duration_seconds_count"),
+            0.0,
+            "a clean handover needs no recovery"
+        );
     }
     for (id, count) in steps.into_iter().rev() {
         rig.stop(id);
