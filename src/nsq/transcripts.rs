@@ -1,5 +1,6 @@
 //! The exact bytes on the wire, against a scripted nsqd.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use axum::routing::get;
@@ -27,6 +28,8 @@ struct Script {
     listener: TcpListener,
     nsqd: Nsqd,
     client: Client,
+    /// That of its subscriber.
+    client_id: Arc<OnceLock<serde_json::Value>>,
 }
 
 struct Peer(BufReader<TcpStream>);
@@ -37,14 +40,17 @@ impl Script {
         let (listener, http) = (bind().await, bind().await);
         let address = |of: &TcpListener| of.local_addr().unwrap().to_string().parse().unwrap();
         let nsqd = Nsqd { tcp: address(&listener), http: address(&http) };
+        let client_id = Arc::new(OnceLock::new());
+        let subscriber = Arc::clone(&client_id);
         let routes = axum::Router::new()
-            .route("/stats", get(async || r#"{"topics":null}"#))
+            .route("/stats", get(async move || empty_channel(subscriber.get())))
             .route("/config/max_msg_size", get(async || "8"))
             .route("/config/{other}", get(async || "1000"));
         tokio::spawn(axum::serve(http, routes).into_future());
         Self {
             listener,
             nsqd,
+            client_id,
             client: Client::for_command(&Config::parse("test", MINIMAL_CONFIG, []).unwrap()),
         }
     }
@@ -77,11 +83,23 @@ impl Script {
             (&identity["heartbeat_interval"], &identity["msg_timeout"]),
             (&1000.into(), &3000.into())
         );
+        self.client_id.set(identity["client_id"].clone()).unwrap();
         peer.expect(b"SUB t c\n").await;
         peer.send(frame(0, "OK")).await;
         peer.expect(b"RDY 1\n").await;
         (subscription, peer)
     }
+}
+
+/// What `/stats` gives for the topic `t`, which exists once it has a subscriber.
+fn empty_channel(subscriber: Option<&serde_json::Value>) -> String {
+    let Some(id) = subscriber else { return r#"{"topics":null}"#.to_owned() };
+    let queue = r#""depth":0,"backend_depth":0,"message_count":0,"paused":false"#;
+    format!(
+        r#"{{"topics":[{{"topic_name":"t",{queue},"message_bytes":0,"channels":[{{"channel_name":"c",
+        {queue},"in_flight_count":0,"deferred_count":0,"requeue_count":0,"timeout_count":0,"clients":[
+        {{"client_id":{id},"remote_address":"","user_agent":"","ready_count":0,"in_flight_count":0}}]}}]}}]}}"#
+    )
 }
 
 impl Peer {

@@ -15,6 +15,7 @@ pub struct ChannelSnapshot {
     /// Requeues and timeouts since nsqd started.
     pub returned: u64,
     pub other_client: Option<String>,
+    pub lists_me: bool,
     pub my_in_flight: i64,
     pub my_rdy: i64,
 }
@@ -33,6 +34,7 @@ impl ChannelSnapshot {
             in_flight: channel.in_flight_count,
             returned: channel.requeue_count + channel.timeout_count,
             other_client: others.map(|client| client.remote_address.clone()).min(),
+            lists_me: mine().next().is_some(),
             my_in_flight: mine().map(|client| client.in_flight_count.max(0)).sum(),
             my_rdy: mine().map(|client| client.ready_count).sum(),
         }

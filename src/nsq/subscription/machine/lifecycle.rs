@@ -81,7 +81,9 @@ impl SubscriptionMachine {
             && snapshot.my_in_flight <= self.sorter.held_back() as i64
             && self.with_caller() == 0;
         if is_settled {
-            let in_order = !self.holds_back() && self.risk.is_none();
+            // Otherwise a message that never got here may have gone to the tail of the queue.
+            let all_finished = snapshot.lists_me && snapshot.returned == self.returned;
+            let in_order = all_finished && !self.holds_back() && self.risk.is_none();
             self.close(if in_order { Mark::Clean } else { Mark::Dirty }, now);
         }
     }

@@ -151,6 +151,8 @@ pub struct SubscriptionMachine {
     /// Finished by the caller, and not yet in nsqd.
     finished: Vec<MessageId>,
     risk: Option<Risk>,
+    /// nsqd's count of requeues and timeouts, when the order was last proved.
+    returned: u64,
     /// The latest failure of nsqd, until it answers again.
     failure: Option<Obstacle>,
     backoff: Backoff,
@@ -180,6 +182,7 @@ impl SubscriptionMachine {
             overcount: Overcount::default(),
             finished: Vec::new(),
             risk: None,
+            returned: 0,
             failure: None,
             backoff: Backoff::RECONNECT,
             opening: Request::Idle,

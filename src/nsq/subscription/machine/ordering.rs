@@ -66,6 +66,9 @@ impl SubscriptionMachine {
                     .reconnect("it counts messages in flight that it does not have".into(), now);
             }
         }
+        if matches!(self.phase, Phase::Inspecting { .. } | Phase::Recovering(_)) {
+            self.returned = snapshot.returned;
+        }
         match &mut self.phase {
             Phase::Inspecting { inherited } => match snapshot.start(*inherited) {
                 Start::Pass => self.subscribe(false, now),

@@ -91,7 +91,12 @@ impl Script {
 }
 
 fn only_mine(in_flight: usize) -> ChannelSnapshot {
-    ChannelSnapshot { in_flight, my_in_flight: in_flight as i64, ..ChannelSnapshot::default() }
+    ChannelSnapshot {
+        in_flight,
+        my_in_flight: in_flight as i64,
+        lists_me: true,
+        ..ChannelSnapshot::default()
+    }
 }
 
 #[test]
@@ -206,6 +211,19 @@ fn a_drain_ends_clean_only_when_nsqd_agrees_that_nothing_is_in_flight() {
     script.answer_reading(only_mine(0));
     assert!(script.take(&Action::Close));
     assert_eq!([true, false].map(|it| script.machine.final_mark(it)), [Mark::Clean, Mark::Dirty]);
+}
+
+#[test]
+fn a_drain_ends_dirty_if_nsqd_took_back_a_message_that_never_arrived() {
+    let timed_out = ChannelSnapshot { returned: 1, ..only_mine(0) };
+    let restarted = ChannelSnapshot { lists_me: false, ..only_mine(0) };
+    for snapshot in [timed_out, restarted] {
+        let mut script = Script::subscribed(Mark::Clean);
+        script.tell(Event::Drain);
+        script.answer_reading(snapshot);
+        assert!(script.take(&Action::Close));
+        assert_eq!(script.machine.final_mark(true), Mark::Dirty);
+    }
 }
 
 #[test]
