@@ -1,6 +1,7 @@
 //! Wires one process together, and takes it through one session after another.
 
 mod activity;
+mod layout_notices;
 mod preflight;
 mod reshard;
 mod roles;

@@ -9,17 +9,18 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::layout_notices::LayoutNotices;
 use super::roles::Roles;
 use super::skips::SkipRequests;
-use super::{MemberContext, ProcessState, Readiness, preflight, reshard};
+use super::{MemberContext, ProcessState, Readiness, reshard};
 use crate::cluster::{Prepared, Rollback, Session, View};
 use crate::config::{Config, LeaderConsumes};
 use crate::leadership::ServiceState;
 use crate::plan::{self, Duties, Facts};
-use crate::records::{Epoch, Incarnation, Layout, Report, State};
+use crate::records::{Epoch, Incarnation, Report, State};
 use crate::sys::clock::{millis, unix_time, uptime};
 use crate::sys::slot::completion;
-use crate::telemetry::{NoticeKind, NoticeSlot};
+use crate::telemetry::NoticeKind;
 
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
 const TICK: Duration = Duration::from_secs(1);
@@ -41,15 +42,13 @@ pub struct SessionLoop<'a> {
     leading: Option<(Duration, AbortOnDropHandle<()>)>,
     vacancy: Option<(Epoch, Duration)>,
     plans_from: Duration,
-    layout_notice: NoticeSlot,
-    limit_notice: NoticeSlot,
+    layout_notices: LayoutNotices,
 }
 
 impl<'a> SessionLoop<'a> {
     pub fn new(process: &'a mut ProcessState, session: Session) -> Self {
         let context = Arc::clone(&process.context);
         let regroups = !process.past.is_empty() || !context.config().leadership.rank.is_empty();
-        let notices = &context.telemetry.notices;
         Self {
             roles: Roles::new(&context, process.handler.clone(), &session),
             skips: SkipRequests::default(),
@@ -57,9 +56,7 @@ impl<'a> SessionLoop<'a> {
             leading: None,
             vacancy: None,
             plans_from: if regroups { uptime() + REGROUP } else { Duration::ZERO },
-            layout_notice: notices
-                .slot(NoticeKind::Config, "the stored layout is used, and the file disagrees"),
-            limit_notice: notices.slot(NoticeKind::Process, "the open-file limit is too low"),
+            layout_notices: LayoutNotices::new(&context),
             process,
             context,
             session,
@@ -146,24 +143,15 @@ impl<'a> SessionLoop<'a> {
         stands
     }
 
-    fn follow(&mut self, state: &State, config: &Config, leaving: bool) {
+    fn follow(&mut self, state: &State, config: &Arc<Config>, leaving: bool) {
         self.set_leads(state.leads(&self.session.me));
         let Session { me, fence, .. } = &self.session;
         self.skips.take_requests(state, me, &self.context.skips);
         self.roles.follow(state, leaving);
         self.process.jobs.follow(state, me, config, fence);
-        let Some(stored) = &state.layout else { return };
-        let remedy = match self.context.standalone {
-            true => "Drain and restart to apply the file",
-            false => "`nsqshard reshard N` applies a count, and the file's key and homes",
-        };
-        self.layout_notice.set(match Layout::of_file(config) {
-            Some(file) => stored.disagreement(&file).map(|how| format!("{how}. {remedy}")),
-            None => {
-                Some("it has no stream, so nothing is routed while this member leads".to_owned())
-            }
-        });
-        self.limit_notice.set(preflight::open_file_shortage(config, stored));
+        if let Some(stored) = &state.layout {
+            self.layout_notices.update(config, stored);
+        }
     }
 
     fn plan(
