@@ -47,13 +47,13 @@ impl Membership {
     }
 
     /// Takes over the lease of a dead process, if that still leads under `epoch`. The caller must
-    /// have proof of its death.
+    /// have proof of its death, and must set a deadline, since this waits for as long as etcd does.
     pub async fn resume(&mut self, me: Incarnation, epoch: Epoch) -> Option<Session> {
         let (etcd, ttl) = (self.cluster.etcd.clone()?, Duration::from_millis(me.ttl_ms));
         self.leases = vec![me.lease];
         let mut views = self.cluster.view();
         let revision = {
-            let view = timeout(ttl, views.wait_for(|view| view.is_whole)).await.ok()?.ok()?;
+            let view = views.wait_for(|view| view.is_whole).await.ok()?;
             let leads =
                 me.id == self.id && view.state.leads(&me) && view.state.leadership_epoch() == epoch;
             // A successor would allow only as long for the demotion as the old record says.
@@ -61,13 +61,12 @@ impl Membership {
         };
         let fence = Fence::until(uptime() + trusted_part(ttl));
         let mut heartbeats = Heartbeats { etcd, me, fence, report: self.report.clone(), revision };
-        while heartbeats.fence.holds() {
+        loop {
             match heartbeats.beat().await {
                 Ok(is_mine) => return is_mine.then(|| heartbeats.start()),
                 Err(_) => sleep(PAUSE_AFTER_FAILURE).await,
             }
         }
-        None
     }
 
     /// Waits for as long as it takes. Returns once the view shows the new incarnation.
