@@ -72,8 +72,9 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
             to.shard_count
         ));
     }
-    to.former_homes = former_homes(&http, &to).await?;
-    require_empty_new_topics(&http, &from, &to).await?;
+    let identities = distinct_identities(&http, &to.homes).await?;
+    to.former_homes = former_homes(&http, &to, &identities).await?;
+    require_empty_new_topics(&http, &from, &to, &identities).await?;
     let backlog = ShardBacklog::read(&http, &from, &abandoned, outside).await?.backlog;
     // The last one may have been asked for by a host whose clock is ahead.
     let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
@@ -127,17 +128,22 @@ async fn abandoned_homes(
     Ok(abandoned)
 }
 
-/// Checks the new homes, and returns the retired ones that are still worth reading.
-async fn former_homes(http: &Http, to: &Layout) -> Result<Vec<Nsqd>> {
+/// The identity of each home. Fails if one does not answer, or two are the same nsqd.
+async fn distinct_identities(http: &Http, homes: &[Nsqd]) -> Result<Vec<String>> {
     let mut identities = Vec::new();
-    for home in &to.homes {
+    for home in homes {
         let identity =
             http.identity(home).await.map_err(|it| ShardBacklog::silent_home(home, &it))?;
         if let Some(same) = identities.iter().position(|it| *it == identity) {
-            bail!("nsq.nsqd lists one nsqd twice, as {} and as {home}", to.homes[same]);
+            bail!("nsq.nsqd lists one nsqd twice, as {} and as {home}", homes[same]);
         }
         identities.push(identity);
     }
+    Ok(identities)
+}
+
+/// The retired homes that are still worth reading. `identities` are those of the new homes.
+async fn former_homes(http: &Http, to: &Layout, identities: &[String]) -> Result<Vec<Nsqd>> {
     let mut former = Vec::new();
     for home in &to.former_homes {
         match http.identity(home).await {
@@ -149,14 +155,21 @@ async fn former_homes(http: &Http, to: &Layout) -> Result<Vec<Nsqd>> {
     Ok(former)
 }
 
-/// What an abandoned home or an older layout left there would be delivered after newer messages.
-async fn require_empty_new_topics(http: &Http, from: &Layout, to: &Layout) -> Result<()> {
-    let identities = join_all(from.homes.iter().map(|home| http.identity(home))).await;
-    for home in &to.homes {
-        let identity = http.identity(home).await?;
-        let is_here = |&shard: &Shard| {
-            identities[from.home_index(shard)].as_ref().is_ok_and(|it| *it == identity)
-        };
+/// Messages that an older layout left in a new shard topic would be delivered after newer ones.
+async fn require_empty_new_topics(
+    http: &Http,
+    from: &Layout,
+    to: &Layout,
+    identities: &[String],
+) -> Result<()> {
+    let old_identity = async |home: &Nsqd| match to.homes.iter().position(|it| it == home) {
+        Some(index) => Some(identities[index].clone()),
+        None => http.identity(home).await.ok(),
+    };
+    let old_identities = join_all(from.homes.iter().map(old_identity)).await;
+    for (home, identity) in to.homes.iter().zip(identities) {
+        let is_here =
+            |&shard: &Shard| old_identities[from.home_index(shard)].as_ref() == Some(identity);
         let kept = BTreeSet::from_iter(from.shards().filter(is_here).map(|it| from.topic(it)));
         let new = &BTreeSet::from_iter(to.topics_on(home)) - &kept;
         for topic in http.topics(home).await?.iter().filter(|it| new.contains(&it.topic_name)) {
