@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::MemberContext;
 use crate::key::Shard;
-use crate::plan::{Observation, Settling};
+use crate::plan::{Observation, Settling, abridged};
 use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
 use crate::stream::backlog::ShardBacklog;
 use crate::sys::fence::Fence;
@@ -17,6 +17,8 @@ use crate::sys::fence::Fence;
 /// Short, since it adds to the pause.
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 const SETTLE_POLL: Duration = Duration::from_millis(100);
+/// How many of the topics that cleaning left are named in the reshard's record.
+const TOPICS_NAMED: usize = 5;
 
 /// Runs for as long as `me` leads and a reshard is under way.
 pub async fn supervise(context: Arc<MemberContext>, me: Incarnation, fence: Fence) {
@@ -143,12 +145,7 @@ impl Supervisor<'_> {
         if let Err(error) = self.delete_unused(&mut left).await {
             left.push(format!("{error:#}"));
         }
-        let more = if left.len() > 5 {
-            format!("; and {} more", left.split_off(5).len())
-        } else {
-            String::new()
-        };
-        left.join("; ") + &more
+        abridged(left, TOPICS_NAMED, "; ")
     }
 
     async fn delete_unused(&self, left: &mut Vec<String>) -> Result<()> {

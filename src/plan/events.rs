@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::*;
-use crate::key::Shard;
 
 const SLOTS: u64 = 100;
 const MAX_EVENT_CHARS: usize = 500;
@@ -185,18 +184,10 @@ fn listed<'a>(ids: impl IntoIterator<Item = &'a String>) -> Option<String> {
     }
 }
 
-/// `[0, 1, 2, 5]` reads as `0-2,5`.
-pub fn ranges(shards: &[Shard]) -> String {
-    let runs = shards.chunk_by(|a, b| a.0 + 1 == b.0).map(|run| match run {
-        [first, .., last] => format!("{first}-{last}"),
-        _ => run[0].to_string(),
-    });
-    runs.collect::<Vec<_>>().join(",")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::key::Shard;
     use crate::testing::{incarnation, led_by_a};
 
     /// Two members' chronicles, which look at one state a second apart.

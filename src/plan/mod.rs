@@ -17,13 +17,15 @@ mod model;
 mod reshard;
 #[cfg(test)]
 mod tests;
+mod wording;
 
 pub use self::controls::Command;
 pub use self::duties::{Duties, RoleCommand};
 pub use self::election::vacancy;
-pub use self::events::{EventRecorder, ranges};
+pub use self::events::EventRecorder;
 pub use self::facts::Facts;
 pub use self::jobs::*;
 pub use self::leader::next_changes;
 pub use self::reshard::{Observation, Settling};
+pub use self::wording::{abridged, named_shards, ranges};
 use crate::records::*;

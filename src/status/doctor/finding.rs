@@ -2,6 +2,8 @@
 
 use serde::Serialize;
 
+use crate::plan::abridged;
+
 /// How many items a finding names before it only counts.
 const NAMED: usize = 4;
 
@@ -82,10 +84,6 @@ pub fn counted(count: usize, noun: &str) -> String {
 
 /// A list that stays short with a thousand shards, or `None` if it is empty.
 pub fn listed(items: impl Iterator<Item = String>, separator: &str) -> Option<String> {
-    let mut items = Vec::from_iter(items);
-    if items.len() > NAMED {
-        let more = items.split_off(NAMED).len();
-        items.push(format!("and {more} more"));
-    }
-    (!items.is_empty()).then(|| items.join(separator))
+    let items = Vec::from_iter(items);
+    (!items.is_empty()).then(|| abridged(items, NAMED, separator))
 }
