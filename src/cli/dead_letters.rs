@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::output::{print, printable, table};
-use crate::cluster;
+use crate::cluster::Reader;
 use crate::config::Config;
 use crate::records::Layout;
 use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, ListedLetter};
@@ -37,8 +37,8 @@ enum Action {
 
 pub async fn run(config: &Config, Options { action, key, channel }: Options) -> Result<()> {
     crate::config::check_name(&channel).map_err(anyhow::Error::msg).context("--channel")?;
-    let stored = match &config.etcd {
-        Some(etcd) => cluster::read(config, etcd).await?.layout,
+    let stored = match Reader::new(config) {
+        Some(etcd) => etcd.read().await?.layout,
         None => None,
     };
     let layout = stored.or_else(|| Layout::of_file(config)).context(super::NO_STREAM)?;

@@ -8,6 +8,7 @@ use tokio::time::sleep;
 
 use super::output::{print, printable};
 use super::remote::Remote;
+use crate::cluster::Reader;
 use crate::config::Config;
 use crate::status::doctor::{Code, Finding, Severity, counted, examine, judge};
 
@@ -39,12 +40,14 @@ pub async fn run(config: Result<Config>, json: bool) -> Result<()> {
 
 async fn diagnose(config: &Config) -> Vec<Finding> {
     let ask_standalone = async || Remote::open(config).await?.status().await;
-    let findings = judge(config, &examine(config, ask_standalone()).await);
+    let etcd = Reader::new(config);
+    let look = async || judge(config, &examine(config, etcd.as_ref(), ask_standalone()).await);
+    let findings = look().await;
     if !findings.iter().any(|it| it.code.occurs_in_a_handover()) {
         return findings;
     }
     sleep(SECOND_LOOK).await;
-    judge(config, &examine(config, ask_standalone()).await)
+    look().await
 }
 
 fn render(finding: &Finding) -> String {

@@ -8,8 +8,10 @@ use tokio::time::sleep;
 
 use super::output::{or_dash, print, printable, table};
 use super::remote::Remote;
+use crate::cluster::Reader;
 use crate::config::Config;
 use crate::key::shard_of;
+use crate::nsq::Http;
 use crate::plan::ranges;
 use crate::records::Layout;
 use crate::status::{MemberStatus, Place, Status};
@@ -18,15 +20,16 @@ const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub async fn show(config: &Config, json: bool) -> Result<()> {
-    let status = fetch(config).await?;
+    let status = fetch(config, Reader::new(config).as_ref()).await?;
     print(if json { serde_json::to_string_pretty(&status)? } else { render(&status) })
 }
 
 /// Reads afresh each time, so that a lost etcd shows as an error and not as an old picture.
 pub async fn watch(config: &Config, json: bool) -> Result<()> {
     let start = if io::stdout().is_terminal() && !json { CLEAR_SCREEN } else { "" };
+    let etcd = Reader::new(config);
     loop {
-        let picture = match fetch(config).await {
+        let picture = match fetch(config, etcd.as_ref()).await {
             Ok(status) if json => serde_json::to_string(&status)?,
             Ok(status) => render(&status) + "\n",
             Err(error) if json => serde_json::json!({"error": format!("{error:#}")}).to_string(),
@@ -41,7 +44,8 @@ pub async fn watch(config: &Config, json: bool) -> Result<()> {
 
 pub async fn locate(config: &Config, key: &str) -> Result<()> {
     let file = Layout::of_file(config).context(super::NO_STREAM)?;
-    let Place { shard, topic, home, owner } = match fetch(config).await {
+    let etcd = Reader::new(config);
+    let Place { shard, topic, home, owner } = match fetch(config, etcd.as_ref()).await {
         Ok(mut status) => {
             let count = status.shard_count.try_into().context("the cluster has no shards")?;
             let it = status.shards.swap_remove(shard_of(key, count).index());
@@ -60,8 +64,14 @@ pub async fn locate(config: &Config, key: &str) -> Result<()> {
     ))
 }
 
-async fn fetch(config: &Config) -> Result<Status> {
-    Remote::open(config).await?.status().await
+/// With no etcd, asks the standalone member.
+async fn fetch(config: &Config, etcd: Option<&Reader>) -> Result<Status> {
+    match etcd {
+        Some(etcd) => {
+            Ok(Status::gather(config, &etcd.read().await?, &Http::new(&config.nsq)).await)
+        }
+        None => Remote::open(config).await?.status().await,
+    }
 }
 
 fn render(status: &Status) -> String {

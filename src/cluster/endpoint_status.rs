@@ -25,8 +25,8 @@ pub struct EndpointStatus {
 pub async fn endpoint_status(
     cluster: &str,
     settings: &config::Etcd,
-) -> Result<Vec<Result<EndpointStatus, Error>>, Error> {
-    let etcd = Etcd::new(cluster, settings).await?;
+) -> Vec<Result<EndpointStatus, Error>> {
+    let etcd = Etcd::new(cluster, settings);
     let ask = async |endpoint: &Address| {
         let status = async |mut client: Client| client.status().await;
         let status = etcd.call_on(endpoint, TIMEOUT, status).await?;
@@ -43,5 +43,5 @@ pub async fn endpoint_status(
             alarms: alarms.map(|(_, name)| name.trim().to_owned()).collect(),
         })
     };
-    Ok(join_all(settings.endpoints.iter().map(ask)).await)
+    join_all(settings.endpoints.iter().map(ask)).await
 }

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::view::{Prepared, Record};
 use crate::config::{self, Address};
-use crate::records::{Edit, Guard, Lease, State, format};
+use crate::records::{Edit, Guard, Lease, format};
 use crate::sys::{text_file, tls};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -45,14 +45,14 @@ pub struct Etcd {
 
 impl Etcd {
     /// Connects to an endpoint only when a call needs it.
-    pub async fn new(cluster: &str, settings: &config::Etcd) -> Result<Self, Error> {
-        Ok(Self {
+    pub fn new(cluster: &str, settings: &config::Etcd) -> Self {
+        Self {
             settings: settings.clone(),
             logins: Mutex::default(),
             current: 0.into(),
             prefix: format!("/nsqshard/{cluster}/"),
             lease_ttl: settings.lease_ttl,
-        })
+        }
     }
 
     pub fn heartbeat_interval(&self) -> Duration {
@@ -123,17 +123,15 @@ impl Etcd {
         self.call(self.attempt_timeout(), renew).await
     }
 
-    /// Reads the records once, from the first endpoint that answers.
-    pub async fn read(&self) -> Result<State, Error> {
+    /// As [`Self::list`], from the first endpoint that answers.
+    pub async fn list_from_any_endpoint(&self) -> Result<(i64, Vec<Record>), Error> {
         let mut listing = self.list().await;
         for _ in 1..self.settings.endpoints.len() {
             if listing.is_err() {
                 listing = self.list().await;
             }
         }
-        let mut state = State::default();
-        listing?.1.into_iter().for_each(|record| _ = state.apply(record.edit));
-        Ok(state)
+        listing
     }
 
     /// Every record, by a linearizable read, and the revision that they stand at.

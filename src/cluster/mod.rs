@@ -4,6 +4,7 @@
 
 mod endpoint_status;
 mod etcd;
+mod reader;
 mod session;
 mod skip;
 mod view;
@@ -21,18 +22,19 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::endpoint_status::{EndpointStatus, endpoint_status};
 pub use self::etcd::Error;
 use self::etcd::Etcd;
+pub use self::reader::Reader;
 pub use self::session::{Membership, Session};
-
 pub use self::view::{Prepared, Rollback, View};
 use crate::config::{self, Config};
 use crate::records::{Change, State, format};
+use crate::sys::clock::uptime;
 use crate::telemetry::Telemetry;
 
 /// How long to let the view catch up after a write, before planning again regardless.
 const CATCH_UP: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
-const OPEN_TIMEOUT: Duration = Duration::from_secs(10);
+const ERASE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TRIES: usize = 50;
 
 #[derive(Clone)]
@@ -50,15 +52,21 @@ impl Cluster {
         settings: &config::Etcd,
         telemetry: &Telemetry,
     ) -> Result<Self, Error> {
-        let etcd = Arc::new(Etcd::new(name, settings).await?);
-        let view = Sender::new(View::default());
-        let watcher =
-            tokio::spawn(watch::follow(Arc::clone(&etcd), view.clone(), telemetry.clone()));
-        Ok(Self {
-            view,
-            etcd: Some(etcd),
-            _watcher: Some(Arc::new(AbortOnDropHandle::new(watcher))),
-        })
+        Ok(Self::following(Etcd::new(name, settings), View::default(), telemetry.clone()))
+    }
+
+    /// For a command: lists the records, and follows them from there. Fails if etcd does not answer.
+    pub async fn open(config: &Config, settings: &config::Etcd) -> Result<Self, Error> {
+        let (etcd, mut view) = (Etcd::new(&config.cluster, settings), View::default());
+        let (revision, records) = etcd.list_from_any_endpoint().await?;
+        view.replace(revision, records, uptime());
+        Ok(Self::following(etcd, view, Telemetry::default()))
+    }
+
+    fn following(etcd: Etcd, view: View, telemetry: Telemetry) -> Self {
+        let (etcd, view) = (Arc::new(etcd), Sender::new(view));
+        let watcher = tokio::spawn(watch::follow(Arc::clone(&etcd), view.clone(), telemetry));
+        Self { view, etcd: Some(etcd), _watcher: Some(Arc::new(AbortOnDropHandle::new(watcher))) }
     }
 
     pub fn in_memory() -> Self {
@@ -69,17 +77,6 @@ impl Cluster {
 
     pub fn view(&self) -> Receiver<View> {
         self.view.subscribe()
-    }
-
-    /// For a command: the cluster, once its records have been listed.
-    pub async fn open(config: &Config, settings: &config::Etcd) -> anyhow::Result<Self> {
-        // The watch would wait for ever. This says why etcd does not answer.
-        read(config, settings).await?;
-        let cluster = Self::watch(&config.cluster, settings, &Telemetry::default()).await?;
-        let listed =
-            timeout(OPEN_TIMEOUT, cluster.view().wait_for(|view| view.is_whole)).await.is_ok();
-        anyhow::ensure!(listed, "etcd has stopped answering");
-        Ok(cluster)
     }
 
     pub fn state(&self) -> State {
@@ -142,10 +139,6 @@ impl Cluster {
             Compare::version(etcd.key(&format::member("")), CompareOp::Equal, 0).with_prefix();
         let delete = TxnOp::delete(etcd.prefix.as_str(), Some(DeleteOptions::new().with_prefix()));
         let txn = Txn::new().when([no_member]).and_then([delete]);
-        Ok(etcd.call(OPEN_TIMEOUT, async |mut client| client.txn(txn).await).await?.succeeded())
+        Ok(etcd.call(ERASE_TIMEOUT, async |mut client| client.txn(txn).await).await?.succeeded())
     }
-}
-
-pub async fn read(config: &Config, settings: &config::Etcd) -> Result<State, Error> {
-    Etcd::new(&config.cluster, settings).await?.read().await
 }

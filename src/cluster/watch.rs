@@ -15,15 +15,20 @@ use crate::sys::backoff::Backoff;
 use crate::sys::clock::uptime;
 use crate::telemetry::{NoticeKind, Telemetry};
 
+/// If `view` has been listed already, the first watch starts from that listing.
 pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {
     let notice = telemetry.notices.slot(NoticeKind::Etcd, "watching the cluster");
     let mut backoff = Backoff::RECONNECT;
+    let mut is_listed = view.borrow().is_whole;
     loop {
         let listed_and_watched = async {
-            let (revision, records) = etcd.list().await?;
-            view.send_modify(|view| view.replace(revision, records, uptime()));
+            if !std::mem::take(&mut is_listed) {
+                let (revision, records) = etcd.list().await?;
+                view.send_modify(|view| view.replace(revision, records, uptime()));
+            }
             notice.clear();
             backoff.reset();
+            let revision = view.borrow().revision;
             watch(&etcd, &view, revision).await
         };
         if let Err(error) = listed_and_watched.await {

@@ -1,37 +1,26 @@
-//! One reading of every home and source.
+//! The backlogs in a reading of the nsqds, with a notice for each server that is down or paused.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use futures_util::future::join_all;
-
-use crate::config::{Config, Nsqd};
-use crate::nsq::{Channel, Http, TopicStats};
+use super::stream_reading::StreamReading;
+use crate::config::Nsqd;
+use crate::nsq::TopicStats;
 use crate::records::Layout;
-use crate::stream::sources::{find_sources, redrive_channel};
 
-#[derive(Default)]
-pub struct Backlogs {
-    pub sources: BTreeSet<Channel>,
+pub struct Backlogs<'a> {
     pub notices: Vec<String>,
-    topics: BTreeMap<Nsqd, BTreeMap<String, TopicStats>>,
+    topics: BTreeMap<&'a Nsqd, BTreeMap<&'a str, &'a TopicStats>>,
 }
 
-impl Backlogs {
-    /// A server that does not answer becomes a notice, not an error.
-    pub async fn read(config: &Config, layout: &Layout, http: &Http) -> Self {
-        let (mut sources, failures) = find_sources(config, &layout.homes, http).await;
-        sources.insert(redrive_channel(config, layout));
-        let nsqds: BTreeSet<_> =
-            layout.homes.iter().chain(sources.iter().map(|it| &it.nsqd)).collect();
-        let mut notices: Vec<_> = failures.iter().map(ToString::to_string).collect();
+impl<'a> Backlogs<'a> {
+    pub fn new(reading: &'a StreamReading, layout: &Layout) -> Self {
+        let mut notices = Vec::from_iter(reading.lookupd_failures.iter().map(ToString::to_string));
         let mut topics = BTreeMap::new();
-        for (&nsqd, answer) in
-            nsqds.iter().zip(join_all(nsqds.iter().map(|it| http.topics(it))).await)
-        {
+        for (nsqd, answer) in &reading.stats {
             match answer {
                 Ok(stats) => {
-                    let by_name = stats.into_iter().map(|topic| (topic.topic_name.clone(), topic));
-                    topics.insert(nsqd.clone(), by_name.collect());
+                    let by_name = stats.topics.iter().map(|it| (it.topic_name.as_str(), it));
+                    topics.insert(nsqd, by_name.collect());
                 }
                 Err(error) if layout.homes.contains(nsqd) => {
                     notices.push(format!("the home {nsqd} is down, so its shards wait: {error}"));
@@ -39,7 +28,7 @@ impl Backlogs {
                 Err(error) => notices.push(format!("nsqd {nsqd}: {error}")),
             }
         }
-        Self { sources, notices, topics }
+        Self { notices, topics }
     }
 
     pub fn answers(&self, nsqd: &Nsqd) -> bool {

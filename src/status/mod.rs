@@ -6,6 +6,7 @@ mod backlogs;
 pub mod doctor;
 mod jobs;
 mod place;
+mod stream_reading;
 
 use std::cmp::Reverse;
 
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::backlogs::Backlogs;
 pub use self::jobs::{JobStatus, PastRun};
 pub use self::place::Place;
+use self::stream_reading::{Detail, StreamReading};
 use crate::config::Config;
 use crate::key::Shard;
 use crate::nsq::Http;
@@ -41,7 +43,10 @@ pub struct Status {
     pub cordoned: Vec<String>,
     pub members: Vec<MemberStatus>,
     pub shards: Vec<ShardStatus>,
-    /// Empty where consumers outside the cluster read the shards.
+    /// Whether consumers outside the cluster read the shards. Version 0.1.0 does not serve it.
+    #[serde(default)]
+    pub outside_consumers: Option<bool>,
+    /// Empty where there are outside consumers.
     pub unowned_shards: Vec<Shard>,
     pub homes: Vec<HomeStatus>,
     pub sources: Vec<SourceStatus>,
@@ -117,7 +122,8 @@ impl Status {
     pub async fn gather(config: &Config, state: &State, http: &Http) -> Self {
         let mut status = Self::of_records(config, state, unix_time().as_secs() as i64);
         if let Some(layout) = state.layout.clone().or_else(|| Layout::of_file(config)) {
-            status.add_stream(config, state, &layout, Backlogs::read(config, &layout, http).await);
+            let reading = StreamReading::take(config, &layout, http, Detail::Backlogs).await;
+            status.add_stream(state, &layout, &reading);
         }
         status
     }
@@ -140,6 +146,7 @@ impl Status {
             paused: state.controls.paused,
             draining: state.controls.draining,
             routing: state.is_held(Role::Router),
+            outside_consumers: Some(state.has_outside_consumers(config.handler.kind)),
             cordoned: state.controls.cordoned.iter().cloned().collect(),
             members: state
                 .members
@@ -158,18 +165,13 @@ impl Status {
         }
     }
 
-    fn add_stream(
-        &mut self,
-        config: &Config,
-        state: &State,
-        layout: &Layout,
-        mut backlogs: Backlogs,
-    ) {
+    fn add_stream(&mut self, state: &State, layout: &Layout, reading: &StreamReading) {
+        let mut backlogs = Backlogs::new(reading, layout);
         self.shard_count = layout.shard_count.get();
         for shard in layout.shards() {
             let (topic, home, claim) =
                 (layout.topic(shard), layout.home(shard), state.owner(Role::Shard(shard)));
-            if claim.is_none() && !state.has_outside_consumers(config.handler.kind) {
+            if claim.is_none() && self.outside_consumers == Some(false) {
                 self.unowned_shards.push(shard);
             }
             self.shards.push(ShardStatus {
@@ -182,11 +184,11 @@ impl Status {
                 topic,
             });
         }
-        for source in std::mem::take(&mut backlogs.sources) {
+        for source in &reading.sources {
             let backlog = backlogs.of(&source.nsqd, &source.topic, &source.name);
             self.sources.push(SourceStatus {
                 nsqd: source.nsqd.to_string(),
-                topic: source.topic,
+                topic: source.topic.clone(),
                 backlog,
             });
         }

@@ -1,6 +1,6 @@
 //! Finds the nsqds that hold the source topics.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::future::join_all;
 
@@ -36,6 +36,21 @@ pub fn redrive_channel(config: &Config, layout: &Layout) -> Channel {
     source(config, layout.homes[0].clone(), &config.redrive_topic())
 }
 
+/// What a change of homes may have left behind, by nsqd. The router reads each of these channels
+/// whose topic exists.
+pub fn possible_leftovers(config: &Config, layout: &Layout) -> BTreeMap<Nsqd, Sources> {
+    // After a reshard, any home may once have been the first, which takes the redriven messages.
+    let later_homes = layout.homes.iter().skip(1).filter(|_| layout.generation > 1);
+    let leftovers = |home: &Nsqd| {
+        let mut channels = Sources::from([source(config, home.clone(), &config.redrive_topic())]);
+        if config.nsq.lookupd.is_empty() && layout.former_homes.contains(home) {
+            channels.extend(on_each(config, std::slice::from_ref(home)));
+        }
+        (home.clone(), channels)
+    };
+    later_homes.chain(&layout.former_homes).map(leftovers).collect()
+}
+
 pub(super) fn on_each(config: &Config, nsqds: &[Nsqd]) -> Sources {
     let topics = config.source.topics.iter();
     topics.flat_map(|topic| nsqds.iter().map(|nsqd| source(config, nsqd.clone(), topic))).collect()
@@ -54,6 +69,6 @@ pub(super) async fn ask(
     Ok(sources)
 }
 
-pub(super) fn source(config: &Config, nsqd: Nsqd, topic: &str) -> Channel {
+fn source(config: &Config, nsqd: Nsqd, topic: &str) -> Channel {
     Channel { nsqd, topic: topic.to_owned(), name: config.source_channel() }
 }

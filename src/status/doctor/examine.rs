@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use crate::cluster::{self, EndpointStatus};
+use crate::cluster::{self, EndpointStatus, Reader};
 use crate::config::{Config, Nsqd};
 use crate::key::Shard;
 use crate::nsq::{Channel, Client, Http, HttpError, Stats};
 use crate::records::{Layout, Role, State};
 use crate::status::Status;
-use crate::stream::sources::{find_sources, redrive_channel};
+use crate::status::stream_reading::{Detail, StreamReading};
+use crate::sys::clock::unix_time;
 
 /// A balancer that picks one of two at random passes for one nsqd in 1 of 2,048 runs.
 const IDENTITY_SAMPLES: usize = 12;
@@ -46,37 +47,63 @@ pub struct Node {
     pub handshake: Result<()>,
 }
 
-/// `standalone` is awaited only if the file has no etcd section.
+/// The cluster's records, as its mode makes them available.
+enum Fetched {
+    FromEtcd(Box<State>),
+    FromStandalone(Box<Status>),
+}
+
+/// `standalone` is awaited only if there is no etcd.
 pub async fn examine(
     config: &Config,
+    etcd: Option<&Reader>,
     standalone: impl Future<Output = Result<Status>>,
 ) -> Examination {
     let endpoints = async {
         let Some(settings) = &config.etcd else { return Vec::new() };
-        cluster::endpoint_status(&config.cluster, settings)
-            .await
-            .unwrap_or_else(|error| vec![Err(error)])
+        cluster::endpoint_status(&config.cluster, settings).await
     };
-    let (etcd, cluster) = tokio::join!(endpoints, read_records(config, standalone));
-    let stored = cluster.as_ref().ok().and_then(|it| it.status.layout.clone());
-    let stream = match stored.or_else(|| Layout::of_file(config)) {
-        Some(layout) => Some(read_stream(config, layout).await),
-        None => None,
+    let fetch = async {
+        anyhow::Ok(match etcd {
+            Some(etcd) => Fetched::FromEtcd(etcd.read().await?.into()),
+            None => Fetched::FromStandalone(standalone.await?.into()),
+        })
     };
-    Examination { etcd, cluster, stream }
+    let (etcd, fetched) = tokio::join!(endpoints, fetch);
+    let stored = fetched.as_ref().ok().and_then(|fetched| match fetched {
+        Fetched::FromEtcd(state) => state.layout.clone(),
+        Fetched::FromStandalone(status) => status.layout.clone(),
+    });
+    let Some(layout) = stored.or_else(|| Layout::of_file(config)) else {
+        return Examination {
+            etcd,
+            cluster: fetched.map(|it| records(config, it, None)),
+            stream: None,
+        };
+    };
+    let client = Client::for_command(config);
+    let reading = StreamReading::take(config, &layout, &client.http, Detail::Everything).await;
+    let cluster = fetched.map(|it| records(config, it, Some((&layout, &reading))));
+    Examination { etcd, cluster, stream: Some(read_nodes(config, &client, layout, reading).await) }
 }
 
-async fn read_records(
+fn records(
     config: &Config,
-    standalone: impl Future<Output = Result<Status>>,
-) -> Result<Records> {
-    let Some(settings) = &config.etcd else {
-        let status = standalone.await?;
-        return Ok(Records { status, dead_owners: BTreeMap::new() });
-    };
-    let state = cluster::read(config, settings).await?;
-    let status = Status::gather(config, &state, &Http::new(&config.nsq)).await;
-    Ok(Records { status, dead_owners: dead_owners(&state) })
+    fetched: Fetched,
+    stream: Option<(&Layout, &StreamReading)>,
+) -> Records {
+    match fetched {
+        Fetched::FromStandalone(status) => {
+            Records { status: *status, dead_owners: BTreeMap::new() }
+        }
+        Fetched::FromEtcd(state) => {
+            let mut status = Status::of_records(config, &state, unix_time().as_secs() as i64);
+            if let Some((layout, reading)) = stream {
+                status.add_stream(&state, layout, reading);
+            }
+            Records { status, dead_owners: dead_owners(&state) }
+        }
+    }
 }
 
 fn dead_owners(state: &State) -> BTreeMap<Shard, String> {
@@ -89,19 +116,28 @@ fn dead_owners(state: &State) -> BTreeMap<Shard, String> {
     of_shards.collect()
 }
 
-async fn read_stream(config: &Config, layout: Layout) -> Stream {
-    let client = Client::for_command(config);
-    let (mut sources, lookupd_failures) = find_sources(config, &layout.homes, &client.http).await;
-    sources.insert(redrive_channel(config, &layout));
-    let nsqds: BTreeSet<_> = layout.homes.iter().chain(sources.iter().map(|it| &it.nsqd)).collect();
-    let read = async |nsqd: &Nsqd| (nsqd.clone(), read_node(config, &client, nsqd).await);
-    let nsqds = join_all(nsqds.into_iter().map(read)).await.into_iter().collect();
+async fn read_nodes(
+    config: &Config,
+    client: &Client,
+    layout: Layout,
+    reading: StreamReading,
+) -> Stream {
+    let StreamReading { sources, lookupd_failures, stats } = reading;
+    let read = async |(nsqd, stats)| {
+        let node = read_node(config, client, &nsqd, stats).await;
+        (nsqd, node)
+    };
+    let nsqds = join_all(stats.into_iter().map(read)).await.into_iter().collect();
     Stream { layout, sources, lookupd_failures, nsqds }
 }
 
-async fn read_node(config: &Config, client: &Client, nsqd: &Nsqd) -> Result<Node> {
-    let (stats, mem_queue_size) =
-        tokio::try_join!(client.http.everything(nsqd), client.http.mem_queue_size(nsqd))?;
+async fn read_node(
+    config: &Config,
+    client: &Client,
+    nsqd: &Nsqd,
+    stats: Result<Stats, HttpError>,
+) -> Result<Node> {
+    let (stats, mem_queue_size) = (stats?, client.http.mem_queue_size(nsqd).await?);
     let mut identities = BTreeSet::new();
     for _ in 0..IDENTITY_SAMPLES {
         // A new client, since a balancer chooses once for each connection.

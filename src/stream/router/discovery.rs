@@ -10,9 +10,8 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::config::Nsqd;
 use crate::stream::context::RoleContext;
-use crate::stream::sources::{Sources, ask, on_each, source};
+use crate::stream::sources::{Sources, ask, on_each, possible_leftovers};
 use crate::telemetry::NoticeKind;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -48,10 +47,9 @@ impl Discovery {
         };
         let (layout, lookupds) = (&context.layout, config.nsq.lookupd.len());
         let mut pollers: Vec<_> = (0..lookupds).map(poller).collect();
-        // Any of these may have been the first home, which takes the redriven messages.
-        let others = layout.homes.iter().skip(1).filter(|_| layout.generation > 1);
-        for (index, home) in (lookupds + 1..).zip(others.chain(&layout.former_homes)) {
-            let poller = poll_leftovers(context.clone(), home.clone(), index, report.clone());
+        let leftovers = possible_leftovers(config, layout).into_values();
+        for (index, channels) in (lookupds + 1..).zip(leftovers) {
+            let poller = poll_leftovers(context.clone(), channels, index, report.clone());
             pollers.push(AbortOnDropHandle::new(tokio::spawn(poller)));
         }
         Self { found, known, _pollers: pollers, _fixed: report }
@@ -103,19 +101,14 @@ async fn poll(context: RoleContext, index: usize, known: Sources, report: Findin
     }
 }
 
-/// A change of homes must not strand what was published or redriven on one.
-async fn poll_leftovers(context: RoleContext, home: Nsqd, index: usize, report: Findings) {
-    let config = &context.config;
-    let mut wanted = vec![config.redrive_topic()];
-    if config.nsq.lookupd.is_empty() && context.layout.former_homes.contains(&home) {
-        wanted.extend(config.source.topics.clone());
-    }
+/// Reports those of `channels` whose topic exists, so that a change of homes strands no message.
+async fn poll_leftovers(context: RoleContext, channels: Sources, index: usize, report: Findings) {
+    let http = &context.nsq.http;
     loop {
-        let topics =
-            join_all(wanted.iter().map(|topic| context.nsq.http.topic(&home, topic))).await;
-        let present = topics.iter().flatten().filter(|topic| !topic.topic_name.is_empty());
-        let sources: Sources =
-            present.map(|topic| source(config, home.clone(), &topic.topic_name)).collect();
+        let topics = join_all(channels.iter().map(|it| http.topic(&it.nsqd, &it.topic))).await;
+        let present = std::iter::zip(&channels, topics)
+            .filter(|(_, topic)| topic.as_ref().is_ok_and(|it| !it.topic_name.is_empty()));
+        let sources: Sources = present.map(|(channel, _)| channel.clone()).collect();
         report.send_if_modified(|all| {
             all.insert(index, sources.clone()).unwrap_or_default() != sources || !sources.is_empty()
         });

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::config::{Config, HandlerKind};
 use crate::key::Shard;
-use crate::plan::ranges;
+use crate::plan::named_shards;
 use crate::records::{Layout, Step, StuckKey};
 use crate::status::doctor::examine::Records;
 use crate::status::doctor::finding::{Code, Finding, listed};
@@ -29,10 +29,9 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings
 }
 
-/// As [`crate::records::State::has_outside_consumers`].
+/// Goes by the file if the cluster could not be read, or does not say.
 pub fn has_outside_consumers(config: &Config, status: Option<&Status>) -> bool {
-    config.handler.kind == HandlerKind::None
-        && !status.is_some_and(|status| status.members.iter().any(|it| it.consumes))
+    status.and_then(|it| it.outside_consumers).unwrap_or(config.handler.kind == HandlerKind::None)
 }
 
 fn leadership(status: &Status) -> Option<Finding> {
@@ -61,7 +60,7 @@ fn pauses(status: &Status) -> Option<Finding> {
         _ if status.paused => "the cluster is paused".to_owned(),
         _ if status.draining => "a drain has stopped routing".to_owned(),
         [] => return None,
-        shards => format!("dispatch is paused on {}", named(shards)),
+        shards => format!("dispatch is paused on {}", named_shards(shards)),
     };
     Some(Finding::fault(Code::Paused, problem, "Find out why, then run `nsqshard resume`"))
 }
@@ -72,7 +71,7 @@ fn abandoned(dead_owners: &BTreeMap<Shard, String>) -> Vec<Finding> {
     let finding = |(id, shards): (_, Vec<_>)| {
         Finding::fault(
             Code::DeadOwner,
-            format!("{id} is dead, and still owns {}", named(&shards)),
+            format!("{id} is dead, and still owns {}", named_shards(&shards)),
             "See that there is a leader and a member with a ready handler, which takes over within \
              etcd.lease_ttl",
         )
@@ -97,7 +96,7 @@ fn unowned(status: &Status, dead_owners: &BTreeMap<Shard, String>) -> Option<Fin
     } else {
         "Add or uncordon a follower whose handler is ready, or set leader_consumes to auto"
     };
-    Some(Finding::fault(Code::NoOwner, format!("no member owns {}", named(&shards)), remedy))
+    Some(Finding::fault(Code::NoOwner, format!("no member owns {}", named_shards(&shards)), remedy))
 }
 
 fn layout(config: &Config, status: &Status) -> Option<Finding> {
@@ -183,10 +182,6 @@ fn redacted(status: &Status) -> Option<Finding> {
     let problem = "the member withholds its stuck keys and notices, so they were not checked";
     let remedy = "Set admin.token, to the same value for the member and this command";
     status.redacted.then(|| Finding::warning(Code::Redacted, problem, remedy))
-}
-
-fn named(shards: &[Shard]) -> String {
-    format!("shard{} {}", if shards.len() == 1 { "" } else { "s" }, ranges(shards))
 }
 
 #[cfg(test)]
