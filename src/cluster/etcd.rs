@@ -39,6 +39,8 @@ pub struct Etcd {
     /// Each is dropped when it fails, so that the next has fresh certificates, password and token.
     logins: Mutex<BTreeMap<Address, Login>>,
     current: AtomicUsize,
+    /// The revision of each record that was passed over, so that it is warned of only once.
+    passed_over: Mutex<BTreeMap<String, i64>>,
     pub prefix: String,
     pub lease_ttl: Duration,
 }
@@ -50,6 +52,7 @@ impl Etcd {
             settings: settings.clone(),
             logins: Mutex::default(),
             current: 0.into(),
+            passed_over: Mutex::default(),
             prefix: format!("/nsqshard/{cluster}/"),
             lease_ttl: settings.lease_ttl,
         }
@@ -147,9 +150,19 @@ impl Etcd {
     pub fn decode(&self, pair: &KeyValue, deleted: bool) -> Result<Option<Record>, Error> {
         let key = String::from_utf8_lossy(pair.key());
         let name = key.strip_prefix(&self.prefix).unwrap_or_default();
-        let edit = format::decode(name, (!deleted).then_some(pair.value()));
-        let edit = edit.map_err(|cause| Error::Unreadable { key: key.to_string(), cause })?;
-        Ok(edit.map(|edit| Record { edit, revision: pair.mod_revision() }))
+        let revision = pair.mod_revision();
+        let edit = match format::decode(name, (!deleted).then_some(pair.value())) {
+            Ok(edit) => edit,
+            Err(cause) => {
+                let error = Error::Unreadable { key: key.to_string(), cause };
+                let Some(omission) = format::omission(name) else { return Err(error) };
+                if self.passed_over.lock().insert(name.to_owned(), revision) != Some(revision) {
+                    tracing::warn!("{error}; passing over it");
+                }
+                Some(omission)
+            }
+        };
+        Ok(edit.map(|edit| Record { edit, revision, exists: !deleted }))
     }
 
     /// Returns the change's revision, or `None` if etcd refused it.

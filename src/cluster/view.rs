@@ -13,6 +13,15 @@ use crate::records::{Change, Edit, Epoch, Guard, Incarnation, Role, State, forma
 pub struct Record {
     pub edit: Edit,
     pub revision: i64,
+    /// Whether the key exists. If its value was passed over it does, though `edit` is a deletion,
+    /// and a later write to it must still compare `revision`.
+    pub exists: bool,
+}
+
+impl Record {
+    pub fn new(edit: Edit, revision: i64) -> Self {
+        Self { exists: !edit.is_deletion(), edit, revision }
+    }
 }
 
 /// A change, with the revision that its planner saw for each edited key (0 for none).
@@ -76,7 +85,8 @@ impl View {
     }
 
     /// Applies a watch event. Returns whether the state changed, which a mere heartbeat does not.
-    pub(super) fn apply(&mut self, Record { edit, revision }: Record, now: Duration) -> bool {
+    pub(super) fn apply(&mut self, record: Record, now: Duration) -> bool {
+        let Record { edit, revision, exists } = record;
         match &edit {
             Edit::Member(_, Some(member)) => _ = self.heard.insert(member.incarnation.clone(), now),
             Edit::Member(_, None) => {
@@ -88,9 +98,9 @@ impl View {
             Edit::Layout(None) | Edit::Claim(Role::Leadership, None) => self.note_rollback(now),
             _ => {}
         }
-        match edit.is_deletion() {
-            true => self.revisions.remove(&format::name(&edit)),
-            false => self.revisions.insert(format::name(&edit), revision),
+        match exists {
+            true => self.revisions.insert(format::name(&edit), revision),
+            false => self.revisions.remove(&format::name(&edit)),
         };
         self.revision = revision;
         self.state.apply(edit)
@@ -125,7 +135,7 @@ impl View {
         change
             .edits
             .into_iter()
-            .for_each(|edit| _ = self.apply(Record { edit, revision }, Duration::ZERO));
+            .for_each(|edit| _ = self.apply(Record::new(edit, revision), Duration::ZERO));
         Some(revision)
     }
 
@@ -164,7 +174,7 @@ mod tests {
 
     fn heartbeat(revision: i64) -> Record {
         let member = MemberRecord { incarnation: incarnation("a", 1), report: Report::default() };
-        Record { edit: Edit::Member("a".to_owned(), Some(member)), revision }
+        Record::new(Edit::Member("a".to_owned(), Some(member)), revision)
     }
 
     #[test]
@@ -173,7 +183,7 @@ mod tests {
         view.replace(1, vec![heartbeat(1)], SECOND);
         assert!(!view.apply(heartbeat(2), 10 * SECOND));
         view.replace(2, vec![heartbeat(2)], 11 * SECOND);
-        view.apply(Record { edit: Edit::Member("a".to_owned(), None), revision: 3 }, 12 * SECOND);
+        view.apply(Record::new(Edit::Member("a".to_owned(), None), 3), 12 * SECOND);
         assert_eq!(view.stopped_at(&incarnation("a", 1)), 15 * SECOND);
     }
 

@@ -103,6 +103,12 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
     }))
 }
 
+/// If a record is only there for people to look at, the edit that leaves it out of the state.
+/// A member that cannot read such a record goes on without it.
+pub fn omission(name: &str) -> Option<Edit> {
+    decode(name, None).ok()?.filter(|edit| matches!(edit, Edit::History(..) | Edit::Event(..)))
+}
+
 fn read<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>, String> {
     #[derive(Deserialize)]
     struct Header {
@@ -121,9 +127,11 @@ fn read<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>, String> 
 mod tests {
     use super::*;
 
+    const FORMAT_1: &str = include_str!("../../tests/data/records-format-1.txt");
+
     #[test]
     fn format_1_is_read_and_written_unchanged() {
-        for line in include_str!("../../tests/data/records-format-1.txt").lines() {
+        for line in FORMAT_1.lines() {
             let (key, stored) = line.split_once(' ').unwrap();
             let edit = decode(key, Some(stored.as_bytes())).unwrap().unwrap();
             assert_eq!((name(&edit).as_str(), value(&edit).as_deref()), (key, Some(stored)));
@@ -134,5 +142,12 @@ mod tests {
     fn a_newer_format_is_refused_and_an_unknown_key_passed_over() {
         assert!(decode("layout", Some(br#"{"format":2}"#)).unwrap_err().contains("newer nsqshard"));
         assert_eq!(decode("notes/1", Some(b"anything")), Ok(None));
+    }
+
+    #[test]
+    fn only_history_and_events_may_be_left_out() {
+        let keys = FORMAT_1.lines().map(|line| line.split_once(' ').unwrap().0);
+        let optional = Vec::from_iter(keys.filter(|key| omission(key).is_some()));
+        assert_eq!(optional, ["history/report/0", "events/7"]);
     }
 }

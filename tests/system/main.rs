@@ -31,4 +31,5 @@ mod standalone;
 mod steering;
 #[path = "../support/mod.rs"]
 mod support;
+mod unreadable_records;
 mod upgrade;
