@@ -168,14 +168,21 @@ impl Etcd {
     /// Returns the change's revision, or `None` if etcd refused it.
     pub async fn commit(
         &self,
-        Prepared { change, revisions }: &Prepared,
+        Prepared { change, seen, unchanged }: &Prepared,
     ) -> Result<Option<i64>, Error> {
-        let guards = change.guards.iter().map(|guard| match guard {
-            Guard::Leads(who) => self.is_leased_to(format::LEADER, who.lease),
-            Guard::Present(who) => self.is_leased_to(&format::member(&who.id), who.lease),
+        let guards = change.guards.iter().filter_map(|guard| match guard {
+            Guard::Leads(who) => Some(self.is_leased_to(format::LEADER, who.lease)),
+            Guard::Present(who) => Some(self.is_leased_to(&format::member(&who.id), who.lease)),
+            // A compare over a prefix holds only if it holds for every key there.
+            Guard::NoNewMember => {
+                let members = self.key(&format::member(""));
+                Some(Compare::create_revision(members, CompareOp::Less, seen + 1).with_prefix())
+            }
+            // Among `unchanged`.
+            Guard::Unchanged(_) => None,
         });
-        let unchanged = change.edits.iter().zip(revisions).map(|(edit, &seen)| {
-            Compare::mod_revision(self.key(&format::name(edit)), CompareOp::Equal, seen)
+        let unchanged = unchanged.iter().map(|(name, revision)| {
+            Compare::mod_revision(self.key(name), CompareOp::Equal, *revision)
         });
         let (applied, revision) =
             self.write(guards.chain(unchanged).collect(), &change.edits).await?;

@@ -5,8 +5,11 @@
 mod endpoint_status;
 mod etcd;
 mod reader;
+mod requirements;
 mod session;
 mod skip;
+#[cfg(test)]
+mod tests;
 mod view;
 mod watch;
 

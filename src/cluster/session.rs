@@ -11,7 +11,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::etcd::{Error, Etcd};
 use super::{Cluster, PAUSE_AFTER_FAILURE};
 use crate::config::MAX_MEMBERS;
-use crate::records::{Edit, Epoch, Incarnation, Lease, MemberRecord, Report, format};
+use crate::records::{
+    Capability, Edit, Epoch, Incarnation, Lease, MemberRecord, Report, VERSION, format,
+};
 use crate::sys::backoff::Backoff;
 use crate::sys::clock::{millis, uptime};
 use crate::sys::fence::Fence;
@@ -57,7 +59,8 @@ impl Membership {
             let leads =
                 me.id == self.id && view.state.leads(&me) && view.state.leadership_epoch() == epoch;
             // A successor would allow only as long for the demotion as the old record says.
-            (leads && me.demote_ms >= self.demote_ms).then(|| view.member_revision(&me.id))?
+            (leads && me.demote_ms >= self.demote_ms)
+                .then(|| view.revision_at(&format::member(&me.id)))?
         };
         let fence = Fence::until(uptime() + trusted_part(ttl));
         let mut heartbeats = Heartbeats { etcd, me, fence, report: self.report.clone(), revision };
@@ -92,10 +95,13 @@ impl Membership {
         }
     }
 
+    /// Gives up at a record that cannot be read, so that a member that does no work sends no
+    /// heartbeats either.
     async fn is_seen(&self, session: &Session) -> bool {
-        let mut view = self.cluster.view();
+        let mut views = self.cluster.view();
+        let decided = views.wait_for(|view| !view.is_whole || view.state.is_present(&session.me));
         tokio::select! {
-            seen = view.wait_for(|view| view.state.is_present(&session.me)) => seen.is_ok(),
+            view = decided => view.is_ok_and(|view| view.is_whole),
             () = session.fence.lapsed() => false,
         }
     }
@@ -173,7 +179,7 @@ impl Membership {
             report.mark_changed();
             while report.changed().await.is_ok() {
                 let record = record(&who, &mut report);
-                view.send_if_modified(|view| view.state.apply(record));
+                view.send_if_modified(|view| view.put(record));
             }
         });
         Session { me, fence: Fence::unlimited(), _heartbeats: AbortOnDropHandle::new(heartbeats) }
@@ -257,9 +263,12 @@ fn trusted_part(ttl: Duration) -> Duration {
 }
 
 fn record(me: &Incarnation, report: &mut watch::Receiver<Report>) -> Edit {
-    let member =
-        MemberRecord { incarnation: me.clone(), report: report.borrow_and_update().clone() };
-    Edit::Member(me.id.clone(), Some(member))
+    let report = Report {
+        version: Some(VERSION.to_owned()),
+        capabilities: Capability::supported(),
+        ..report.borrow_and_update().clone()
+    };
+    Edit::Member(me.id.clone(), Some(MemberRecord { incarnation: me.clone(), report }))
 }
 
 /// Tried once: a lease that is not revoked ends by itself.

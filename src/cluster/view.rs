@@ -24,10 +24,13 @@ impl Record {
     }
 }
 
-/// A change, with the revision that its planner saw for each edited key (0 for none).
+/// A change, with what its planner saw.
 pub struct Prepared {
     pub(super) change: Change,
-    pub(super) revisions: Vec<i64>,
+    /// The revision of the whole view.
+    pub(super) seen: i64,
+    /// The name and revision of each key that must not have changed. An absent key has revision 0.
+    pub(super) unchanged: Vec<(String, i64)>,
 }
 
 #[derive(Default)]
@@ -37,6 +40,8 @@ pub struct View {
     pub is_whole: bool,
     pub(super) revision: i64,
     revisions: HashMap<String, i64>,
+    /// The revision that last created a member key. Only a cluster in memory goes by it.
+    last_join: i64,
     /// When each incarnation's last heartbeat was seen.
     heard: HashMap<Incarnation, Duration>,
     /// Stands in for that where none was seen.
@@ -88,7 +93,12 @@ impl View {
     pub(super) fn apply(&mut self, record: Record, now: Duration) -> bool {
         let Record { edit, revision, exists } = record;
         match &edit {
-            Edit::Member(_, Some(member)) => _ = self.heard.insert(member.incarnation.clone(), now),
+            Edit::Member(id, Some(member)) => {
+                self.heard.insert(member.incarnation.clone(), now);
+                if !self.state.members.contains_key(id) {
+                    self.last_join = revision;
+                }
+            }
             Edit::Member(_, None) => {
                 let state = &self.state;
                 self.heard.retain(|who, at| state.is_present(who) || now < *at + lingers(who));
@@ -124,14 +134,17 @@ impl View {
     }
 
     /// Does what etcd would, for a cluster in memory. Returns the revision, unless it is refused.
-    pub(super) fn commit(&mut self, Prepared { change, revisions }: Prepared) -> Option<i64> {
+    pub(super) fn commit(&mut self, Prepared { change, seen, unchanged }: Prepared) -> Option<i64> {
         let holds = |guard: &Guard| match guard {
             Guard::Leads(who) => self.state.leads(who),
             Guard::Present(who) => self.state.is_present(who),
+            Guard::NoNewMember => self.last_join <= seen,
+            // Among `unchanged`.
+            Guard::Unchanged(_) => true,
         };
-        let unchanged = change.edits.iter().map(|edit| self.revision_of(edit)).eq(revisions);
+        let is_unchanged = unchanged.iter().all(|(name, seen)| self.revision_at(name) == *seen);
         let revision =
-            (unchanged && change.guards.iter().all(holds)).then_some(self.revision + 1)?;
+            (is_unchanged && change.guards.iter().all(holds)).then_some(self.revision + 1)?;
         change
             .edits
             .into_iter()
@@ -139,19 +152,31 @@ impl View {
         Some(revision)
     }
 
-    pub(super) fn member_revision(&self, id: &str) -> i64 {
-        self.revisions.get(&format::member(id)).copied().unwrap_or(0)
+    /// An unconditional write, for a cluster in memory. Returns whether the state changed.
+    pub(super) fn put(&mut self, edit: Edit) -> bool {
+        self.apply(Record::new(edit, self.revision + 1), Duration::ZERO)
     }
 
     pub fn prepare(&self, change: Change) -> Prepared {
-        Prepared {
-            revisions: change.edits.iter().map(|edit| self.revision_of(edit)).collect(),
-            change,
-        }
+        let guarded = change.guards.iter().filter_map(|guard| match guard {
+            Guard::Unchanged(name) => Some(name.clone()),
+            Guard::Leads(_) | Guard::Present(_) | Guard::NoNewMember => None,
+        });
+        let with_revision = |name: String| {
+            let revision = self.revision_at(&name);
+            (name, revision)
+        };
+        let unchanged = change.edits.iter().map(format::name).chain(guarded).map(with_revision);
+        Prepared { unchanged: unchanged.collect(), seen: self.revision, change }
+    }
+
+    /// The revision that last wrote a key, or 0 if the key is absent.
+    pub(super) fn revision_at(&self, name: &str) -> i64 {
+        self.revisions.get(name).copied().unwrap_or(0)
     }
 
     fn revision_of(&self, edit: &Edit) -> i64 {
-        self.revisions.get(&format::name(edit)).copied().unwrap_or(0)
+        self.revision_at(&format::name(edit))
     }
 }
 

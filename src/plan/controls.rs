@@ -71,7 +71,7 @@ impl Command {
 
 fn transfer(state: &State, to: &Option<String>) -> Result<Option<Transfer>> {
     let leader = &state.leader.as_ref().context("there is no leader")?.id;
-    let unable = "cordoned, leaving or unfit";
+    let unable = "cordoned, leaving, unfit or locked out";
     match to {
         Some(to) if to == leader => return Ok(None),
         Some(to) => {

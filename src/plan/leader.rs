@@ -69,14 +69,31 @@ impl Leader<'_> {
                     .then(|| Edit::Claim(role, Some(Claim { tenure, ..claim.clone() }))),
             }
         });
+        let edits = edits.chain(self.dropped_requirements(layout));
         let edits: Vec<_> = edits.take(MAX_EDITS_PER_CHANGE).collect();
         (!edits.is_empty()).then(|| Change::by_leader(self.facts.me, edits))
+    }
+
+    /// Lifts the requirements of shards that a reshard has emptied and dropped, since those will
+    /// never have another owner to do so.
+    fn dropped_requirements(&self, layout: &Layout) -> impl Iterator<Item = Edit> {
+        let is_dropped = move |role: &Role| {
+            matches!(role, Role::Shard(shard) if !layout.has(*shard))
+                && self.facts.left(self.state, *role).is_some()
+        };
+        self.state.requirements.iter().flat_map(move |(capability, roles)| {
+            let dropped = roles.keys().copied().filter(is_dropped);
+            dropped.map(|role| Edit::Requirement(capability.clone(), role, None))
+        })
     }
 
     fn workers(&self) -> Vec<&str> {
         let members = self.state.members.iter();
         let able = members.filter(|(id, member)| {
-            member.report.consumes && !member.report.leaving && !self.state.is_cordoned(id)
+            member.report.consumes
+                && !member.report.leaving
+                && !self.state.is_cordoned(id)
+                && !self.state.is_locked_out(id)
         });
         let (leader, followers): (Vec<_>, Vec<_>) =
             able.map(|(id, _)| id.as_str()).partition(|id| *id == self.facts.me.id);

@@ -14,6 +14,7 @@ mod jobs;
 mod leader;
 #[cfg(test)]
 mod model;
+mod requirements;
 mod reshard;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ pub use self::events::EventRecorder;
 pub use self::facts::Facts;
 pub use self::jobs::*;
 pub use self::leader::next_changes;
+pub use self::requirements::RoleHolder;
 pub use self::reshard::{Observation, Settling};
 pub use self::wording::{abridged, named_shards, ranges};
 use crate::records::*;

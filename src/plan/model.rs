@@ -189,6 +189,7 @@ fn applies(change: &Change, seen: &State, etcd: &State) -> bool {
     let guard_holds = |guard: &Guard| match guard {
         Guard::Leads(who) => etcd.leads(who),
         Guard::Present(who) => etcd.is_present(who),
+        other => unreachable!("the model never uses {other:?}"),
     };
     let unchanged = |edit: &Edit| match edit {
         Edit::Layout(_) => seen.layout == etcd.layout,

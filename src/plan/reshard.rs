@@ -27,7 +27,7 @@ impl Reshard {
         );
         ensure!(!state.members.is_empty(), "no member is running, so no shard could drain");
         let can_lead = state.members.keys().any(|id| state.is_candidate(id));
-        ensure!(can_lead, "no member can lead: each is cordoned, leaving or unfit");
+        ensure!(can_lead, "no member can lead: each is cordoned, leaving, unfit or locked out");
         let flows = !controls.paused && controls.paused_shards.is_empty();
         ensure!(flows, "a paused shard cannot drain; run `nsqshard resume` first");
         Ok(Change::unguarded([Edit::Reshard(Some(Arc::new(self.clone())))]))

@@ -1,8 +1,10 @@
 //! The records of members: who they are, and what they report.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 
-use super::{Epoch, Lease, is_zero};
+use super::{Capability, Epoch, FIRST_VERSION, Lease, is_zero};
 use crate::config::Address;
 use crate::key::Shard;
 use crate::telemetry::{Notice, NoticeKind};
@@ -47,6 +49,16 @@ pub struct Report {
     pub bid: Option<Bid>,
     #[serde(rename = "pulse", default, skip_serializing_if = "Option::is_none")]
     pub activity: Option<Activity>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub version: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub capabilities: BTreeSet<Capability>,
+}
+
+impl Report {
+    pub fn version(&self) -> &str {
+        self.version.as_deref().unwrap_or(FIRST_VERSION)
+    }
 }
 
 /// Two lists of equal length, since format 1 has `notices` as plain strings.

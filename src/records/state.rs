@@ -14,6 +14,8 @@ pub struct State {
     pub members: BTreeMap<String, MemberRecord>,
     pub assignments: BTreeMap<String, Assignment>,
     pub claims: BTreeMap<Role, Claim>,
+    /// No inner map is empty.
+    pub requirements: BTreeMap<Capability, BTreeMap<Role, Requirement>>,
     pub controls: Controls,
     /// The one under way, or else the latest.
     pub reshard: Option<Arc<Reshard>>,
@@ -35,6 +37,7 @@ pub enum Edit {
     Member(String, Option<MemberRecord>),
     Assignment(String, Option<Assignment>),
     Claim(Role, Option<Claim>),
+    Requirement(Capability, Role, Option<Requirement>),
     Controls(Option<Controls>),
     Reshard(Option<Arc<Reshard>>),
     Skip(Lease, Option<Skip>),
@@ -58,6 +61,10 @@ pub const MAX_EDITS_PER_CHANGE: usize = 100;
 pub enum Guard {
     Leads(Incarnation),
     Present(Incarnation),
+    /// The record of this name in [`format`], which the change does not edit, is as the planner saw it.
+    Unchanged(String),
+    /// Every member key was created no later than the state that the planner saw.
+    NoNewMember,
 }
 
 impl Change {
@@ -85,6 +92,12 @@ impl State {
             }
             Edit::Assignment(id, assignment) => set(&mut self.assignments, id, assignment),
             Edit::Claim(role, claim) => set(&mut self.claims, role, claim),
+            Edit::Requirement(capability, role, requirement) => {
+                let changed =
+                    set(self.requirements.entry(capability).or_default(), role, requirement);
+                self.requirements.retain(|_, roles| !roles.is_empty());
+                changed
+            }
             Edit::Controls(controls) => replace(&mut self.controls, controls.unwrap_or_default()),
             Edit::Reshard(reshard) => replace(&mut self.reshard, reshard),
             Edit::Skip(lease, skip) => set(&mut self.skips, lease, skip),
@@ -106,10 +119,20 @@ impl State {
         self.controls.cordoned.contains(id)
     }
 
-    /// Whether it may become the leader, or stay that.
+    /// Whether a member lacks a capability that is required. Such a member joined just after the
+    /// requirement was written: it may send heartbeats, but it has stopped reading the records.
+    pub fn is_locked_out(&self, id: &str) -> bool {
+        self.members.get(id).is_some_and(|member| {
+            self.requirements.keys().any(|needed| !member.report.capabilities.contains(needed))
+        })
+    }
+
+    /// Whether a member may become the leader, or stay the leader.
     pub fn is_candidate(&self, id: &str) -> bool {
         let is_able = |member: &MemberRecord| !member.report.leaving && !member.report.unfit;
-        self.members.get(id).is_some_and(is_able) && !self.is_cordoned(id)
+        self.members.get(id).is_some_and(is_able)
+            && !self.is_cordoned(id)
+            && !self.is_locked_out(id)
     }
 
     /// A program with a handler of its own consumes whatever `handler.type` says.
@@ -198,6 +221,7 @@ impl Edit {
                 | Member(_, None)
                 | Assignment(_, None)
                 | Claim(_, None)
+                | Requirement(_, _, None)
                 | Controls(None)
                 | Reshard(None)
                 | Skip(_, None)

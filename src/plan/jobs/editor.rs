@@ -123,7 +123,8 @@ impl<'a> JobEditor<'a> {
     /// Whether nothing of `run` is in progress, and no member could carry it on.
     fn is_stranded(&self, run: &Run) -> bool {
         let abstains = |id: &String| {
-            *id == self.facts.me.id && self.facts.leader_consumes == LeaderConsumes::Never
+            self.state.is_locked_out(id)
+                || (*id == self.facts.me.id && self.facts.leader_consumes == LeaderConsumes::Never)
         };
         let none_is_able = !run.unable.is_empty()
             && self.state.members.keys().all(|id| run.unable.contains(id) || abstains(id));

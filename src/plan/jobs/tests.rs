@@ -200,3 +200,16 @@ fn a_run_goes_on_until_no_member_has_the_job() {
     let entry = cluster.state.history.values().next().unwrap();
     assert_eq!((entry.outcome, entry.failed_items), (Outcome::Interrupted, 2));
 }
+
+#[test]
+fn a_run_does_not_wait_for_a_member_that_is_locked_out() {
+    let mut cluster = TwoMembers::new("items: 1");
+    let (capability, requirement) =
+        (Capability::new("x"), Requirement { version: String::new(), at_ms: 0 });
+    cluster.state.members.get_mut("a").unwrap().report.capabilities.insert(capability.clone());
+    cluster.state.apply(Edit::Requirement(capability, Role::Router, Some(requirement)));
+    let [work] = cluster.turn(0, 10).try_into().unwrap();
+    cluster.finish(0, &work, Outcome::NotStarted);
+    cluster.turn(0, 11);
+    assert_eq!(cluster.history(), [(10, Outcome::NotStarted, 0)]);
+}
