@@ -71,6 +71,12 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     let members = Vec::from_iter(state.members.keys().map(String::as_str));
     ensure!(members.is_empty(), "stop the cluster's members first: {}", members.join(", "));
     ensure!(*state != State::default(), "etcd has no records of a cluster {}", config.cluster);
+    // Without the requirement, an old version could start a cluster over state that it cannot see.
+    if let Some(capability) = state.requirements.keys().next() {
+        bail!(
+            "messages may still be stored as `{capability}`; start a member, and wait until `status` shows no version as locked out"
+        );
+    }
     let Some(layout) = &state.layout else { return Ok(Vec::new()) };
     // Without the layout, nothing would say where those messages belong.
     if let Some((backlog, shard, channel)) =

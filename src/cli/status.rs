@@ -14,7 +14,7 @@ use crate::key::shard_of;
 use crate::nsq::Http;
 use crate::plan::ranges;
 use crate::records::Layout;
-use crate::status::{MemberStatus, Place, Status};
+use crate::status::{MemberStatus, Place, RequirementStatus, Status};
 
 const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -78,7 +78,13 @@ fn render(status: &Status) -> String {
     let leader = status.leader.as_deref();
     let members = status.members.iter().map(|member| {
         let shards = or_dash((!member.shards.is_empty()).then(|| ranges(&member.shards)));
-        [member.id.clone(), role(member, leader), shards, member.admin.clone()]
+        [
+            member.id.clone(),
+            role(member, leader),
+            shards,
+            member.admin.clone(),
+            printable(&member.version),
+        ]
     });
     let mut sections = vec![
         format!(
@@ -87,7 +93,7 @@ fn render(status: &Status) -> String {
             status.shard_count,
             leader.unwrap_or("none")
         ),
-        table(["MEMBER", "ROLE", "SHARDS", "ADMIN"], members),
+        table(["MEMBER", "ROLE", "SHARDS", "ADMIN", "VERSION"], members),
     ];
     if status.shard_count > 0 {
         let shards = status.shards.iter().map(|it| {
@@ -121,6 +127,7 @@ fn role(member: &MemberStatus, leader: Option<&str>) -> String {
         (member.leaving, "leaving"),
         (member.cordoned, "cordoned"),
         (member.unfit, "unfit"),
+        (member.locked_out, "locked out"),
     ];
     Vec::from_iter(words.into_iter().filter_map(|(holds, word)| holds.then_some(word))).join(", ")
 }
@@ -136,11 +143,19 @@ fn notices(status: &Status) -> Vec<String> {
         reshard.map(|it| {
             format!("resharding from {} to {}: {:?}", it.from, it.to, it.step).to_lowercase()
         }),
+        status.mixed_versions(),
         status.redacted.then(|| "notices are left out, for want of admin.token".to_owned()),
     ];
     let of_members = status
         .members
         .iter()
         .flat_map(|it| it.notices.texts.iter().map(|notice| format!("{}: {notice}", it.id)));
-    controls.into_iter().flatten().chain(status.notices.clone()).chain(of_members).collect()
+    let requirements = status.requirements.iter().map(RequirementStatus::sentence);
+    controls
+        .into_iter()
+        .flatten()
+        .chain(requirements)
+        .chain(status.notices.clone())
+        .chain(of_members)
+        .collect()
 }

@@ -7,6 +7,7 @@ pub mod doctor;
 mod jobs;
 mod place;
 mod stream_reading;
+mod versions;
 
 use std::cmp::Reverse;
 
@@ -16,11 +17,13 @@ use self::backlogs::Backlogs;
 pub use self::jobs::{JobStatus, PastRun};
 pub use self::place::Place;
 use self::stream_reading::{Detail, StreamReading};
+pub use self::versions::RequirementStatus;
 use crate::config::Config;
 use crate::key::Shard;
 use crate::nsq::Http;
 use crate::records::{
-    Activity, Epoch, EventKind, Layout, MemberRecord, NoticeList, Role, State, Step,
+    Activity, Capability, Epoch, EventKind, FIRST_VERSION, Layout, MemberRecord, NoticeList, Role,
+    State, Step,
 };
 use crate::sys::clock::{rfc3339, unix_time};
 
@@ -42,6 +45,9 @@ pub struct Status {
     /// With ids that are not members now.
     pub cordoned: Vec<String>,
     pub members: Vec<MemberStatus>,
+    /// While there is none, any version may join.
+    #[serde(default)]
+    pub requirements: Vec<RequirementStatus>,
     pub shards: Vec<ShardStatus>,
     /// Whether consumers outside the cluster read the shards. Version 0.1.0 does not serve it.
     #[serde(default)]
@@ -72,10 +78,21 @@ pub struct MemberStatus {
     /// Whether it fails its probe, or holds back after a failed promotion.
     pub unfit: bool,
     pub admin: String,
+    #[serde(default = "first_version")]
+    pub version: String,
+    #[serde(default)]
+    pub capabilities: Vec<Capability>,
+    /// Whether it lacks a capability that is required, and so does no work.
+    #[serde(default)]
+    pub locked_out: bool,
     #[serde(flatten)]
     pub notices: NoticeList,
     #[serde(flatten)]
     pub activity: Activity,
+}
+
+fn first_version() -> String {
+    FIRST_VERSION.to_owned()
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -153,6 +170,7 @@ impl Status {
                 .iter()
                 .map(|(id, member)| MemberStatus::of(id, member, state))
                 .collect(),
+            requirements: RequirementStatus::all(state),
             reshard: state.reshard.as_ref().map(|it| ReshardStatus {
                 from: it.from.shard_count.get(),
                 to: it.to.shard_count.get(),
@@ -228,6 +246,9 @@ impl MemberStatus {
             cordoned: state.is_cordoned(id),
             unfit: report.unfit,
             admin: report.admin,
+            version: member.report.version().to_owned(),
+            capabilities: report.capabilities.into_iter().collect(),
+            locked_out: state.is_locked_out(id),
             notices: report.notices,
             activity: report.activity.unwrap_or_default(),
         }

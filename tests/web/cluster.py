@@ -1,5 +1,6 @@
 """Real servers and members, on free loopback ports."""
 
+import base64
 import json
 import os
 import socket
@@ -38,6 +39,13 @@ class Cluster(Processes):
         )
         wait_until_up(f"http://{address}/health")
         self.settings["etcd"] = {"endpoints": [address]}
+
+    def store(self, name: str, record: dict[str, Any]) -> None:
+        """Writes one of the cluster's records straight to etcd."""
+        pair = {"key": f"/nsqshard/orders/{name}", "value": json.dumps(record)}
+        body = {it: base64.b64encode(text.encode()).decode() for it, text in pair.items()}
+        endpoint = self.settings["etcd"]["endpoints"][0]
+        assert http(f"http://{endpoint}/v3/kv/put", body)[0] == 200
 
     def add_stream(self, shards: int) -> None:
         self.home = {"tcp": free_address(), "http": free_address()}

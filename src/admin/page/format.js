@@ -38,6 +38,8 @@ export function ranges(shards) {
   return shown.join(", ") + (runs.length > shown.length ? ", …" : "");
 }
 
+export const shardList = (shards) => `${shards.length === 1 ? "shard" : "shards"} ${ranges(shards)}`;
+
 /** Spells out characters that would hide, or would turn the text around them backwards. */
 export function printable(text, limit = 500) {
   const shown = text.slice(0, limit).replace(UNSEEN, (it) => `\\u{${it.codePointAt(0).toString(16)}}`);

@@ -1,11 +1,9 @@
 // What is wrong with the cluster, if anything, judged from one status.
 
-import { clock, counted, printable, ranges } from "./format.js";
+import { clock, counted, printable, shardList } from "./format.js";
 import { endedBadly, lastRun } from "./jobs.js";
 
 const VERDICTS = { bad: "Work is held up", warn: "Needs attention", good: "All is well" };
-
-const shardList = (shards) => `${shards.length === 1 ? "shard" : "shards"} ${ranges(shards)}`;
 
 export const isOutOfDate = (status) => !status.served_by.joined;
 
@@ -49,6 +47,12 @@ function faults(status) {
   ];
 }
 
+function mixedVersions(members) {
+  const versions = [...new Set(members.map((it) => it.version))].sort();
+  const share = (version) => `${version} on ${counted(members.filter((it) => it.version === version).length, "member")}`;
+  return versions.length > 1 && `Mixed versions: ${versions.map(share).join(", ")}`;
+}
+
 function warnings(status) {
   const { members, reshard } = status;
   const paused = status.paused ? [] : status.shards.filter((it) => it.paused).map((it) => it.shard);
@@ -63,6 +67,8 @@ function warnings(status) {
     status.leader && status.leader_epoch === null && `${status.leader} is elected, but not yet promoted`,
     status.cordoned.length > 0 && `Cordoned: ${status.cordoned.join(", ")}`,
     ...members.filter((it) => it.unfit).map((it) => `${it.id} is unfit to lead`),
+    mixedVersions(members),
+    ...members.filter((it) => it.locked_out).map((it) => `${it.id} is locked out, and does no work`),
     ...unready.map((it) => `${it.id} has no handler that is ready`),
     ...failed.map((job) => `The last run of ${job.name} did not succeed`),
     status.redacted_notices > 0 && `Hidden without the token: ${counted(status.redacted_notices, "notice")}`,

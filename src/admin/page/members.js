@@ -2,9 +2,9 @@
 
 import { button, cordon, promote, uncordon } from "./actions.js";
 import { badge, byId, h, note, show, table } from "./dom.js";
-import { compact, exact } from "./format.js";
+import { clock, compact, exact, printable, shardList } from "./format.js";
 
-export const canLead = (member) => !member.cordoned && !member.leaving && !member.unfit;
+export const canLead = (member) => !member.cordoned && !member.leaving && !member.unfit && !member.locked_out;
 
 export function showMembers(status, usable) {
   const hasStream = status.shard_count > 0;
@@ -15,13 +15,22 @@ export function showMembers(status, usable) {
     ...gone.map((id) => absent(id, Object.keys(figures).length, usable)),
   ];
   const columns = { Member: "", Role: "", ...figures, Actions: "unseen" };
-  show(byId("member-list"), rows.length ? table(columns, rows) : note("No member is known."));
+  const list = rows.length ? table(columns, rows) : note("No member is known.");
+  show(byId("member-list"), list, status.requirements.map(lockOut));
+}
+
+function lockOut({ capability, since, roles, shards }) {
+  const holders = [...roles.map((it) => `the ${it}`), ...(shards.length > 0 ? [shardList(shards)] : [])];
+  return note(
+    `Versions without the capability “${capability}” are locked out, so do not roll back to one: ` +
+      `the state of ${holders.join(" and ")} has needed it since ${clock(since)}.`,
+  );
 }
 
 function present(member, status, usable) {
   const { id } = member;
   const leads = id === status.leader;
-  const troubles = ["cordoned", "leaving", "unfit"].filter((it) => member[it]);
+  const troubles = ["cordoned", "leaving", "unfit", "locked_out"].filter((it) => member[it]);
   const figures = status.shard_count > 0 ? [exact(member.shards.length), compact(member.handled_per_second)] : [];
   const buttons = [
     !leads && button(promote(id), usable && status.leader !== null && canLead(member)),
@@ -30,12 +39,12 @@ function present(member, status, usable) {
   return h(
     "tr",
     { "data-key": id },
-    h("th", { scope: "row" }, h("b", {}, id), note(member.admin)),
+    h("th", { scope: "row" }, h("b", {}, id), note(member.admin), note(`version ${printable(member.version)}`)),
     h(
       "td",
       {},
       leads ? badge("leader", "accent") : badge("follower"),
-      troubles.map((it) => [" ", badge(it, "warn")]),
+      troubles.map((it) => [" ", badge(it.replace("_", " "), "warn")]),
       leads && status.leader_address && note(`at ${status.leader_address}`),
     ),
     figures.map((it) => h("td", { class: "number" }, it)),

@@ -21,7 +21,8 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings.extend(unowned(status, dead_owners));
     findings.extend(layout(config, status));
     findings.extend(redacted(status));
-    for member in &status.members {
+    // A locked-out member has a finding of its own, and its report is out of date.
+    for member in status.members.iter().filter(|it| !it.locked_out) {
         findings.extend(member_role(config, status, member));
         findings.extend(member.activity.stuck_keys.iter().map(|it| stuck(config, it)));
         findings.extend(notices(member));
@@ -42,7 +43,9 @@ fn leadership(status: &Status) -> Option<Finding> {
             "Start one with `nsqshard run`. If one is running, its log says why it cannot join",
         ));
     }
-    let remedy = if status.members.iter().all(|it| it.cordoned) {
+    let remedy = if status.members.iter().all(|it| it.locked_out) {
+        "Every member is locked out: start one of a newer version"
+    } else if status.members.iter().all(|it| it.cordoned) {
         "Every member is cordoned: run `nsqshard uncordon ID`"
     } else if status.members.iter().all(|it| it.cordoned || it.unfit) {
         "No member is fit to lead: fix what leadership.probe checks, or on_promote"
@@ -86,9 +89,11 @@ fn unowned(status: &Status, dead_owners: &BTreeMap<Shard, String>) -> Option<Fin
     if shards.is_empty() || is_resharding {
         return None;
     }
-    let mut open = status.members.iter().filter(|it| !it.cordoned).peekable();
+    let mut open = status.members.iter().filter(|it| !it.cordoned && !it.locked_out).peekable();
     let remedy = if status.members.is_empty() {
         "Start a member"
+    } else if status.members.iter().all(|it| it.locked_out) {
+        "Start a member of a newer version"
     } else if open.peek().is_none() {
         "Run `nsqshard uncordon ID`"
     } else if !open.any(|it| it.consumes) {

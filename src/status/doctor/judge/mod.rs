@@ -4,6 +4,7 @@ mod channels;
 mod cluster;
 mod etcd;
 mod servers;
+mod versions;
 
 use super::examine::Examination;
 use super::finding::{Code, Finding};
@@ -14,7 +15,10 @@ pub fn judge(config: &Config, examination: &Examination) -> Vec<Finding> {
     let Examination { etcd: endpoints, cluster: records, stream } = examination;
     let mut findings = etcd::judge(endpoints, records.is_ok());
     match records {
-        Ok(records) => findings.extend(cluster::judge(config, records)),
+        Ok(records) => {
+            findings.extend(cluster::judge(config, records));
+            findings.extend(versions::judge(&records.status));
+        }
         Err(error) if config.etcd.is_none() => findings.push(Finding::fault(
             Code::ClusterUnreadable,
             format!("{error:#}"),
