@@ -10,6 +10,7 @@ mod doctor;
 mod embedding;
 mod etcd_faults;
 mod exec_handler;
+mod former_homes;
 mod http_handler;
 mod jobs;
 mod leadership;
@@ -23,6 +24,7 @@ mod python;
 #[path = "../release/mod.rs"]
 mod release;
 mod reload;
+mod requirements;
 mod reshard;
 mod routing;
 mod scale;

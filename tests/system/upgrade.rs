@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use crate::release::RELEASES;
+use crate::requirements::{CAPABILITY, lift, problems, require};
 use crate::support::build::{Build, released_program};
 use crate::support::outcome::Outcome;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
@@ -32,6 +33,38 @@ fn a_loaded_cluster_rolls_forward_and_back_with_no_loss_duplicate_or_reordering(
         let processes = BTreeSet::from_iter(rig.verify().iter().map(|call| call.member));
         assert_eq!(processes.len(), 3 * IDS.len(), "each process should have handled messages");
     }
+}
+
+#[test]
+#[ignore = "builds the first release"]
+fn the_first_release_takes_no_work_while_a_requirement_stands_and_joins_when_it_is_lifted() {
+    let old = Build::Release("528a53e");
+    old.recorder();
+    let mut rig = Rig::running(Setup::PLANNED, 2);
+    require(&rig, CAPABILITY, "shards/1");
+    rig.build = old;
+    let locked_out = rig.spawn("old", &[]);
+    let refusal = "it has format 2, which needs a newer nsqshard";
+    wait_until("the old member to refuse", || locked_out.process.log().contains(refusal));
+    rig.command_of(old, &["destroy", "--yes"]).fails(refusal);
+    assert_eq!(problems(&rig, "versions_locked_out").len(), 1);
+
+    // The only follower goes, which leaves every shard for the taking.
+    rig.stop("b");
+    rig.settle();
+    rig.wait_for_flow();
+    assert!(rig.etcd.record("members/old").is_null());
+    assert!(rig.calls().iter().all(|call| call.member != 2), "the old member handled a message");
+
+    lift(&rig, CAPABILITY, "shards/1");
+    rig.members.insert("old".to_owned(), locked_out);
+    assert!(rig.settle().iter().all(|(owner, _)| owner == "old"));
+    rig.wait_for_flow();
+    let member = rig.status()["members"][1].take();
+    assert_eq!(json!([member["version"], member["capabilities"]]), json!(["0.1.0", []]));
+    assert_eq!(problems(&rig, "versions_locked_out"), [""; 0]);
+    assert!(!rig.allowed.duplicates);
+    rig.verify();
 }
 
 /// `tests/release/mod.rs` compiles the same program against this tree.
