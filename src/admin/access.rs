@@ -25,7 +25,7 @@ impl AccessCheck {
     }
 
     pub fn check(&self, headers: &HeaderMap) -> Result<(), Refusal> {
-        // Read each time, so that a rotated file counts at once.
+        // The token is read for each request, so that a rotated file counts at once.
         let token = self.config.borrow().admin.token.as_ref().map(reveal).transpose();
         let unreadable = |_| Refusal::new(StatusCode::FORBIDDEN, "admin.token cannot be read");
         judge(token.map_err(unreadable)?.as_deref(), self.on_loopback, headers)

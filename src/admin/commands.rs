@@ -82,7 +82,7 @@ pub async fn locate(
     Ok(Json(Place { owner, ..place }))
 }
 
-/// A POST, since it takes the letters in flight for a moment.
+/// Served as a POST, since listing takes the letters in flight for a moment.
 pub async fn dead_letters(State(member): State<Arc<MemberContext>>) -> Answer<Value> {
     let config = member.config();
     let reader = DeadLetterReader::new(&config, layout(&member.cluster.state())?.clone());

@@ -20,7 +20,8 @@ pub async fn metrics(State(member): State<Arc<MemberContext>>) -> impl IntoRespo
 
 pub async fn metrics_text(member: &MemberContext) -> prometheus::Result<String> {
     let (metrics, gauges) = (&member.telemetry.metrics, ScrapeGauges::default());
-    // From the leader alone, so that a sum over all members counts each message once.
+    // Only the leader serves the cluster's figures, so that a sum over all members counts each
+    // message once.
     if metrics.leader.get() == 1 {
         describe_cluster(&gauges, &super::status_of(member).await);
     }

@@ -67,7 +67,7 @@ async fn leader(State(member): State<Arc<MemberContext>>) -> (StatusCode, Json<s
     let primary = member.cluster.view().borrow().state.primary.clone();
     let promoted = member.service.state().borrow().promoted;
     let leads = promoted.is_some() && promoted == primary.as_ref().map(|it| it.epoch);
-    // Cut off from etcd, a member may still hold the record of an office that it has given up.
+    // Cut off from etcd, a member may still hold the record of a leadership that it has given up.
     let known = primary.filter(|it| {
         leads || (it.id != member.id && *member.readiness.borrow() != Readiness::Joining)
     });
@@ -91,7 +91,7 @@ struct ServedStatus {
 struct ServedBy {
     id: String,
     standalone: bool,
-    /// If not, the status is the last that it knew.
+    /// Whether the member is in the cluster. If not, the status is the last that it knew.
     joined: bool,
     takes_token: bool,
     /// Why the status is redacted.

@@ -52,8 +52,8 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
             "that is not {name}, so nothing was changed; --yes skips the question"
         );
     }
-    // Read afresh, since the question may have stood for long. The records go last, so that a
-    // failure here can be tried again.
+    // The inventory is taken again, since the user may have been slow to answer. The records are
+    // deleted last, so that the command can be run again after a failure here.
     for Remnant { nsqd, topic, channel, backlog } in
         inventory(config, &cluster.state(), &http).await?
     {
@@ -74,7 +74,8 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     // Without the requirement, an old version could start a cluster over state that it cannot see.
     if let Some(capability) = state.requirements.keys().next() {
         bail!(
-            "messages may still be stored as `{capability}`; start a member, and wait until `status` shows no version as locked out"
+            "messages may still be stored as `{capability}`; start a member, and wait until \
+             `status` shows no version as locked out"
         );
     }
     let Some(layout) = &state.layout else { return Ok(Vec::new()) };
@@ -110,7 +111,7 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     Ok(remnants.into_values().flatten().collect())
 }
 
-/// With those that the last reshard may have left.
+/// The cluster's own topics, with those that the last reshard may have left.
 fn own_topics(config: &Config, layout: &Layout, state: &State) -> BTreeSet<String> {
     let layouts = state.reshard.iter().flat_map(|it| [&it.from, &it.to]).chain([layout]);
     let shards = layouts.flat_map(Layout::places).map(|(_, topic)| topic);

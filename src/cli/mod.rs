@@ -1,4 +1,5 @@
-//! The `nsqshard` command. This is the binary's inside, not part of the library's interface.
+//! The `nsqshard` command. This module is the binary's implementation, not part of the library's
+//! interface.
 
 mod dead_letters;
 mod destroy;
@@ -117,7 +118,7 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
     let settings = || {
         let settings = load()?.settings;
         settings.check_files()?;
-        // A command's own progress is not news.
+        // A command prints its own progress, so it logs only warnings and errors.
         process::start_logging(settings.log.format, LogLevel::Warn);
         anyhow::Ok(settings)
     };

@@ -19,7 +19,7 @@ pub fn prepare(mut config: Live) {
             let _ = filter.reload(targets(config.borrow_and_update().log.level));
         }
     });
-    // Where this is refused, the member says whether the old limit is too low.
+    // Raises the open-file limit. If that is refused, a notice says whether the old one is too low.
     let limit = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
 }

@@ -76,7 +76,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     to.former_homes = former_homes(&http, &to, &identities).await?;
     require_empty_new_topics(&http, &from, &to, &identities).await?;
     let backlog = ShardBacklog::read(&http, &from, &abandoned, outside).await?.backlog;
-    // The last one may have been asked for by a host whose clock is ahead.
+    // The last reshard may have been asked for by a host whose clock is ahead.
     let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
     let reshard = Reshard {
         requested_ms: millis(unix_time()).max(after_the_last),

@@ -141,7 +141,8 @@ async fn drain(remote: &Remote<'_>, timeout: Duration) -> Result<String> {
     loop {
         let status = remote.status().await?;
         let backlog: Option<u64> = status.shards.iter().map(|it| it.backlog).sum();
-        // Twice, since a message that is moving inside nsqd can be missed once.
+        // Two readings must be empty, since a message that is moving inside nsqd can be missed
+        // once.
         let is_empty = status.draining && !status.routing && backlog == Some(0);
         if is_empty && was_empty {
             progress.finish_and_clear();

@@ -16,9 +16,9 @@ pub struct EndpointStatus {
     pub endpoint: Address,
     pub version: String,
     pub database_bytes: u64,
-    /// `None` if it is turned off.
+    /// `None` if the quota is turned off.
     pub quota_bytes: Option<u64>,
-    /// Such as `NOSPACE`, on any node of the cluster.
+    /// The alarms of every node of the cluster, such as `NOSPACE`.
     pub alarms: Vec<String>,
 }
 
@@ -30,7 +30,7 @@ pub async fn endpoint_status(
     let ask = async |endpoint: &Address| {
         let status = async |mut client: Client| client.status().await;
         let status = etcd.call_on(endpoint, TIMEOUT, status).await?;
-        // Each is written as `memberID:7 alarm:NOSPACE `.
+        // etcd writes each alarm as `memberID:7 alarm:NOSPACE `.
         let alarms = status.errors().iter().filter_map(|error| error.split_once("alarm:"));
         Ok(EndpointStatus {
             endpoint: endpoint.clone(),

@@ -31,12 +31,14 @@ pub enum Error {
     Unreadable { key: String, cause: String },
 }
 
-/// Outlives the call that began it, since etcd may take longer to hash a password than a call has.
+/// A connection that is being made, or has been. It outlives the call that began it, since etcd may
+/// take longer to hash a password than that call's deadline allows.
 type Login = Shared<BoxFuture<'static, Result<Client, String>>>;
 
 pub struct Etcd {
     settings: config::Etcd,
-    /// Each is dropped when it fails, so that the next has fresh certificates, password and token.
+    /// A login is dropped when a call fails, so that the next reads the certificates and password
+    /// anew.
     logins: Mutex<BTreeMap<Address, Login>>,
     current: AtomicUsize,
     /// The revision of each record that was passed over, so that it is warned of only once.
@@ -74,7 +76,7 @@ impl Etcd {
     ) -> Result<T, Error> {
         let (endpoints, index) = (&self.settings.endpoints, self.current.load(Relaxed));
         self.call_on(&endpoints[index], deadline, call).await.inspect_err(|_| {
-            // Unless another failed call has moved on already.
+            // Moves to the next endpoint, unless another failed call has done so already.
             let next = (index + 1) % endpoints.len();
             let _ = self.current.compare_exchange(index, next, Relaxed, Relaxed);
         })
@@ -237,7 +239,7 @@ async fn log_in(endpoint: Address, settings: config::Etcd) -> Result<Client, Str
         let connected = Client::connect([endpoint.to_string()], Some(options)).await;
         let mut client = connected.map_err(|error| error.to_string())?;
         match client.update_user(user).await {
-            // So that members can be given their password before `auth enable`.
+            // Not an error, so that members can be given their password before `auth enable`.
             Err(etcd_client::Error::GRpcStatus(status))
                 if status.message().ends_with("authentication is not enabled") =>
             {
@@ -278,7 +280,7 @@ async fn explain(endpoint: &Address, settings: &config::Etcd, error: etcd_client
     let Some(broken) = status.source() else {
         return match status.message() {
             "etcdserver: user name is empty" => "it requires etcd.user and etcd.password".into(),
-            verdict => verdict.into(),
+            message => message.into(),
         };
     };
     let cause = tls::root_cause(broken);

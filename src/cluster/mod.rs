@@ -43,7 +43,7 @@ const MAX_TRIES: usize = 50;
 #[derive(Clone)]
 pub struct Cluster {
     view: Sender<View>,
-    /// `None` in memory.
+    /// `None` for a cluster in memory.
     etcd: Option<Arc<Etcd>>,
     _watcher: Option<Arc<AbortOnDropHandle<()>>>,
 }
@@ -58,7 +58,8 @@ impl Cluster {
         Ok(Self::following(Etcd::new(name, settings), View::default(), telemetry.clone()))
     }
 
-    /// For a command: lists the records, and follows them from there. Fails if etcd does not answer.
+    /// For a command: lists the records, and follows them from there. Fails if etcd does not
+    /// answer.
     pub async fn open(config: &Config, settings: &config::Etcd) -> Result<Self, Error> {
         let (etcd, mut view) = (Etcd::new(&config.cluster, settings), View::default());
         let (revision, records) = etcd.list_from_any_endpoint().await?;
@@ -112,7 +113,8 @@ impl Cluster {
         Ok(written_at.is_some())
     }
 
-    /// Writes what `decide` makes of the state, and asks it again if another write came first.
+    /// Writes what `decide` makes of the state, and calls `decide` again if another write came
+    /// first.
     pub async fn update(
         &self,
         decide: impl Fn(&State) -> anyhow::Result<Change>,
@@ -135,7 +137,7 @@ impl Cluster {
         anyhow::bail!("nothing was stored, since the records kept changing")
     }
 
-    /// Deletes every record, unless there is a member. Returns whether it did.
+    /// Deletes every record, unless there is a member. Returns whether they were deleted.
     pub async fn erase(&self) -> Result<bool, Error> {
         let etcd = self.etcd.as_ref().expect("only a cluster in etcd is erased");
         let no_member =

@@ -48,8 +48,8 @@ impl Membership {
         Self { cluster, id, demote_ms, report, notice, leases: Vec::new() }
     }
 
-    /// Takes over the lease of a dead process, if that still leads under `epoch`. The caller must
-    /// have proof of its death, and must set a deadline, since this waits for as long as etcd does.
+    /// Takes over the lease of a dead process, if that lease still leads under `epoch`. The caller
+    /// must have proof of the death, and must set a deadline: this retries until etcd answers.
     pub async fn resume(&mut self, me: Incarnation, epoch: Epoch) -> Option<Session> {
         let (etcd, ttl) = (self.cluster.etcd.clone()?, Duration::from_millis(me.ttl_ms));
         self.leases = vec![me.lease];
@@ -72,7 +72,7 @@ impl Membership {
         }
     }
 
-    /// Waits for as long as it takes. Returns once the view shows the new incarnation.
+    /// Joins under a new lease, with no deadline. Returns once the view shows the new incarnation.
     pub async fn join(&mut self) -> anyhow::Result<Session> {
         let mut backoff = Backoff::RECONNECT;
         loop {
@@ -111,7 +111,7 @@ impl Membership {
         etcd: Arc<Etcd>,
         replaced: Option<Lease>,
     ) -> Result<Option<Session>, Error> {
-        // 53 bits, so that any JSON tool reads it exactly.
+        // The id has 53 bits, so that any JSON tool reads it exactly.
         let lease = Lease(fastrand::i64(1..1 << 53));
         let sent = uptime();
         let (asked, options) =
@@ -139,13 +139,14 @@ impl Membership {
         let (fence, report) = (Fence::until(sent + trusted_part(ttl)), self.report.clone());
         let session = Heartbeats { etcd: Arc::clone(&etcd), me, fence, report, revision }.start();
         if let Some(lease) = replaced {
-            // The leader key may hang on it.
+            // The leader key may still be attached to the old lease.
             revoke(&etcd, lease).await;
         }
         Ok(Some(session))
     }
 
-    /// Waits until no other process has this id. Returns this one's earlier lease, if it still has.
+    /// Waits until no other process has this id. Returns this process's earlier lease, if the
+    /// member key is still under that.
     async fn wait_for_the_id(&self) -> anyhow::Result<Option<Lease>> {
         let mut view = self.cluster.view();
         loop {
@@ -205,7 +206,8 @@ struct Heartbeats {
     me: Incarnation,
     fence: Fence,
     report: watch::Receiver<Report>,
-    /// Of the last confirmed write. A member key that is older shows a restored etcd.
+    /// The revision of the last confirmed heartbeat. An older member key means that etcd was
+    /// restored.
     revision: i64,
 }
 

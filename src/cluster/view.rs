@@ -44,7 +44,7 @@ pub struct View {
     last_join: i64,
     /// When each incarnation's last heartbeat was seen.
     heard: HashMap<Incarnation, Duration>,
-    /// Stands in for that where none was seen.
+    /// The time of the latest listing. It counts as the last heartbeat of anyone not in `heard`.
     listed_at: Duration,
     highest_epoch: Epoch,
     pub rollback: Rollback,
@@ -53,9 +53,9 @@ pub struct View {
 /// The latest time that etcd was found emptied or restored from a snapshot.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Rollback {
-    /// Above every epoch seen before it.
+    /// Above every epoch seen before the rollback.
     pub epoch_floor: Epoch,
-    /// By then every owner that etcd has forgotten has fenced itself.
+    /// By this time every owner that etcd has forgotten has fenced itself.
     pub settled_at: Duration,
 }
 
@@ -104,7 +104,7 @@ impl View {
                 self.heard.retain(|who, at| state.is_present(who) || now < *at + lingers(who));
             }
             Edit::Claim(_, Some(claim)) => self.highest_epoch = self.highest_epoch.max(claim.epoch),
-            // Neither is ever deleted from a running cluster.
+            // Members never delete these two records, so etcd must have been emptied.
             Edit::Layout(None) | Edit::Claim(Role::Leadership, None) => self.note_rollback(now),
             _ => {}
         }
@@ -117,7 +117,7 @@ impl View {
     }
 
     fn note_rollback(&mut self, now: Duration) {
-        // With no member, it is `destroy` that sees its own work.
+        // With no member, this is `destroy` watching its own deletion, which needs no warning.
         if !self.heard.is_empty() {
             tracing::warn!(
                 "etcd was emptied or restored from a snapshot; waiting one TTL, then starting over"
@@ -184,7 +184,7 @@ fn ttl(who: &Incarnation) -> Duration {
     Duration::from_millis(who.ttl_ms)
 }
 
-/// How long after its last heartbeat it may still be doing anything.
+/// How long after its last heartbeat an incarnation may still be working or demoting.
 fn lingers(who: &Incarnation) -> Duration {
     ttl(who) + Duration::from_millis(who.demote_ms)
 }

@@ -100,7 +100,7 @@ impl Runner {
 /// One ticket's attempts.
 struct Execution {
     work: JobItem,
-    /// `None` if a reload has just removed it.
+    /// `None` if a reload has just removed the job.
     job: Option<Job>,
     member: String,
     leader: String,

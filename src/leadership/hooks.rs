@@ -21,20 +21,20 @@ pub enum Leadership {
         /// The fencing token of this leadership.
         epoch: u64,
     },
-    /// This member must stop acting as the leader. It follows every promotion, a failed one too.
+    /// This member must stop acting as the leader. Sent after every promotion, a failed one too.
     #[non_exhaustive]
     Demoted {
-        /// That of the leadership that has ended.
+        /// The epoch of the leadership that has ended.
         epoch: u64,
     },
     /// Another member has been promoted.
     #[non_exhaustive]
     Following {
-        /// Its id.
+        /// The leader's id.
         leader: String,
-        /// Its `leadership.advertise`.
+        /// The leader's `leadership.advertise`.
         address: Option<String>,
-        /// That of its leadership.
+        /// The epoch of its leadership.
         epoch: u64,
     },
 }
@@ -56,7 +56,8 @@ impl Hooks {
         self.tell(Leadership::Promoted { epoch: epoch.0 }, deadline).await
     }
 
-    /// The service has stayed promoted, but a restarted program does not know that it leads.
+    /// Calls only the listener: the service has stayed promoted, but a restarted program must be
+    /// told.
     pub async fn resume(&self, epoch: Epoch) -> Result<()> {
         self.tell(Leadership::Promoted { epoch: epoch.0 }, Instant::now() + self.settings.timeout)
             .await

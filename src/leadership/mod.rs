@@ -1,4 +1,5 @@
-//! A leader that stands for something else: the probe, the rank, and promotion and demotion.
+//! Ties the leadership to a service beside the member, such as a database: the probe, the rank, and
+//! promotion and demotion.
 
 mod hooks;
 mod state_file;
@@ -22,7 +23,8 @@ use crate::sys::backoff::Backoff;
 use crate::sys::fence::Fence;
 use crate::telemetry::{NoticeKind, NoticeSlot, Notices};
 
-/// A position may move while an election waits, so the rank is read this often until it is over.
+/// A rank, such as a replica's log position, may change during an election, so it is read this
+/// often.
 const RANK_INTERVAL: Duration = Duration::from_secs(1);
 const STATE_FILE_INTERVAL: Duration = Duration::from_millis(100);
 const AFTER_FAILED_PROMOTION: Backoff =
@@ -34,9 +36,10 @@ const AFTER_FAILED_FOLLOW: Backoff =
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ServiceState {
     probe_fails: bool,
-    /// Its promotion failed a moment ago.
+    /// Whether a promotion has just failed.
     backs_off: bool,
-    /// The probe failed while it was promoted, which a later pass does not undo.
+    /// Whether the probe failed while promoted. The member then steps down even if the probe passes
+    /// again.
     resigns: bool,
     pub bid: Option<Bid>,
     pub promoted: Option<Epoch>,
@@ -53,16 +56,16 @@ pub struct ServiceController {
     state_file: Option<StateFile>,
     state: watch::Sender<ServiceState>,
     vacancy: watch::Sender<Option<Epoch>>,
-    /// Of the latest session.
+    /// The fence of the latest session.
     fence: watch::Sender<Fence>,
     /// Held by `rank` and `on_follow`, and from promotion to demotion, so that they never overlap.
-    /// It keeps the pause after a failed promotion.
+    /// Its value is the backoff between failed promotions.
     hook_lock: Mutex<Backoff>,
     notices: Notices,
 }
 
 impl ServiceController {
-    /// Also returns the office that an earlier process held when it died.
+    /// Also returns the leadership that an earlier process held when it died.
     pub fn new(
         member: &str,
         settings: config::Leadership,
@@ -107,7 +110,7 @@ impl ServiceController {
         self.update(|it| (it.promoted, it.probe_fails) = (Some(epoch), false));
     }
 
-    /// Holds the leadership until `drain` or the fence ends it. Returns once it is demoted.
+    /// Holds the leadership until `drain` or the fence ends it. Returns after the demotion.
     pub async fn lead(
         self: Arc<Self>,
         me: Incarnation,
@@ -163,7 +166,8 @@ impl ServiceController {
         Ok(())
     }
 
-    /// If a write fails, the stored deadline is early, which is the safe side.
+    /// Keeps the state file's deadline current. A failed write leaves an earlier one, which is
+    /// safe.
     async fn keep_storing(&self, saved: &mut SavedLeadership, fence: &Fence) {
         while self.state_file.is_some() {
             saved.trusted_until_ms = fence.deadline_ms();
@@ -276,12 +280,12 @@ impl ServiceController {
                 pending().await
             };
             tokio::select! {
-                            biased;
-                            () = fence.lapsed() => {}
-            _ = views.wait_for(|view| view.state.primary != primary) => {}
-                            () = self.wait_for(|it| it.probe_fails) => {}
-                            () = follow => {}
-                        }
+                biased;
+                () = fence.lapsed() => {}
+                _ = views.wait_for(|view| view.state.primary != primary) => {}
+                () = self.wait_for(|it| it.probe_fails) => {}
+                () = follow => {}
+            }
         }
     }
 

@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 4096;
 pub struct StateFile(File);
 
 impl StateFile {
-    /// Locks the file for the life of the process. Returns what the last one left in it.
+    /// Locks the file for the life of the process. Returns what the last process left in it.
     pub fn open(path: &Path) -> Result<(Self, Option<SavedLeadership>)> {
         let open = || {
             let file =
@@ -32,7 +32,8 @@ impl StateFile {
         open().with_context(|| format!("leadership.state_file: cannot use {}", path.display()))
     }
 
-    /// In place, since the lock is on this very file. One write of one length replaces it whole.
+    /// Writes in place, since a rename would lose the lock. The text is padded to a fixed length,
+    /// so that one write replaces all of it.
     pub fn store(&self, saved: Option<&SavedLeadership>) -> io::Result<()> {
         match saved {
             Some(saved) => self.0.write_all_at(

@@ -38,7 +38,8 @@ pub async fn keep_reporting(context: Arc<MemberContext>) {
             stuck_keys,
             busiest_keys: busiest.map(|(key, per_second)| BusyKey { key, per_second }).collect(),
         };
-        // It goes with the next heartbeat. A standalone member has none.
+        // The activity waits for the next heartbeat, except on a standalone member, which sends
+        // none.
         context.report.send_if_modified(|report| {
             report.activity = Some(activity);
             context.standalone

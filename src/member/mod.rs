@@ -34,7 +34,7 @@ use crate::telemetry::{NoticeKind, Telemetry};
 /// What a shutdown may take beyond `drain_timeout`: running calls, requeueing and the last writes.
 const LEAVE_ALLOWANCE: Duration = Duration::from_secs(10);
 
-/// One member's parts. The admin API reads them too.
+/// What all of one member's tasks share, the admin API among them.
 pub struct MemberContext {
     pub id: String,
     pub live: Live,
@@ -65,7 +65,7 @@ pub enum Readiness {
     Leaving,
 }
 
-/// What a process carries from one term to the next.
+/// What a process carries from one session to the next.
 struct ProcessState {
     context: Arc<MemberContext>,
     shutdown: CancellationToken,
@@ -77,7 +77,8 @@ struct ProcessState {
     past: Vec<Duties>,
 }
 
-/// Runs until `shutdown`, then hands everything over. `office` is what a dead predecessor held.
+/// Runs until `shutdown`, then hands everything over. `saved` is the leadership that an earlier
+/// process held when it died.
 pub async fn run(
     context: &Arc<MemberContext>,
     saved: Option<SavedLeadership>,
@@ -162,7 +163,8 @@ async fn serve(
     Ok(())
 }
 
-/// Takes over the leadership that a killed process held, or else demotes what that left behind.
+/// Takes over the leadership that a killed process held, or else runs the demotion that it never
+/// ran.
 async fn resume(
     context: &MemberContext,
     membership: &mut Membership,

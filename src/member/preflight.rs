@@ -91,9 +91,9 @@ pub async fn require_free_source(context: &MemberContext) -> Result<()> {
     }
 }
 
-/// Says so if this process could not open the files for every shard, as it must when it is alone.
+/// A warning, if the open-file limit is too low to own every shard, as a lone member must.
 pub fn open_file_shortage(config: &Config, layout: &Layout) -> Option<String> {
-    /// The admin API, etcd, and the connections of an order recovery.
+    /// Files for the admin API, etcd, and the connections of an order recovery.
     const SPARE: usize = 150;
     let limit = getrlimit(Resource::Nofile).current?;
     let calls = if config.handler.url.is_some() { config.handler.concurrency.get() } else { 0 };

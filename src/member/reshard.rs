@@ -14,7 +14,7 @@ use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
 use crate::stream::backlog::ShardBacklog;
 use crate::sys::fence::Fence;
 
-/// Short, since it adds to the pause.
+/// Short, since routing is stopped during each of these waits.
 const DRAIN_POLL: Duration = Duration::from_millis(10);
 const SETTLE_POLL: Duration = Duration::from_millis(100);
 /// How many of the topics that cleaning left are named in the reshard's record.
@@ -48,7 +48,7 @@ pub async fn supervise(context: Arc<MemberContext>, me: Incarnation, fence: Fenc
             let view = views.borrow();
             reshard.advance(&view.state, &me, &observation).map(|change| view.prepare(change))
         };
-        // If it was not stored, the step is simply looked at again.
+        // If the change is not stored, the next turn repeats the step.
         let _ = context.cluster.clone().commit(Vec::from_iter(change)).await;
     }
 }
@@ -68,7 +68,8 @@ impl Supervisor<'_> {
         let (started, mut settling, mut has_topics) = (Instant::now(), Settling::default(), false);
         loop {
             let look = async {
-                // Now rather than in the pause, and a new home that is down is found in time.
+                // Created before routing stops, which shortens the pause and finds a dead new home
+                // early.
                 if !has_topics {
                     self.create_topics(&self.reshard.to).await?;
                     has_topics = true;
@@ -90,7 +91,7 @@ impl Supervisor<'_> {
     async fn drain(&self, halted_at: Instant) -> Result<Observation> {
         let mut deadline = halted_at + self.patience();
         if !self.reshard.abandoned.is_empty() {
-            // The router, and then the owners, use up their drains on the dead home.
+            // The router, and then the owners, each wait a whole `drain_timeout` for the dead home.
             deadline += 2 * self.context.config().drain_timeout;
         }
         let mut views = self.context.cluster.view();
@@ -99,7 +100,8 @@ impl Supervisor<'_> {
         if let Some(role) = self.reshard.awaited(&views.borrow().state) {
             bail!("the {role} was not released in time");
         }
-        // Twice, since a message that is moving inside nsqd can be missed once.
+        // Two readings must be empty, since a message that is moving inside nsqd can be missed
+        // once.
         let mut was_empty = false;
         loop {
             let reading = self.read_backlog().await;
@@ -139,7 +141,7 @@ impl Supervisor<'_> {
         anyhow!("shard {shard} still has a backlog of {backlog} on the channel {channel}: {why}")
     }
 
-    /// Deletes the topics that are no longer used, if they are empty. Returns what it left.
+    /// Deletes the topics that are no longer used, if they are empty. Describes those that it kept.
     async fn clean(&self) -> String {
         let mut left = Vec::new();
         if let Err(error) = self.delete_unused(&mut left).await {
@@ -159,7 +161,8 @@ impl Supervisor<'_> {
         let used: BTreeSet<_> =
             to.shards().map(|shard| (&identities[to.home_index(shard)], to.topic(shard))).collect();
         for home in from.homes.iter().filter(|home| !abandoned.contains(home)) {
-            // Not read twice: had it restarted in between, it would pass for another nsqd.
+            // A home of both layouts is not asked again: after a restart it would pass for another
+            // nsqd.
             let identity = match to.homes.iter().position(|it| it == home) {
                 Some(index) => identities[index].clone(),
                 None => http.identity(home).await.context(unchecked)?,

@@ -1,4 +1,4 @@
-//! One incarnation's life: act on each change of the view, and write what `plan` says.
+//! The loop of one session: act on each change of the view, and write what `plan` says.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -26,8 +26,9 @@ use crate::telemetry::NoticeKind;
 const TICK: Duration = Duration::from_secs(1);
 
 /// When every lease is lost at once, the first member back waits this long for the others before it
-/// plans, so that they can regain their shards. It is a little over the longest reconnect pause.
-/// Members that have a rank wait at their start too, so that those started together are compared.
+/// plans, so that they can regain their shards. The wait is a little over the longest reconnect
+/// pause. Members that have a rank wait at their start too, so that those started together are
+/// compared.
 const REGROUP: Duration = Duration::from_millis(1200);
 
 /// Times are on the [`uptime`] clock.
@@ -38,8 +39,9 @@ pub struct SessionLoop<'a> {
     roles: Roles,
     skips: SkipRequests,
     service_state: watch::Receiver<ServiceState>,
-    /// Since when this member has led, and its part in any reshard.
+    /// Since when this member has led, and the task that supervises reshards meanwhile.
     leading: Option<(Duration, AbortOnDropHandle<()>)>,
+    /// While there is no leader: the last leader's epoch, and since when this member has seen that.
     vacancy: Option<(Epoch, Duration)>,
     plans_from: Duration,
     layout_notices: LayoutNotices,
@@ -67,7 +69,8 @@ impl<'a> SessionLoop<'a> {
     pub async fn run(mut self) {
         let (mut views, mut live) = (self.context.cluster.view(), self.context.live.clone());
         let rollback = views.borrow().rollback;
-        // Resumed from the state file. Whatever comes next, only that role's end demotes it.
+        // A leadership resumed from the state file is started as a role before anything can end the
+        // loop, since only the end of that role runs the demotion.
         if let Some(epoch) = self.service_state.borrow().promoted {
             self.roles.resume_leadership(&views.borrow().state, epoch);
         }
@@ -78,7 +81,7 @@ impl<'a> SessionLoop<'a> {
             let wake = NextWake::new(uptime());
             {
                 let view = views.borrow_and_update();
-                if !self.stands(&view, rollback) {
+                if !self.may_act(&view, rollback) {
                     break;
                 }
                 self.follow(&view.state, &config, leaving);
@@ -130,17 +133,17 @@ impl<'a> SessionLoop<'a> {
         self.roles.is_idle() && self.process.jobs.is_idle()
     }
 
-    /// Whether this incarnation may still act.
-    fn stands(&self, view: &View, rollback: Rollback) -> bool {
+    /// Also ends the session, by lapsing its fence, if the view shows that it cannot go on.
+    fn may_act(&self, view: &View, rollback: Rollback) -> bool {
         if !view.state.is_present(&self.session.me) || view.rollback != rollback || !view.is_whole {
             self.session.fence.lapse();
         }
-        let stands = self.session.fence.holds();
-        if !stands {
+        let holds = self.session.fence.holds();
+        if !holds {
             tracing::warn!("the lease is lost or cannot be proved; stopping all work");
             self.context.telemetry.metrics.fenced.inc();
         }
-        stands
+        holds
     }
 
     fn follow(&mut self, state: &State, config: &Arc<Config>, leaving: bool) {
@@ -194,7 +197,7 @@ impl<'a> SessionLoop<'a> {
         }
         changes.extend(self.process.events.observe(state, &me, facts.unix_ms));
         if self.leading.is_some() && !config.jobs.is_empty() {
-            // Schedules have whole seconds.
+            // Wake at the next whole second, when a job may be due.
             wake.has_passed(now + Duration::from_millis(1000 - facts.unix_ms % 1000));
         }
         let mut prepared = releases(&mut self.process.past, view);
@@ -256,7 +259,7 @@ impl<'a> SessionLoop<'a> {
     }
 }
 
-/// Wakes the loop at the earliest of the times that a turn has found still to come.
+/// How long the loop may sleep: until the earliest future time that this turn has asked about.
 struct NextWake {
     now: Duration,
     pause: Cell<Duration>,

@@ -8,9 +8,9 @@ use crate::key::Shard;
 /// How a shard is tied to a member.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tie<'a> {
-    /// The member is consuming it, so any other choice is a move.
+    /// The member is consuming the shard, so any other choice is a move.
     Owned(&'a str),
-    /// The member had it last, as before a restart. This only breaks ties.
+    /// The member owned the shard last, as before a restart. This decides only among equal choices.
     Former(&'a str),
     Free,
 }
@@ -22,14 +22,14 @@ pub fn balance<'a>(workers: &[&'a str], ties: &[Tie<'_>]) -> BTreeMap<&'a str, V
     let mut by_tie = BTreeMap::<Tie<'_>, Vec<Shard>>::new();
     (0..).map(Shard).zip(ties).for_each(|(shard, &tie)| by_tie.entry(tie).or_default().push(shard));
     let tied = |tie: Tie<'_>| by_tie.get(&tie).cloned().unwrap_or_default();
-    let mut seats: Vec<_> =
+    let mut shares: Vec<_> =
         workers.iter().map(|&id| (id, tied(Tie::Owned(id)), tied(Tie::Former(id)))).collect();
-    // The odd shards stay with those who have the most.
-    seats.sort_by_key(|(id, owned, former)| (Reverse((owned.len(), former.len())), *id));
+    // If the shards do not divide evenly, the workers that have the most keep one more.
+    shares.sort_by_key(|(id, owned, former)| (Reverse((owned.len(), former.len())), *id));
     let quota = |rank| ties.len() / workers.len() + usize::from(rank < ties.len() % workers.len());
 
     let mut placed = vec![false; ties.len()];
-    for (rank, (_, shards, former)) in seats.iter_mut().enumerate() {
+    for (rank, (_, shards, former)) in shares.iter_mut().enumerate() {
         shards.append(former);
         shards.truncate(quota(rank));
         shards.iter().for_each(|&shard| placed[shard.index()] = true);
@@ -41,5 +41,5 @@ pub fn balance<'a>(workers: &[&'a str], ties: &[Tie<'_>]) -> BTreeMap<&'a str, V
         shards.sort_unstable();
         (id, shards)
     };
-    seats.into_iter().enumerate().map(fill).collect()
+    shares.into_iter().enumerate().map(fill).collect()
 }

@@ -21,7 +21,7 @@ pub enum Command {
 }
 
 impl Command {
-    /// The change that carries it out, or why it is refused.
+    /// The change that carries the command out, or why the command is refused.
     pub fn plan(&self, state: &State, config: &Config, unix_ms: u64) -> Result<Change> {
         let mut controls = state.controls.clone();
         match self {

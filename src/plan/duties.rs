@@ -15,7 +15,7 @@ pub enum RoleCommand {
 enum RolePhase {
     Running,
     Draining,
-    /// KnownSources, so that a grant is never started after its release may have been written.
+    /// Remembered, so that a grant is never started after its release may have been written.
     Ended(Mark),
 }
 

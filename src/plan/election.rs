@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::*;
 
-/// The last leadership's epoch, if there is no leader and that one has been demoted for certain.
+/// The last leadership's epoch, if there is no leader and the last has been demoted for certain.
 pub fn vacancy(state: &State, facts: &Facts<'_>) -> Option<Epoch> {
     let is_vacant = state.leader.is_none() && facts.left(state, Role::Leadership).is_some();
     is_vacant.then(|| state.leadership_epoch())
@@ -140,7 +140,7 @@ mod tests {
     }
 
     #[test]
-    fn a_transfer_goes_to_its_heir_or_to_any_other() {
+    fn a_transfer_goes_to_its_target_or_to_any_other() {
         let mut state = vacated(Mark::Clean);
         let after = state.leadership_epoch();
         state.controls.transfer = Some(Transfer { after, to: Some("c".to_owned()) });

@@ -1,4 +1,4 @@
-//! The cluster's recent events, told from the differences between one state and a later one.
+//! The cluster's recent events, worked out from the differences between one state and a later one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,27 +7,28 @@ use super::*;
 
 const SLOTS: u64 = 100;
 const MAX_EVENT_CHARS: usize = 500;
-/// A longer list of shards is told as a count.
+/// A longer list of shards is given as a count.
 const MAX_RANGES_CHARS: usize = 60;
-/// Changes that come closer together are told as one event.
+/// Changes that come closer together make one event.
 const INTERVAL_MS: u64 = 500;
-/// A member recovers shard after shard. Telling of each would push all else out of the history.
+/// A member's recoveries that come closer together make one event. It recovers shard after shard,
+/// and an event for each would push all others out of the ring.
 const RECOVERY_QUIET_MS: u64 = 60_000;
 
-/// Every member keeps one, so that a new leader can tell what the last one had no time to, and what
-/// happened while there was none.
+/// Turns changes of the state into events. Every member runs one, so that a new leader can record
+/// what the last leader had no time to, and what happened while there was no leader.
 #[derive(Default)]
 pub struct EventRecorder {
-    /// On a follower, the state as it was when the leader last told of anything.
+    /// On a follower, the state as it was when the leader last wrote an event.
     seen: Option<State>,
     compared_ms: u64,
-    /// When each member in a spell of recoveries finished its latest.
+    /// When each member last finished a recovery, if that was within [`RECOVERY_QUIET_MS`].
     recovered_ms: BTreeMap<String, u64>,
     unwritten: Vec<Event>,
 }
 
 impl EventRecorder {
-    /// Takes note of `state`. On the leader, returns the events that it does not hold yet.
+    /// Takes note of `state`. On the leader, returns the events that are not stored yet.
     pub fn observe(&mut self, state: &State, me: &Incarnation, unix_ms: u64) -> Option<Change> {
         let seen = self.seen.get_or_insert_with(|| state.clone());
         if state.leader.as_ref().is_some_and(|leader| leader != me) {
@@ -190,7 +191,7 @@ mod tests {
     use crate::key::Shard;
     use crate::testing::{incarnation, led_by_a};
 
-    /// Two members' chronicles, which look at one state a second apart.
+    /// Two members' event recorders, which look at one state a second apart.
     struct Pair {
         state: State,
         recorders: [(&'static str, EventRecorder); 2],
@@ -232,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn a_new_leader_tells_what_the_last_did_not_and_repeats_nothing() {
+    fn a_new_leader_records_what_the_last_did_not_and_repeats_nothing() {
         for (at_the_pause, at_the_cordon) in [("ab", "b"), ("a", "")] {
             let mut pair = Pair::new();
             pair.state.controls.paused = true;
@@ -272,7 +273,7 @@ mod tests {
     }
 
     #[test]
-    fn a_spell_of_recoveries_is_one_event_after_each_failover() {
+    fn a_series_of_recoveries_is_one_event_after_each_failover() {
         let (mut pair, mut activity) = (Pair::new(), Activity::default());
         for _ in 0..2 {
             pair.grant(Role::Shard(Shard(0)), "b", Mark::Dirty);

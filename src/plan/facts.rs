@@ -25,7 +25,7 @@ pub struct Facts<'a> {
 }
 
 impl Facts<'_> {
-    /// How the last holder left `role`, or `None` if it may still be at work.
+    /// How the last holder left `role`, or `None` if that holder may still be at work.
     pub(super) fn left(&self, state: &State, role: Role) -> Option<Mark> {
         let Some(Claim { holder, tenure, .. }) = state.claims.get(&role) else {
             return Some(Mark::Fresh);

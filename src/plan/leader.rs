@@ -42,7 +42,7 @@ impl Leader<'_> {
 
         let ties: Vec<_> = layout.shards().map(|shard| self.tie(shard)).collect();
         let targets = match self.workers() {
-            workers if workers.is_empty() => self.as_they_are(&ties),
+            workers if workers.is_empty() => self.present_shares(&ties),
             workers => balance(&workers, &ties),
         };
         let assignments = self.state.members.iter().filter_map(|(id, member)| {
@@ -57,7 +57,8 @@ impl Leader<'_> {
         changes
     }
 
-    /// Releases what a dead member holds and nobody is to be granted, and drops surplus shards.
+    /// Releases a dead member's claims on roles that are not needed now, and deletes the records of
+    /// shards that the layout no longer has.
     fn tidy(&self, layout: &Layout) -> Option<Change> {
         let unneeded = self.state.claims.iter().filter(|(role, _)| !self.state.is_needed(**role));
         let edits = unneeded.filter_map(|(&role, claim)| {
@@ -104,8 +105,9 @@ impl Leader<'_> {
         }
     }
 
-    /// With no handler ready anywhere, owners keep trying, since a move could not help.
-    fn as_they_are<'t>(&self, ties: &[Tie<'t>]) -> BTreeMap<&'t str, Vec<Shard>> {
+    /// The shards that each member owns now. With no handler ready anywhere these are the target,
+    /// since a move could not help.
+    fn present_shares<'t>(&self, ties: &[Tie<'t>]) -> BTreeMap<&'t str, Vec<Shard>> {
         let mut owned = BTreeMap::<_, Vec<_>>::new();
         for (shard, tie) in (0..).map(Shard).zip(ties) {
             if let Tie::Owned(id) = *tie {

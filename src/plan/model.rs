@@ -21,7 +21,8 @@ struct Handover {
     faults: u8,
     /// Off to show that the check can fail: a missing member key then counts as proof of a stop.
     fencing_clock: bool,
-    /// Off likewise: the shards are then read while roles are still held.
+    /// Also turned off to show that the check can fail: the shards are then read while roles are
+    /// still held.
     awaits_releases: bool,
 }
 
@@ -46,7 +47,7 @@ struct Node {
     duties: Duties,
     /// The roles at work, whether each is draining, and the generation that it started under.
     working: BTreeMap<Role, (bool, u64)>,
-    /// What it last found on the nsqds, and for which step.
+    /// What this member last found on the nsqds, and for which step.
     observation: Option<(Arc<Reshard>, Observation)>,
 }
 
@@ -55,7 +56,7 @@ enum Life {
     Unborn,
     Serving,
     Leaving,
-    /// Stopped. It releases its claims once its member key is gone.
+    /// The member has stopped all work, and releases its claims once its member key is gone.
     Fenced,
     Dead,
 }
@@ -99,7 +100,7 @@ impl Handover {
         let is_present = world.etcd.is_present(&node.me);
         let mut acts = Vec::new();
         match node.life {
-            // In turn, since the members are alike.
+            // Members join in the order of their numbers, since they are interchangeable.
             Life::Unborn
                 if node.me.lease.0 == 0
                     || world.nodes[node.me.lease.0 as usize - 1].life != Life::Unborn =>
@@ -184,7 +185,7 @@ impl Handover {
     }
 }
 
-/// What etcd's compares decide.
+/// Whether etcd would accept a change that was planned from `seen`.
 fn applies(change: &Change, seen: &State, etcd: &State) -> bool {
     let guard_holds = |guard: &Guard| match guard {
         Guard::Leads(who) => etcd.leads(who),

@@ -39,7 +39,7 @@ impl RoleHolder {
         let required_for = state.requirements.get(capability).and_then(|roles| roles.keys().next());
         change.guards.push(match required_for {
             _ if members.is_empty() => Guard::NoNewMember,
-            // Those members are locked out already, for as long as that requirement stands.
+            // Those members are locked out already, for as long as that requirement exists.
             Some(&role) => Guard::Unchanged(format::requirement(capability, role)),
             None => {
                 return Err(RequirementRefusal::Lacking {
@@ -154,8 +154,8 @@ mod tests {
         let mut state = required();
         join(&mut state, "old", false);
         let guards = owner(&state, 0).require(&state, &shelves(), 0).unwrap().guards;
-        let standing = format::requirement(&shelves(), Role::Shard(Shard(1)));
-        assert!(guards.contains(&Guard::Unchanged(standing)));
+        let existing = format::requirement(&shelves(), Role::Shard(Shard(1)));
+        assert!(guards.contains(&Guard::Unchanged(existing)));
         assert!(owner(&state, 0).require(&state, &Capability::new("other"), 0).is_err());
     }
 

@@ -85,11 +85,11 @@ pub struct Settling {
 }
 
 impl Settling {
-    /// The pause that is aimed for.
+    /// How long routing should stop for while the shards drain.
     const PAUSE: Duration = Duration::from_millis(250);
 
-    /// Whether the owners would soon finish `backlog`. While it does not shrink, waiting gains
-    /// nothing, so an ever longer pause is accepted.
+    /// Whether the owners would soon finish `backlog`. While the backlog does not shrink, waiting
+    /// gains nothing, so an ever longer pause is accepted.
     pub fn is_small(&mut self, backlog: u64, finished: u64, now: Duration) -> bool {
         let (since, finished_before) = *self.first.get_or_insert((now, finished));
         if self.lowest.is_none_or(|(lowest, _)| backlog < lowest) {
@@ -100,7 +100,7 @@ impl Settling {
         backlog as f64 <= rate * (Self::PAUSE + self.stalled_for(now) / 2).as_secs_f64()
     }
 
-    /// `now` counts from the start of the step.
+    /// How long the backlog has not shrunk. `now` counts from the start of the step.
     pub fn stalled_for(&self, now: Duration) -> Duration {
         now - self.lowest.map_or(Duration::ZERO, |(_, at)| at)
     }
@@ -110,7 +110,7 @@ impl Settling {
 mod tests {
     use super::*;
 
-    /// The second at which routing stops, with 1,000 messages finished in each.
+    /// The second at which routing stops, with `rate` messages finished in each second.
     fn settles_at(backlog: impl Fn(u64) -> u64, rate: u64) -> Option<u64> {
         let mut settling = Settling::default();
         (0..30).find(|&at| settling.is_small(backlog(at), at * rate, Duration::from_secs(at)))

@@ -23,7 +23,7 @@ pub struct Grant {
 /// Something that one member at a time may do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Role {
-    /// From before `on_promote` until after `on_demote`, so it outlasts the leader key.
+    /// Held from before `on_promote` until after `on_demote`, so it outlasts the leader key.
     Leadership,
     Router,
     Shard(Shard),
@@ -51,7 +51,7 @@ pub struct Claim {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "tenure", rename_all = "snake_case")]
 pub enum Tenure {
-    /// Counts as dirty to whoever comes next.
+    /// If the holder dies without a release, its successor inherits [`Mark::Dirty`].
     Held {
         inherited: Mark,
     },
@@ -70,10 +70,11 @@ impl Claim {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mark {
-    /// It drained.
+    /// The holder drained the channel.
     Clean,
-    /// No holder is on record. Clean, unless nsqd's counters tell of an earlier life.
+    /// No holder is on record. This counts as clean, unless nsqd's counters show an earlier
+    /// consumer.
     Fresh,
-    /// It may have left messages behind newer ones.
+    /// The holder may have left messages behind newer ones.
     Dirty,
 }

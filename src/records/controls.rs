@@ -19,7 +19,7 @@ pub struct Controls {
     pub transfer: Option<Transfer>,
 }
 
-/// Ends the leadership of epoch `after`, and is spent once another has begun.
+/// A request to end the leadership of epoch `after`. It has no effect once another has begun.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Transfer {
     pub after: Epoch,
@@ -38,6 +38,6 @@ pub struct Skip {
     pub key: String,
     pub shard: Shard,
     pub epoch: Epoch,
-    /// The owner's answer.
+    /// The owner's answer: whether the key was stuck. `None` until it has answered.
     pub skipped: Option<bool>,
 }

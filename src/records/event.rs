@@ -14,7 +14,7 @@ pub struct Event {
 #[serde(rename_all = "snake_case")]
 pub enum EventKind {
     Election,
-    /// One joined or left.
+    /// A member joined or left.
     Member,
     /// Shards were handed over.
     Move,
@@ -24,7 +24,7 @@ pub enum EventKind {
     Reshard,
     /// A pause, drain or cordon began or ended.
     Control,
-    /// One that only a later release knows.
+    /// A kind that only a later release knows.
     #[serde(untagged)]
     Other(String),
 }

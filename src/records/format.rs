@@ -90,7 +90,7 @@ pub fn value(edit: &Edit) -> Option<String> {
     }
 }
 
-/// The lease that a record lives and dies with.
+/// The lease that a record is attached to. etcd deletes the record when that lease ends.
 pub fn lease(edit: &Edit) -> Option<Lease> {
     match edit {
         Edit::Leader(Some(leader)) => Some(leader.lease),

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 pub struct Epoch(pub u64);
 
 impl Epoch {
-    /// Below that of any grant.
+    /// Lower than the epoch of any grant.
     pub const NONE: Self = Self(0);
 
     pub fn next(self) -> Self {

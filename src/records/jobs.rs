@@ -9,15 +9,15 @@ use super::{Epoch, Incarnation};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct JobRecord {
-    /// As the leader has it: empty for a job that is only run by hand, `None` for one that is gone.
+    /// From the leader's file: empty for a job that is only run by hand, `None` for a removed job.
     pub schedule: Option<String>,
-    /// Every fire up to this time has been started or recorded as missed. It goes back only if
-    /// the schedule is changed while this is far in the future.
+    /// Every fire up to this time has been started or recorded as missed. The cursor goes back
+    /// only if the schedule is changed while it is far in the future.
     pub cursor: i64,
     /// Fires that start as soon as they can, at most one for each cause.
     pub owed: Vec<Fire>,
     pub run: Option<Run>,
-    /// Of the latest tickets.
+    /// The epoch of the latest tickets.
     pub epoch: Epoch,
     /// How many entries the history has ever had.
     pub entries: u64,
@@ -46,7 +46,7 @@ pub enum Cause {
     Manual,
 }
 
-/// Its size follows the items in progress, not the number of items.
+/// A run in progress. The record grows with the items in progress, not with the number of items.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Run {
     pub fire: Fire,
@@ -77,7 +77,7 @@ pub struct Ticket {
     pub item: u32,
     pub epoch: Epoch,
     pub holder: Incarnation,
-    /// Tells the holder from a successor that has resumed its incarnation.
+    /// A random id of the holder's process, since a restarted one may resume the same incarnation.
     pub process: u32,
 }
 
@@ -89,7 +89,7 @@ pub struct Ending {
     pub outcome: Outcome,
     pub exit_status: Option<i32>,
     pub attempts: u32,
-    /// Its last lines.
+    /// The last lines of the command's output.
     pub output: String,
 }
 
@@ -124,7 +124,7 @@ impl fmt::Display for Outcome {
     }
 }
 
-/// One run, or a row of fires that were missed for one reason.
+/// One run, or consecutive fires that were missed for one reason.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HistoryEntry {
     pub number: u64,

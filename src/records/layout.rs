@@ -80,7 +80,7 @@ impl Layout {
         self.places().filter(move |(at, _)| *at == home).map(|(_, topic)| topic)
     }
 
-    /// The same, each with the channel that its owner reads.
+    /// The shard topics on `home`, each with the channel that its owner reads.
     pub fn channels_on(&self, home: &Nsqd) -> Vec<(String, String)> {
         self.topics_on(home).map(|topic| (topic, self.shard_channel.clone())).collect()
     }

@@ -10,7 +10,7 @@ pub struct Note {
     pub why: String,
 }
 
-/// Ties a note to its letter, whose ID is not known to whoever publishes it.
+/// Ties a note to its letter by the body, since a publisher never learns a message's ID.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Fingerprint {
     crc32: u32,

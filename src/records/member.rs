@@ -14,9 +14,10 @@ use crate::telemetry::{Notice, NoticeKind};
 pub struct Incarnation {
     pub id: String,
     pub lease: Lease,
-    /// Kept with each claim, since a successor must wait it out after the member key is gone.
+    /// The lease's TTL. Each claim keeps it, since a successor must wait that long after the
+    /// holder's last heartbeat, when the member key may be gone.
     pub ttl_ms: u64,
-    /// How long its `on_demote` may run after it has fenced itself.
+    /// How long the member's `on_demote` may run after the member has fenced itself.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub demote_ms: u64,
 }
@@ -31,18 +32,18 @@ pub struct MemberRecord {
 /// What a member says of itself with each heartbeat.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Report {
-    /// Whether it has a handler that is ready for shards.
+    /// Whether the member has a handler that is ready for shards.
     pub consumes: bool,
     pub leaving: bool,
     pub admin: String,
-    /// Where NSQ consumers can dial it.
+    /// Where NSQ consumers can dial the member, with the `nsq` handler.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nsq: Option<Address>,
-    /// The shards that it is consuming now.
+    /// The shards that the member is consuming now.
     pub shards: Vec<Shard>,
     #[serde(flatten)]
     pub notices: NoticeList,
-    /// Its probe fails, or its promotion did a moment ago.
+    /// Whether the member must not lead, because its probe fails or its promotion has just failed.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unfit: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -89,20 +90,20 @@ impl From<Vec<Notice>> for NoticeList {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Bid {
     pub after: Epoch,
-    /// `None` if its command failed.
+    /// `None` if the `leadership.rank` command failed.
     pub rank: Option<i64>,
 }
 
-/// A member's latest second, for people to look at. No decision rests on it.
+/// What a member did in its latest second, for people to look at. No decision rests on it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Activity {
     pub routed_per_second: u64,
     pub handled_per_second: u64,
-    /// Means, of the two latency metrics.
+    /// The means of the two latency metrics over that second.
     pub route_latency_us: Option<u64>,
     pub handle_latency_us: Option<u64>,
-    /// Since the process started.
+    /// This and `recoveries` count from the start of the process.
     pub dead_lettered: u64,
     pub recoveries: u64,
     pub stuck_keys: Vec<StuckKey>,
@@ -121,7 +122,7 @@ pub struct StuckKey {
 }
 
 impl StuckKey {
-    /// How long it has waited and why, as in `for 8s; last error "HTTP 500"`.
+    /// How long the key has waited and why, as in `for 8s; last error "HTTP 500"`.
     pub fn detail(&self) -> String {
         let waited = humantime::format_duration(std::time::Duration::from_secs(self.seconds));
         let others =

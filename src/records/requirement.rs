@@ -41,7 +41,8 @@ impl fmt::Display for Capability {
     }
 }
 
-/// Says that one role may have state in a form that takes a capability to read. Both are in the key.
+/// Says that one role may have state in a form that takes a capability to read. Both are in the
+/// key.
 ///
 /// While it exists, a member without that capability does no work. It is unleased, since the state
 /// outlives a crash of the role's holder.

@@ -7,7 +7,7 @@ use crate::config::Nsqd;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Reshard {
-    /// Also tells it from an earlier try at the same generation.
+    /// When it was asked for. This also sets it apart from an earlier try at the same generation.
     pub requested_ms: u64,
     pub from: Layout,
     pub to: Layout,
@@ -15,7 +15,7 @@ pub struct Reshard {
     pub abandoned: Vec<Nsqd>,
     pub timeout_ms: u64,
     pub step: Step,
-    /// Why it failed, or what cleaning left.
+    /// Why the reshard failed, or which topics its cleaning left.
     pub detail: String,
 }
 
@@ -26,12 +26,13 @@ pub enum Step {
     Settling,
     /// Routing has stopped, and the shards run empty.
     Draining,
-    /// The owners let go, so that none works under the old layout once the new one is stored.
+    /// The owners release their claims, so that none works under the old layout once the new one is
+    /// stored.
     Releasing,
     /// The new layout is in force, and unused topics are deleted.
     Cleaning,
     Done,
-    /// The old layout is in force.
+    /// The reshard was given up, and the old layout is in force.
     Failed,
 }
 

@@ -17,14 +17,14 @@ pub struct State {
     /// No inner map is empty.
     pub requirements: BTreeMap<Capability, BTreeMap<Role, Requirement>>,
     pub controls: Controls,
-    /// The one under way, or else the latest.
+    /// The reshard under way, or else the latest.
     pub reshard: Option<Arc<Reshard>>,
     /// By the lease of the command that asked.
     pub skips: BTreeMap<Lease, Skip>,
     pub jobs: BTreeMap<String, JobRecord>,
     /// By job and slot. Slots are reused in turn, which bounds the history.
     pub history: BTreeMap<(String, u64), Arc<HistoryEntry>>,
-    /// By slot.
+    /// By slot. Slots are reused in turn.
     pub events: BTreeMap<u64, Arc<Event>>,
 }
 
@@ -59,9 +59,12 @@ pub const MAX_EDITS_PER_CHANGE: usize = 100;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Guard {
+    /// This incarnation has the leader key.
     Leads(Incarnation),
+    /// This incarnation has its member key.
     Present(Incarnation),
-    /// The record of this name in [`format`], which the change does not edit, is as the planner saw it.
+    /// The record of this name in [`format`], which the change does not edit, is as the planner saw
+    /// it.
     Unchanged(String),
     /// Every member key was created no later than the state that the planner saw.
     NoNewMember,
@@ -135,7 +138,8 @@ impl State {
             && !self.is_locked_out(id)
     }
 
-    /// A program with a handler of its own consumes whatever `handler.type` says.
+    /// Whether consumers outside the cluster read the shards. `handler.type: none` alone does not
+    /// settle that, since a program that embeds a member may bring a handler of its own.
     pub fn has_outside_consumers(&self, handler: HandlerKind) -> bool {
         handler == HandlerKind::None && !self.members.values().any(|it| it.report.consumes)
     }
@@ -176,7 +180,8 @@ impl State {
             && self.is_needed(role)
             && match role {
                 Role::Leadership | Role::Router => self.leads(&claim.holder),
-                // A cordon needs no leader's word, since it may leave the cluster without one.
+                // A cordon takes effect without the leader, since it may leave the cluster with
+                // none.
                 Role::Shard(shard) => {
                     !self.is_cordoned(&claim.holder.id)
                         && self

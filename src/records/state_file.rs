@@ -18,8 +18,8 @@ pub struct SavedLeadership {
 }
 
 impl SavedLeadership {
-    /// How long a restarted process may try to resume it. A deadline that is further off than a
-    /// TTL is from before a reboot.
+    /// How long a restarted process may try to resume the leadership. A deadline that is further
+    /// off than a TTL is from before a reboot.
     pub fn time_left(&self, now_ms: u64) -> Option<Duration> {
         let left = self.trusted_until_ms.checked_sub(now_ms)?;
         (self.promoted && left <= self.incarnation.ttl_ms).then(|| Duration::from_millis(left))

@@ -17,7 +17,7 @@ pub struct JobStatus {
     pub next_fire: Option<String>,
     /// Whether a fire waits to be started.
     pub due: bool,
-    /// What holds it up.
+    /// What holds the job up, if anything.
     pub notice: Option<String>,
     pub running: Option<CurrentRun>,
     /// Newest first.
@@ -40,7 +40,8 @@ pub struct PastRun {
     pub outcome: Outcome,
     pub duration_ms: u64,
     pub member: Option<String>,
-    /// The item that the member, the exit status and the output are of: the first that failed.
+    /// The item that `member`, `exit_status` and `output` describe: the first to fail, or else the
+    /// last.
     pub item: Option<u32>,
     pub exit_status: Option<i32>,
     pub attempts: u32,

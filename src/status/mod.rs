@@ -31,18 +31,18 @@ use crate::sys::clock::{rfc3339, unix_time};
 pub struct Status {
     pub cluster: String,
     pub leader: Option<String>,
-    /// Both are known once the leader is promoted.
+    /// This and `leader_epoch` are known once the leader is promoted.
     pub leader_address: Option<String>,
     pub leader_epoch: Option<Epoch>,
     /// 0 in a cluster with no stream.
     pub shard_count: u32,
-    /// As stored. `None` until a member with a stream has led.
+    /// The stored layout. `None` until a member with a stream has led.
     pub layout: Option<Layout>,
     pub paused: bool,
     pub draining: bool,
     /// Whether a router may still be publishing.
     pub routing: bool,
-    /// With ids that are not members now.
+    /// May include ids that are not members now.
     pub cordoned: Vec<String>,
     pub members: Vec<MemberStatus>,
     /// While there is none, any version may join.
@@ -56,7 +56,7 @@ pub struct Status {
     pub unowned_shards: Vec<Shard>,
     pub homes: Vec<HomeStatus>,
     pub sources: Vec<SourceStatus>,
-    /// The latest, finished or not.
+    /// The latest reshard, finished or not.
     pub reshard: Option<ReshardStatus>,
     pub jobs: Vec<JobStatus>,
     /// Newest first.
@@ -75,14 +75,14 @@ pub struct MemberStatus {
     pub consumes: bool,
     pub leaving: bool,
     pub cordoned: bool,
-    /// Whether it fails its probe, or holds back after a failed promotion.
+    /// Whether the member fails its probe, or holds back after a failed promotion.
     pub unfit: bool,
     pub admin: String,
     #[serde(default = "first_version")]
     pub version: String,
     #[serde(default)]
     pub capabilities: Vec<Capability>,
-    /// Whether it lacks a capability that is required, and so does no work.
+    /// Whether the member lacks a capability that is required, and so does no work.
     #[serde(default)]
     pub locked_out: bool,
     #[serde(flatten)]
@@ -145,7 +145,7 @@ impl Status {
         status
     }
 
-    /// All but the stream.
+    /// The status without the shards, sources and homes, which need a reading of the nsqds.
     pub fn of_records(config: &Config, state: &State, now: i64) -> Self {
         let mut events = Vec::from_iter(state.events.values());
         events.sort_by_key(|event| Reverse(event.number));

@@ -13,7 +13,7 @@ use crate::records::Layout;
 #[derive(Default)]
 pub struct ShardBacklog {
     pub backlog: u64,
-    /// Since each nsqd started.
+    /// How many messages have been finished since each nsqd started.
     pub finished: u64,
     /// The largest backlog, with its shard and channel.
     pub largest: Option<(u64, Shard, String)>,

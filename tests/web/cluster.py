@@ -43,7 +43,9 @@ class Cluster(Processes):
     def store(self, name: str, record: dict[str, Any]) -> None:
         """Writes one of the cluster's records straight to etcd."""
         pair = {"key": f"/nsqshard/orders/{name}", "value": json.dumps(record)}
-        body = {it: base64.b64encode(text.encode()).decode() for it, text in pair.items()}
+        body = {
+            it: base64.b64encode(text.encode()).decode() for it, text in pair.items()
+        }
         endpoint = self.settings["etcd"]["endpoints"][0]
         assert http(f"http://{endpoint}/v3/kv/put", body)[0] == 200
 

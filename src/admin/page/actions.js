@@ -104,7 +104,7 @@ function confirmed(action, name) {
   return new Promise((resolve) => {
     dialog.onclose = () => {
       if (dialog.open) return;
-      // It may name a key, which must not outlast the token.
+      // The message may name a key, which must not stay on the page once the token is gone.
       show(byId("question"));
       resolve(dialog.returnValue === "yes");
     };

@@ -1,7 +1,7 @@
 // The member's routes. Paths are relative, so the page also works behind a proxy's prefix.
 
 const TOKEN = "nsqshard token";
-// Each is above what the member itself may wait for nsqd, etcd or a shard's owner.
+// Each timeout is above what the member itself may wait for nsqd, etcd or a shard's owner.
 const STATUS_TIMEOUT_MS = 8_000;
 const COMMAND_TIMEOUT_MS = 120_000;
 

@@ -1,4 +1,4 @@
-// The members, and cordons that have outlived theirs.
+// The members, the cordons of ids that are no longer members, and any lock-out of old versions.
 
 import { button, cordon, promote, uncordon } from "./actions.js";
 import { badge, byId, h, note, show, table } from "./dom.js";

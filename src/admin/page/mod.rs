@@ -18,7 +18,7 @@ macro_rules! asset {
     };
 }
 
-/// The path, media type and text of each.
+/// The path, media type and text of each file.
 const FILES: &[(&str, &str, &str)] = &[
     ("/", "text/html; charset=utf-8", include_str!("index.html")),
     asset!("page.css", "text/css; charset=utf-8"),

@@ -19,7 +19,7 @@ const meanMs = (latency, rate) => (status) => {
   return members.length ? sum(members.map((it) => it[latency] * weight(it))) / sum(members.map(weight)) / 1000 : null;
 };
 
-/** No scale ends below `lowestTop`, so that noise looks like none. */
+/** No scale ends below `lowestTop`, so that tiny values do not fill the plot. */
 const PLOTS = {
   rate: {
     title: "Messages a second",
@@ -79,7 +79,7 @@ export function showPlots() {
   }
 }
 
-/** To 1, 2 or 5 times a power of ten. */
+/** Rounds up to 1, 2 or 5 times a power of ten. */
 function roundedUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 5, 10].map((step) => step * power).find((top) => top >= value);

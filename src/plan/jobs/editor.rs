@@ -10,9 +10,9 @@ use crate::records::*;
 use crate::sys::clock::millis;
 
 const HISTORY_SLOTS: u64 = 20;
-/// A longer row of missed fires is recorded as this many.
+/// At most this many consecutive missed fires are counted.
 const MAX_MISSED_COUNTED: usize = 10_000;
-/// An election, with no hook.
+/// How long an election may take if no hook runs.
 const HANDOVER: Duration = Duration::from_secs(1);
 /// A cursor this many seconds ahead was set by a wrong clock, rather than a skewed one.
 pub const FAR_AHEAD: i64 = 3600;
@@ -21,7 +21,7 @@ pub(super) struct JobEditor<'a> {
     state: &'a State,
     facts: &'a Facts<'a>,
     name: &'a str,
-    /// `None` if this member's file does not have it.
+    /// `None` if this member's file does not have the job.
     pub job: Option<&'a Job>,
     pub record: JobRecord,
     written: BTreeMap<u64, HistoryEntry>,
@@ -33,7 +33,8 @@ impl<'a> JobEditor<'a> {
         Self { state, facts, name, job: facts.config.job(name), record, written: BTreeMap::new() }
     }
 
-    /// Takes back each ticket for which `ending` has one, and closes the run if that was the last.
+    /// Takes back each ticket for which `ending` returns one, and closes the run if nothing
+    /// remains.
     pub fn collect(&mut self, ending: impl Fn(&Ticket) -> Option<Ending>) {
         let Some(run) = &mut self.record.run else { return };
         let mut endings = Vec::new();
@@ -132,7 +133,7 @@ impl<'a> JobEditor<'a> {
             && if run.items.is_some() { none_is_able } else { self.job.is_none() }
     }
 
-    /// A fire that is this much older than the leadership is late, not missed.
+    /// How long before this leadership began a fire may have been due, and still start late.
     fn handover(&self) -> Duration {
         let hooks = &self.facts.config.leadership;
         match self.state.claims.get(&Role::Leadership).map(|claim| claim.tenure) {
@@ -143,7 +144,8 @@ impl<'a> JobEditor<'a> {
         }
     }
 
-    /// Moves the cursor to the latest fire. Returns that if it can start, and records the rest.
+    /// Moves the cursor to the latest fire. Returns that fire if it can start, and records the
+    /// others as missed.
     fn account_for_fires(&mut self, job: &Job, obstacle: Option<&str>, now: i64) -> Option<Fire> {
         let schedule = job.schedule()?;
         let first = schedule.next_after(self.record.cursor).filter(|&first| first <= now)?;

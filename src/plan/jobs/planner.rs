@@ -28,10 +28,11 @@ impl JobItem {
     }
 }
 
-/// It outlives a lost lease, so that what was finished under that is still reported.
+/// Lasts as long as the process, so that an item that ended under a lost lease is still reported.
 pub struct JobPlanner {
     process: u32,
-    /// What has been started, with its ending once it has one, until its ticket is gone.
+    /// Each item that this process has started, and its ending if any. Kept until its ticket is
+    /// gone.
     started: BTreeMap<JobItem, Option<Ending>>,
 }
 
@@ -71,7 +72,8 @@ impl JobPlanner {
     pub fn changes(&self, state: &State, facts: &Facts<'_>) -> Vec<Change> {
         let me = facts.me;
         let is_able = !facts.leaving && !state.is_cordoned(&me.id);
-        // Not before its promotion, since a job may rely on what `on_promote` does.
+        // A leader starts no job before its promotion, since a job may rely on what `on_promote`
+        // does.
         let leads = is_able && state.leads(me) && facts.promoted == Some(state.leadership_epoch());
         let takes_items = is_able && !(leads && facts.leader_consumes == LeaderConsumes::Never);
 
@@ -120,7 +122,8 @@ impl JobPlanner {
         is_orphan.then(|| Ending::interrupted(&holder.id, ticket.item))
     }
 
-    /// Takes only as many items as it can start at once, so that a slow one holds up no other.
+    /// Takes only as many items as this member can start at once, so that none waits behind a slow
+    /// one.
     fn take(&self, editor: &mut JobEditor<'_>, facts: &Facts<'_>) {
         let (Some(job), JobRecord { run: Some(run), epoch, .. }) = (editor.job, &mut editor.record)
         else {

@@ -24,7 +24,7 @@ impl TwoMembers {
         cluster
     }
 
-    /// Lets one member write at this time. Returns what it then starts.
+    /// Lets one member write at this time. Returns the items that the member then starts.
     fn turn(&mut self, member: usize, now: u64) -> Vec<JobItem> {
         let (me, planner) = &mut self.planners[member];
         let facts = Facts {

@@ -14,7 +14,8 @@ use crate::status::Status;
 use crate::status::stream_reading::{Detail, StreamReading};
 use crate::sys::clock::unix_time;
 
-/// A balancer that picks one of two at random passes for one nsqd in 1 of 2,048 runs.
+/// With this many, a load balancer that picks one of two nsqds at random is missed in 1 of 2,048
+/// runs.
 const IDENTITY_SAMPLES: usize = 12;
 
 pub struct Examination {
@@ -31,7 +32,7 @@ pub struct Records {
 }
 
 pub struct Stream {
-    /// The cluster's if that is known, or else the file's.
+    /// The cluster's layout if that is known, or else the file's.
     pub layout: Layout,
     pub sources: BTreeSet<Channel>,
     pub lookupd_failures: Vec<HttpError>,
@@ -43,7 +44,7 @@ pub struct Node {
     pub mem_queue_size: usize,
     /// How many different nsqd answered at its HTTP address.
     pub identities: usize,
-    /// Of a connection to its TCP port, with TLS and `AUTH` as a member would use them.
+    /// The outcome of connecting to its TCP port, with TLS and `AUTH` as a member would use them.
     pub handshake: Result<()>,
 }
 

@@ -15,13 +15,14 @@ use crate::stream::sources::{Sources, ask, on_each, possible_leftovers};
 use crate::telemetry::NoticeKind;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
-/// How long an nsqd that no lookupd lists is still dialled. It covers a restart.
+/// How long an nsqd that no lookupd lists is still dialled: long enough for it to restart.
 const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// What each poller has found.
 type Findings = watch::Sender<BTreeMap<usize, Sources>>;
 
-/// What this member's last router was reading, since lookupd may be down or may have dropped some.
+/// The sources that this member's last router was reading. The next router starts from them, since
+/// lookupd may be down or may have dropped some.
 #[derive(Clone, Default)]
 pub struct KnownSources(Arc<Mutex<Sources>>);
 

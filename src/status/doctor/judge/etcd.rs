@@ -52,7 +52,7 @@ fn near_quota(node: &EndpointStatus) -> Option<Finding> {
 fn lease_bugs(node: &EndpointStatus) -> Option<Finding> {
     let mut numbers = node.version.split(['.', '-']).map(str::parse::<u32>);
     let mut number = || numbers.next()?.ok();
-    // The last one fixed let a revoked lease be renewed.
+    // These patches fixed the latest known bug, which let a revoked lease be renewed.
     let has_bugs = match (number()?, number()?, number()?) {
         (3, 4, patch) => patch < 38,
         (3, 5, patch) => patch < 23,

@@ -10,7 +10,7 @@ use super::examine::Examination;
 use super::finding::{Code, Finding};
 use crate::config::Config;
 
-/// Faults first.
+/// Returns the faults first, and then the warnings.
 pub fn judge(config: &Config, examination: &Examination) -> Vec<Finding> {
     let Examination { etcd: endpoints, cluster: records, stream } = examination;
     let mut findings = etcd::judge(endpoints, records.is_ok());
@@ -33,7 +33,7 @@ pub fn judge(config: &Config, examination: &Examination) -> Vec<Finding> {
                 config.cluster
             ),
         )),
-        // Each endpoint has its finding.
+        // No endpoint answers, and `etcd::judge` has reported each.
         Err(_) => {}
     }
     if let Some(stream) = stream {
