@@ -16,7 +16,7 @@ export function showMembers(status, usable) {
   ];
   const columns = { Member: "", Role: "", ...figures, Actions: "unseen" };
   const list = rows.length ? table(columns, rows) : note("No member is known.");
-  show(byId("member-list"), list, status.requirements.map(lockOut));
+  show(byId("member-list"), status.requirements.map(lockOut), h("div", { "data-key": "list" }, list));
 }
 
 function lockOut({ capability, since, roles, shards }) {
