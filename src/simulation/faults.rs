@@ -121,6 +121,7 @@ impl World {
             Fault::StopNsqd { nsqd, exit, down_for } => {
                 let lost = self.nsqds[nsqd].stop(exit, around.clock.now, &mut around.rng);
                 self.destroyed.extend(lost.into_iter().map(|message| message.body));
+                around.totals.undercounts += usize::from(self.nsqds[nsqd].is_undercounted());
                 self.run_nsqd(nsqd);
                 (down_for, Repair::StartNsqd(nsqd))
             }

@@ -61,6 +61,8 @@ pub struct Totals {
     pub dead_letters: usize,
     /// By a crash of nsqd.
     pub destroyed: usize,
+    /// Crashes of nsqd that left a wrong depth.
+    pub undercounts: usize,
 }
 
 impl AddAssign for Totals {
@@ -74,6 +76,7 @@ impl AddAssign for Totals {
         self.duplicates += other.duplicates;
         self.dead_letters += other.dead_letters;
         self.destroyed += other.destroyed;
+        self.undercounts += other.undercounts;
     }
 }
 
@@ -241,6 +244,7 @@ impl World {
     }
 
     /// A message that nsqd destroyed may be missing, or come late as a duplicate of the lost one.
+    /// And a recovery that is told a wrong depth can end too early to restore the order.
     fn violations(&self, calls: &[Call]) -> Vec<Violation> {
         let destroyed = BTreeSet::from_iter(self.destroyed.iter().filter_map(|it| number_of(it)));
         let calls = Vec::from_iter(calls.iter().filter(|it| !destroyed.contains(&it.n)).copied());
@@ -248,7 +252,11 @@ impl World {
         let allowed = Allowed { duplicates, ..Allowed::default() };
         let mut found =
             history::check(self.producer.published, self.scenario.keys, &calls, &allowed);
-        found.retain(|it| !matches!(it, Violation::Lost(n) if destroyed.contains(n)));
+        found.retain(|violation| match violation {
+            Violation::Lost(n) => !destroyed.contains(n),
+            Violation::Overtook(_) => self.around.totals.undercounts == 0,
+            _ => true,
+        });
         found
     }
 

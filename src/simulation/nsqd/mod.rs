@@ -231,6 +231,15 @@ impl Nsqd {
             && self.clients.iter().all(|client| client.chosen.is_none())
     }
 
+    /// Whether a crash has left it with a queue that holds more than `/stats` says.
+    pub fn is_undercounted(&self) -> bool {
+        let mut read = self.topics.iter().filter(|topic| !topic.channels.is_empty());
+        read.any(|topic| {
+            topic.queue.is_undercounted()
+                || topic.channels.iter().any(|it| it.queue.is_undercounted())
+        })
+    }
+
     /// What a topic with no channel has been given.
     pub fn kept_in(&self, topic: &str) -> impl Iterator<Item = &Message> {
         self.find_topic(topic).into_iter().flat_map(|topic| self.topics[topic].queue.messages())

@@ -65,6 +65,10 @@ impl Queue {
         (self.memory.len() as i64 + self.disk.depth, self.disk.depth)
     }
 
+    pub fn is_undercounted(&self) -> bool {
+        self.disk.depth < self.disk.unread.len() as i64
+    }
+
     pub fn sync(&mut self) {
         let disk = &mut self.disk;
         if !disk.unread.is_empty() || !disk.read_since_sync.is_empty() {
