@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use crate::release::RELEASES;
-use crate::requirements::{CAPABILITY, lift, problems, require};
+use crate::requirements::{CAPABILITY, VERSION, lift, problems, require};
 use crate::support::build::{Build, released_program};
 use crate::support::outcome::Outcome;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
@@ -63,6 +63,8 @@ fn the_first_release_takes_no_work_while_a_requirement_stands_and_joins_when_it_
     let member = rig.status()["members"][1].take();
     assert_eq!(json!([member["version"], member["capabilities"]]), json!(["0.1.0", []]));
     assert_eq!(problems(&rig, "versions_locked_out"), [""; 0]);
+    let mixed = format!("the members run mixed versions: 0.1.0 on old; {VERSION} on a");
+    assert_eq!(problems(&rig, "mixed_versions"), [mixed]);
     assert!(!rig.allowed.duplicates);
     rig.verify();
 }
