@@ -96,6 +96,7 @@ lint: $(PYTHON)/installed $(PYTHON)/installed-deploy $(PYTHON)/installed-web $(P
 	cargo fmt --check
 	rustfmt --check --edition 2024 fuzz/targets/*.rs
 	cargo clippy --locked --all-targets -- -D warnings
+	cargo clippy --locked --all-targets --no-default-features -- -D warnings
 	shellcheck --external-sources $(SCRIPTS)
 	for module in examples/go-consumer benches/peer; do go -C $$module vet . || exit; done
 	test -z "$$(gofmt -l examples benches)"
