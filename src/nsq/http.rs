@@ -91,9 +91,15 @@ impl TopicStats {
 
     /// Everything that the consumers of `channel` have yet to finish.
     pub fn backlog(&self, channel: &str) -> u64 {
-        let unfinished =
-            |of: &ChannelStats| of.depth + of.in_flight_count as u64 + of.deferred_count;
-        self.depth + self.channel(channel).map_or(0, unfinished)
+        let taken = |of: &ChannelStats| of.in_flight_count as u64 + of.deferred_count;
+        self.queued(channel) + self.channel(channel).map_or(0, taken)
+    }
+
+    /// What waits in the queues of the topic and of `channel`. A depth is the sum of memory and
+    /// disk, so it can be 0 while a negative depth on disk shows that messages are left.
+    pub fn queued(&self, channel: &str) -> u64 {
+        let in_channel = self.channel(channel).map_or(0, |it| it.depth.max(it.backend_depth));
+        self.depth.max(self.backend_depth) + in_channel
     }
 
     /// The channel that is furthest behind.

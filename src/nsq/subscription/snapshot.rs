@@ -22,12 +22,12 @@ pub struct ChannelSnapshot {
 
 impl ChannelSnapshot {
     pub fn new(topic: &TopicStats, channel: &str, me: &str) -> Self {
-        let absent = ChannelStats::default();
+        let (queued, absent) = (topic.queued(channel), ChannelStats::default());
         let channel = topic.channel(channel).unwrap_or(&absent);
         let mine = || channel.clients.iter().filter(|client| client.client_id == me);
         let others = channel.clients.iter().filter(|client| client.client_id != me);
         Self {
-            queued: topic.depth + channel.depth,
+            queued,
             on_disk: topic.backend_depth + channel.backend_depth > 0,
             older_than_nsqd: channel.depth > channel.message_count,
             paused: topic.paused || channel.paused,
@@ -69,6 +69,14 @@ pub enum Start {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_negative_depth_on_disk_is_a_backlog_even_if_memory_cancels_it_out() {
+        let topic = r#"{"topic_name": "t", "depth": 0, "backend_depth": -3, "message_count": 0,
+            "message_bytes": 0, "paused": false, "channels": null}"#;
+        let topic: TopicStats = serde_json::from_str(topic).unwrap();
+        assert_eq!((ChannelSnapshot::new(&topic, "c", "me").queued, topic.backlog("c")), (1, 1));
+    }
 
     #[test]
     fn a_clean_start_recovers_only_from_what_nsqd_shows() {
