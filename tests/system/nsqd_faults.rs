@@ -52,6 +52,32 @@ fn what_a_killed_home_did_not_confirm_stays_at_the_source() {
     rig.verify();
 }
 
+/// nsqd reads its disk queues again from their last sync, and counts each second copy that is in
+/// flight for as long as the connection lasts.
+#[test]
+fn a_home_that_repeats_messages_after_a_crash_does_not_stall_the_shard() {
+    let home_flags = &["--mem-queue-size=0", "--sync-timeout=1h"];
+    let mut rig = Rig::new(Setup { shards: 1, home_flags, ..Setup::QUICK });
+    rig.allowed.duplicates = true;
+    rig.start("a");
+    rig.settle();
+    rig.block("a");
+    rig.publish(10);
+    rig.wait_until_holding("a", 10);
+    // A clean exit is the only sync.
+    rig.home.process.terminate();
+    rig.home.restart();
+    rig.publish(30);
+    rig.wait_until_holding("a", 40);
+    rig.home.process.kill();
+    rig.home.restart();
+    rig.produce(100);
+    rig.members["a"].process.wait_for_log("counts messages in flight that it does not have");
+    rig.unblock("a");
+    rig.wait_for_flow();
+    rig.verify();
+}
+
 #[test]
 fn what_a_home_with_a_full_disk_refuses_stays_at_the_source() {
     let mut rig = Rig::running(Setup { home_flags: &["--mem-queue-size=0"], ..Setup::STEADY }, 2);

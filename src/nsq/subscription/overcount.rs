@@ -10,23 +10,40 @@ use tokio::time::Instant;
 
 use super::snapshot::ChannelSnapshot;
 
-/// One reading proves nothing, as nsqd reads the two counts at different moments.
+/// nsqd reads the two counts at different moments, so a `FIN` or a `TOUCH` in progress looks the
+/// same. It is believed only once every reading has shown it for this long, and [`IDLE_READINGS`]
+/// of them have.
 const PATIENCE: Duration = Duration::from_secs(1);
+/// A reading is idle if no message has arrived since the one before.
+const IDLE_READINGS: usize = 20;
+const POLL: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Overcount {
+    /// Since when every reading has shown it.
     since: Option<Instant>,
+    idle_readings: usize,
+    was_idle: bool,
+    has_arrival: bool,
 }
 
 impl Overcount {
-    /// Whether every reading for a while has shown it, with no message arriving meanwhile.
     pub fn is_proved_by(&mut self, snapshot: &ChannelSnapshot, now: Instant) -> bool {
-        let shows = snapshot.my_in_flight > snapshot.in_flight as i64;
-        self.since = shows.then(|| self.since.unwrap_or(now));
-        self.since.take_if(|since| now - *since >= PATIENCE).is_some()
+        if snapshot.my_in_flight <= snapshot.in_flight as i64 {
+            *self = Self::default();
+            return false;
+        }
+        self.was_idle = !std::mem::take(&mut self.has_arrival);
+        self.idle_readings += usize::from(self.was_idle);
+        now - *self.since.get_or_insert(now) >= PATIENCE && self.idle_readings >= IDLE_READINGS
     }
 
     pub fn note_arrival(&mut self) {
-        self.since = None;
+        self.has_arrival = true;
+    }
+
+    /// Shortens the pause before the next reading while a stall is suspected.
+    pub fn limit_pause(&self, pause: Duration) -> Duration {
+        if self.was_idle { pause.min(POLL) } else { pause }
     }
 }

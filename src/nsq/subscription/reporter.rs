@@ -35,6 +35,10 @@ impl Reporter {
                 Risk::ForeignClient(_) => Unproved::ForeignClient,
                 Risk::Stranded => Unproved::Stranded,
             }),
+            Report::TakenBack => tracing::info!(
+                "{}: nsqd may have taken a message back, so the next consumer recovers the order",
+                self.subject
+            ),
             Report::OutOfOrder(messages) => self.metrics.count_out_of_order(messages),
         }
     }

@@ -44,7 +44,7 @@ impl SubscriptionMachine {
     pub(super) fn reconnect(&mut self, error: String, now: Instant) {
         self.report(Report::Reconnecting);
         self.actions.push(Action::Disconnect);
-        self.links = Links::default();
+        (self.links, self.overcount) = Default::default();
         self.held.lose_links();
         (self.failure, self.tick_at) = (Some(Obstacle::NoConnection(error)), now);
         let retry_at = now + self.backoff.next_pause();
@@ -58,7 +58,10 @@ impl SubscriptionMachine {
                 (self.reading, self.opening) = (Request::Idle, Request::Due(retry_at));
             }
             // With no link, nothing can be finished any more.
-            Phase::Draining { .. } | Phase::Closing { .. } => self.close(Mark::Dirty, now),
+            Phase::Draining { .. } | Phase::Closing { .. } => {
+                self.report(Report::Obstacle(self.failure.clone()));
+                self.close(Mark::Dirty, now);
+            }
         }
     }
 
@@ -81,8 +84,12 @@ impl SubscriptionMachine {
             && snapshot.my_in_flight <= self.sorter.held_back() as i64
             && self.with_caller() == 0;
         if is_settled {
-            // Otherwise a message that never got here may have gone to the tail of the queue.
+            // If nsqd has dropped us, or has counted a new timeout or requeue, a message that we
+            // never received may now be behind newer ones.
             let all_finished = snapshot.lists_me && snapshot.returned == self.returned;
+            if !all_finished {
+                self.report(Report::TakenBack);
+            }
             let in_order = all_finished && !self.holds_back() && self.risk.is_none();
             self.close(if in_order { Mark::Clean } else { Mark::Dirty }, now);
         }

@@ -89,6 +89,8 @@ pub enum Report {
         took: Duration,
     },
     AtRisk(Risk),
+    /// A drain ends dirty, because nsqd may have put a message back in its queue.
+    TakenBack,
     /// This many were passed on after a message with a higher ID.
     OutOfOrder(usize),
 }

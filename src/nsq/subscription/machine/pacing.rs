@@ -9,7 +9,7 @@ use crate::nsq::codec::Command;
 use crate::nsq::subscription::links::Demand;
 use crate::nsq::subscription::recovery::{Risk, Wait};
 
-/// Outside recovery, readings only look for a foreign client.
+/// Outside recovery, readings only look for a foreign client or an overcount.
 const STEADY_POLL: Duration = Duration::from_secs(5);
 const DRAIN_POLL: Duration = Duration::from_millis(1);
 
@@ -67,6 +67,7 @@ impl SubscriptionMachine {
                 Phase::Draining { .. } => (self.with_caller() == 0).then_some(DRAIN_POLL),
                 _ => None,
             };
+            let pause = pause.map(|pause| self.overcount.limit_pause(pause));
             self.reading = pause.map_or(Request::Idle, |pause| Request::Due(now + pause));
         }
         if self.reading.is_due(now) {

@@ -249,14 +249,55 @@ fn one_that_never_connected_passes_its_mark_on() {
 }
 
 #[test]
-fn a_connection_whose_count_nsqd_has_lost_track_of_is_replaced_once_nothing_arrives() {
+fn a_drain_that_loses_its_connection_says_why() {
     let mut script = Script::subscribed(Mark::Clean);
-    let overcounted = || ChannelSnapshot { my_in_flight: 1, ..ChannelSnapshot::default() };
-    for n in 0..3 {
+    script.tell(Event::Drain);
+    script.tell(Event::Broken("reset".to_owned()));
+    let obstacle = Obstacle::NoConnection("reset".to_owned());
+    assert!(script.take(&Action::Report(Report::Obstacle(Some(obstacle)))));
+    assert_eq!(script.machine.final_mark(true), Mark::Dirty);
+}
+
+fn overcounted(in_flight: usize) -> ChannelSnapshot {
+    ChannelSnapshot { my_in_flight: in_flight as i64 + 1, ..only_mine(in_flight) }
+}
+
+#[test]
+fn an_overcounted_connection_is_replaced_once_nothing_arrives() {
+    let mut script = Script::subscribed(Mark::Clean);
+    for n in 0..30 {
         script.receive(0, &[n]);
-        script.answer_reading(overcounted());
+        script.finish(&[n]);
+        script.answer_reading(overcounted(0));
+    }
+    (0..19).for_each(|_| script.answer_reading(overcounted(0)));
+    assert!(!script.take(&Action::Disconnect));
+    script.answer_reading(overcounted(0));
+    assert!(script.take(&Action::Disconnect));
+}
+
+#[test]
+fn an_overcount_that_one_reading_contradicts_is_forgotten() {
+    let mut script = Script::subscribed(Mark::Clean);
+    for _ in 0..3 {
+        (0..15).for_each(|_| script.answer_reading(overcounted(0)));
+        script.answer_reading(only_mine(0));
     }
     assert!(!script.take(&Action::Disconnect));
-    script.answer_reading(overcounted());
-    assert!(script.take(&Action::Disconnect));
+}
+
+#[test]
+fn an_overcount_is_found_in_a_recovery_that_new_messages_keep_restarting() {
+    let mut script = Script::subscribed(Mark::Dirty);
+    for held in 1..=4 {
+        script.receive(0, &[held as u64]);
+        let until = script.now + Duration::from_millis(400);
+        while script.now < until {
+            script.answer_reading(overcounted(held));
+            if script.take(&Action::Disconnect) {
+                return;
+            }
+        }
+    }
+    panic!("the connection was kept");
 }
