@@ -80,7 +80,8 @@ chaos: servers
 
 # Runs until it is stopped. SIMULATE_SECONDS=N bounds it, and SEED=N repeats one run.
 simulate:
-	cargo test --locked --release --lib simulation::until_told -- --ignored --nocapture
+	cargo test --locked --release --config profile.release.package.nsqshard.overflow-checks=true \
+	  --lib simulation::until_told -- --ignored --nocapture
 
 # ONLY=routing runs one section.
 bench: servers

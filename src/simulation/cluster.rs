@@ -129,6 +129,8 @@ impl Cluster {
         for connection in role.connections() {
             around.network.send_request(connection, Request::HangUp, &mut around.clock);
         }
+        around.totals.clean_marks += usize::from(mark == Mark::Clean);
+        around.totals.dirty_marks += usize::from(mark == Mark::Dirty);
         member.duties.ended(role.role, mark);
         member.paused.remove(&role.role);
         self.roles[index] = None;
@@ -155,7 +157,7 @@ impl Cluster {
         }
     }
 
-    /// Returns whether it wrote anything, as does the next.
+    /// Returns whether it wrote anything.
     fn take_turn(&mut self, index: usize, scenario: &Scenario, around: &mut Surroundings) -> bool {
         let member = &mut self.members[index];
         let record = self.state.members.get_mut(&member.me.id).expect("its lease holds");
@@ -182,7 +184,8 @@ impl Cluster {
         self.commit(changes)
     }
 
-    /// Once its roles have ended, a fenced member releases their claims and starts over.
+    /// Once its roles have ended, a fenced member releases their claims and starts over. Returns
+    /// whether it has.
     fn rejoin(&mut self, index: usize) -> bool {
         if self.has_roles(index) {
             return false;

@@ -13,7 +13,7 @@ use crate::key::Shard;
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
     Join,
-    /// SIGTERM. A replacement joins after this long, as it does after the next.
+    /// SIGTERM. Here and in `Kill`, a replacement joins after this long.
     Terminate(Time),
     Kill(Time),
     Freeze(Time),
@@ -121,7 +121,9 @@ impl World {
             Fault::StopNsqd { nsqd, exit, down_for } => {
                 let lost = self.nsqds[nsqd].stop(exit, around.clock.now, &mut around.rng);
                 self.destroyed.extend(lost.into_iter().map(|message| message.body));
-                around.totals.undercounts += usize::from(self.nsqds[nsqd].is_undercounted());
+                if self.nsqds[nsqd].is_undercounted() {
+                    self.undercounted_at = self.undercounted_at.min(around.clock.now);
+                }
                 self.run_nsqd(nsqd);
                 (down_for, Repair::StartNsqd(nsqd))
             }

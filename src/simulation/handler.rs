@@ -22,6 +22,8 @@ pub struct Handler {
     pub calls: Vec<Call>,
     /// Those that have not ended, by their place in `calls`.
     open: BTreeMap<(Grant, MessageId), usize>,
+    /// The sum of the times that attempts have taken.
+    pub busy_for: Time,
 }
 
 pub fn is_rejected(n: u64) -> bool {
@@ -38,6 +40,11 @@ impl Handler {
         now: Time,
         rng: &mut Rng,
     ) -> Time {
+        if let Some(&first) = self.open.get(&(grant, message.id)) {
+            let Call { shard, epoch, n, .. } = self.calls[first];
+            let is_stale = self.calls.iter().any(|it| it.shard == shard && it.epoch > epoch);
+            assert!(!is_stale, "message {n} is retried after its shard has passed to a new owner");
+        }
         self.open.entry((grant, message.id)).or_insert_with(|| {
             let (shard, Epoch(epoch)) = (grant.shard.0.into(), grant.epoch);
             let n = number_of(&message.body).expect("only a message with a key is handled");
@@ -45,13 +52,14 @@ impl Handler {
             self.calls.push(Call { member, shard, epoch, n, published, start: now, end: None });
             self.calls.len() - 1
         });
-        now + 1
-            + match rng.u16(..500) {
-                0 => rng.u64(..5 * SECOND),
-                1..10 => rng.u64(..200 * MILLISECOND),
-                10..200 => rng.u64(..2 * MILLISECOND),
-                _ => 0,
-            }
+        let takes = 1 + match rng.u16(..500) {
+            0 => rng.u64(..5 * SECOND),
+            1..10 => rng.u64(..200 * MILLISECOND),
+            10..200 => rng.u64(..2 * MILLISECOND),
+            _ => 0,
+        };
+        self.busy_for += takes;
+        now + takes
     }
 
     pub fn end(

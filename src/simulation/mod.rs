@@ -97,7 +97,7 @@ fn nothing_is_lost_or_reordered_under_any_seed() {
     // The faults must strike while there is something to lose.
     let Totals { recoveries, spare_links, duplicates, dead_letters, destroyed, .. } = totals;
     let rarest = [recoveries, spare_links, duplicates, dead_letters, destroyed].into_iter().min();
-    assert!(rarest > Some(SEEDS as usize / 10), "{totals:?}");
+    assert!(rarest.min(Some(totals.clean_marks)) > Some(SEEDS as usize / 10), "{totals:?}");
 }
 
 #[test]

@@ -53,6 +53,8 @@ pub struct RunningRole {
 struct Input {
     subscriber: Subscriber,
     dead_letters: Publisher<Letter>,
+    /// Whether the role's machine has stopped, and so closed the subscription.
+    is_closed: bool,
 }
 
 enum Hop {
@@ -119,7 +121,7 @@ impl RunningRole {
             role,
             signals: Vec::new(),
             timer: Timer::new(actor),
-            input: Input { subscriber, dead_letters },
+            input: Input { subscriber, dead_letters, is_closed: false },
             hop,
         }
     }
@@ -141,7 +143,7 @@ impl RunningRole {
         }
         let has_more = !input.subscriber.delivered.is_empty();
         self.timer.set(if has_more { around.clock.now } else { wake_at }, &mut around.clock);
-        input.subscriber.final_mark
+        input.subscriber.final_mark.filter(|_| input.is_closed)
     }
 
     pub fn connections(&self) -> Vec<ConnectionId> {
@@ -156,6 +158,11 @@ impl RunningRole {
 }
 
 impl Input {
+    fn close(&mut self, around: &mut Surroundings) {
+        self.is_closed = true;
+        self.subscriber.tell(SubscriptionEvent::Close, around);
+    }
+
     fn dead_letter(&mut self, letters: Vec<Letter>) {
         self.dead_letters.publish(&DEAD_LETTER_TOPIC.into(), letters);
     }
@@ -197,6 +204,9 @@ impl Router {
         if !input.subscriber.delivered.is_empty() {
             machine.handle(Event::Delivered(std::mem::take(&mut input.subscriber.delivered)));
         }
+        if input.subscriber.final_mark.is_some() {
+            machine.handle(Event::Stop);
+        }
         let mut wake_at = machine.advance(now).map_or(NEVER, |at| around.clock.time_of(at));
         while let actions = self.machine.take_actions()
             && !actions.is_empty()
@@ -225,7 +235,7 @@ impl Router {
             }
             Action::Sample(..) => {}
             Action::DrainSubscription => input.subscriber.tell(SubscriptionEvent::Drain, around),
-            Action::CloseSubscription => input.subscriber.tell(SubscriptionEvent::Close, around),
+            Action::CloseSubscription => input.close(around),
         }
     }
 }
@@ -257,6 +267,9 @@ impl Worker {
         if !input.subscriber.delivered.is_empty() {
             machine.handle(Event::Delivered(std::mem::take(&mut input.subscriber.delivered)), now);
         }
+        if input.subscriber.final_mark.is_some() {
+            machine.handle(Event::Drained, now);
+        }
         let time = around.clock.now;
         for (_, head) in self.calls.extract_if(.., |(ends_at, _)| *ends_at <= time) {
             let answer = around.handler.end(self.grant, &head.message, time, &mut around.rng);
@@ -286,7 +299,7 @@ impl Worker {
             Action::ReportDrainTimeout => around.totals.drain_timeouts += 1,
             Action::CloseSubscription => {
                 self.calls.clear();
-                input.subscriber.tell(SubscriptionEvent::Close, around);
+                input.close(around);
             }
         }
     }

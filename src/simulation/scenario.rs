@@ -44,6 +44,11 @@ impl Scenario {
                 .push((at + up_to(rng, &[MILLISECOND, scenario.lease_ttl]), rng.u64(1..15)));
             scenario.faults.push((at, Fault::random(only_planned, &scenario, rng)));
         }
+        if rng.u8(..4) == 0 {
+            // A trickle from the first fault on, so that not every recovery is left in peace.
+            let (first, gap) = (scenario.faults[0].0, rng.u64(20 * MILLISECOND..400 * MILLISECOND));
+            scenario.bursts.extend((0..30).map(|n| (first + n * gap, 1)));
+        }
         scenario.bursts.sort_unstable();
         scenario
     }
@@ -91,8 +96,17 @@ impl Scenario {
 
     /// Planned moves cause none, unless a message is held for longer than nsqd allows.
     pub fn allows_duplicates(&self) -> bool {
+        self.cuts_holds_short() || self.faults.iter().any(|(_, fault)| !fault.is_planned())
+    }
+
+    /// Whether members join and leave, and nothing else could spoil a drain.
+    pub fn only_moves(&self) -> bool {
+        let is_move = |(_, fault): &_| matches!(fault, Fault::Join | Fault::Terminate(_));
+        !self.cuts_holds_short() && self.faults.iter().all(is_move)
+    }
+
+    fn cuts_holds_short(&self) -> bool {
         self.flags.max_msg_timeout < Flags::default().max_msg_timeout
-            || self.faults.iter().any(|(_, fault)| !fault.is_planned())
     }
 }
 

@@ -224,7 +224,7 @@ impl Subscriber {
             }
         });
         if self.links.is_empty() || *deadline <= around.clock.now {
-            self.final_mark = Some(self.machine.final_mark(*quiet && self.links.is_empty()));
+            self.final_mark.get_or_insert(self.machine.final_mark(*quiet && self.links.is_empty()));
         }
     }
 }

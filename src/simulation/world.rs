@@ -9,7 +9,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::Sabotage;
-use super::clock::{Actor, Clock, MICROSECOND, MILLISECOND, SECOND, Time, Timer, nanos};
+use super::clock::{Actor, Clock, MICROSECOND, MILLISECOND, NEVER, SECOND, Time, Timer, nanos};
 use super::cluster::Cluster;
 use super::faults::{Fault, Repair};
 use super::handler::{Handler, is_rejected};
@@ -27,6 +27,8 @@ use crate::testing::MINIMAL_CONFIG;
 /// wait after which a recovery gives up.
 const PATIENCE: Time = 60 * SECOND;
 const CHECK_INTERVAL: Time = 200 * MILLISECOND;
+/// Far more wake-ups than any sound run needs.
+const MAX_STEPS: usize = 5_000_000;
 
 /// What every actor may use.
 pub struct Surroundings {
@@ -57,12 +59,12 @@ pub struct Totals {
     pub spare_links: usize,
     pub risks: usize,
     pub drain_timeouts: usize,
+    pub clean_marks: usize,
+    pub dirty_marks: usize,
     pub duplicates: usize,
     pub dead_letters: usize,
     /// By a crash of nsqd.
     pub destroyed: usize,
-    /// Crashes of nsqd that left a wrong depth.
-    pub undercounts: usize,
 }
 
 impl AddAssign for Totals {
@@ -73,10 +75,11 @@ impl AddAssign for Totals {
         self.spare_links += other.spare_links;
         self.risks += other.risks;
         self.drain_timeouts += other.drain_timeouts;
+        self.clean_marks += other.clean_marks;
+        self.dirty_marks += other.dirty_marks;
         self.duplicates += other.duplicates;
         self.dead_letters += other.dead_letters;
         self.destroyed += other.destroyed;
-        self.undercounts += other.undercounts;
     }
 }
 
@@ -95,6 +98,8 @@ pub enum Failure {
     Stalled,
     /// A subscription gave up the proof of order, though the scenario gave it no cause.
     OrderAtRisk,
+    /// A planned move left a dirty mark, though it had time to finish.
+    DirtyMove,
 }
 
 pub struct World {
@@ -104,6 +109,8 @@ pub struct World {
     pub(super) nsqds: Vec<Nsqd>,
     /// The bodies that a crash of nsqd has taken.
     pub(super) destroyed: BTreeSet<Bytes>,
+    /// When a crash of nsqd first left a depth too low.
+    pub(super) undercounted_at: Time,
     nsqd_timers: Vec<Timer>,
     producer: Producer,
     /// Still to come.
@@ -140,6 +147,7 @@ impl World {
             cluster: Cluster::new(&scenario, config),
             nsqds: (0..scenario.nsqds()).map(start_nsqd).collect(),
             destroyed: BTreeSet::new(),
+            undercounted_at: NEVER,
             nsqd_timers: (0..scenario.nsqds()).map(|it| Timer::new(Actor::Nsqd(it))).collect(),
             producer: Producer::new(&scenario),
             faults: scenario.faults.clone(),
@@ -152,8 +160,9 @@ impl World {
         [Actor::Faults, Actor::Producer, Actor::Cluster]
             .into_iter()
             .for_each(|it| self.around.clock.wake(it, 0));
-        let mut calm_since = None;
+        let (mut calm_since, mut steps) = (None, 0..MAX_STEPS);
         let is_drained = loop {
+            steps.next().expect("an actor keeps asking to be woken at once");
             match self.around.clock.advance().expect("the faults' timer always runs") {
                 Actor::Faults if self.run_faults() => {}
                 Actor::Faults => {
@@ -237,10 +246,16 @@ impl World {
             self.due_letters().find(|it| !letters.contains(it) && !self.destroyed.contains(it))
         {
             Some(Failure::LostLetter(body))
+        } else if totals.dirty_marks > 0 && self.had_time_for_each_move() {
+            Some(Failure::DirtyMove)
         } else {
             (totals.risks > 0).then_some(Failure::OrderAtRisk)
         };
         Outcome { failure, calls, totals }
+    }
+
+    fn had_time_for_each_move(&self) -> bool {
+        self.scenario.only_moves() && self.around.handler.busy_for < self.scenario.drain_timeout / 2
     }
 
     /// A message that nsqd destroyed may be missing, or come late as a duplicate of the lost one.
@@ -254,7 +269,9 @@ impl World {
             history::check(self.producer.published, self.scenario.keys, &calls, &allowed);
         found.retain(|violation| match violation {
             Violation::Lost(n) => !destroyed.contains(n),
-            Violation::Overtook(_) => self.around.totals.undercounts == 0,
+            Violation::Overtook(n) => {
+                calls.iter().any(|it| it.n == *n && it.start < self.undercounted_at)
+            }
             _ => true,
         });
         found

@@ -63,10 +63,11 @@ pub enum Request {
         topic: Arc<str>,
         bodies: Vec<Bytes>,
     },
-    /// Over HTTP, as is the next.
+    /// `GET /stats`.
     Stats {
         topic: Arc<str>,
     },
+    /// `GET /config/mem_queue_size`.
     MemQueueSize,
     /// The end of the client's stream.
     HangUp,
@@ -321,7 +322,7 @@ impl Nsqd {
         self.topics.iter().position(|topic| topic.name == name)
     }
 
-    /// Creates it if need be, as does the next.
+    /// Creates it if need be.
     fn topic(&mut self, name: &str) -> usize {
         self.find_topic(name).unwrap_or_else(|| {
             self.topics.push(Topic::new(name, &self.flags));
