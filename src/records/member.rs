@@ -74,8 +74,19 @@ pub struct NoticeList {
 
 impl NoticeList {
     pub fn iter(&self) -> impl Iterator<Item = (NoticeKind, &String)> {
-        let kinds = self.kinds.iter().copied().chain(std::iter::repeat(NoticeKind::Other));
-        kinds.zip(&self.texts)
+        let kind =
+            |n: usize, text| self.kinds.get(n).copied().unwrap_or_else(|| kind_in_0_1_0(text));
+        self.texts.iter().enumerate().map(move |(n, text)| (kind(n, text), text))
+    }
+}
+
+/// Version 0.1.0 reports no kinds. Its wording can no longer change, and shows the two that matter.
+fn kind_in_0_1_0(text: &str) -> NoticeKind {
+    let stuck_shard = || text.strip_prefix("shard ")?.split_once(": key \"")?.0.parse().ok();
+    match stuck_shard() {
+        Some(shard) => NoticeKind::StuckKey { shard },
+        None if text.starts_with("publishing to nsqd ") => NoticeKind::Publishing,
+        None => NoticeKind::Other,
     }
 }
 
@@ -149,4 +160,23 @@ pub struct Primary {
     pub address: Option<String>,
     pub epoch: Epoch,
     pub lease: Lease,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_notices_of_the_first_release_get_their_kinds_from_their_wording() {
+        let stored = r#"{"notices": [
+            "publishing to nsqd n:4150: no answer in time",
+            "shard 3: key \"k\" is stuck for 8s; no answer yet",
+            "shard 3: waiting for nsqd n:4150: no answer in time"
+        ]}"#;
+        let notices: NoticeList = serde_json::from_str(stored).unwrap();
+        assert_eq!(
+            Vec::from_iter(notices.iter().map(|(kind, _)| kind)),
+            [NoticeKind::Publishing, NoticeKind::StuckKey { shard: Shard(3) }, NoticeKind::Other]
+        );
+    }
 }

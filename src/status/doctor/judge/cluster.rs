@@ -30,9 +30,11 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings
 }
 
-/// Goes by the file if the cluster could not be read, or does not say.
+/// The status of a standalone 0.1.0 member does not say, and that member may bring its own handler.
 pub fn has_outside_consumers(config: &Config, status: Option<&Status>) -> bool {
-    status.and_then(|it| it.outside_consumers).unwrap_or(config.handler.kind == HandlerKind::None)
+    let consumes = || status.is_some_and(|status| status.members.iter().any(|it| it.consumes));
+    let by_the_file = || config.handler.kind == HandlerKind::None && !consumes();
+    status.and_then(|it| it.outside_consumers).unwrap_or_else(by_the_file)
 }
 
 fn leadership(status: &Status) -> Option<Finding> {
