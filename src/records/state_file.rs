@@ -25,3 +25,16 @@ impl SavedLeadership {
         (self.promoted && left <= self.incarnation.ttl_ms).then(|| Duration::from_millis(left))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_file_of_the_first_release_is_read_and_written_unchanged() {
+        let stored = include_str!("../../tests/data/state-file-format-1.json");
+        let saved: SavedLeadership = serde_json::from_str(stored).unwrap();
+        assert_eq!(saved.time_left(89_000), Some(Duration::from_secs(1)));
+        assert_eq!(serde_json::json!(saved).to_string(), stored.trim_end());
+    }
+}
