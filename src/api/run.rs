@@ -126,7 +126,7 @@ impl Member {
             let etcd = etcd
                 .context("the config has no etcd section: add one, or run with --standalone")
                 .kind(ErrorKind::Config)?;
-            Cluster::watch(&config.cluster, etcd, &telemetry).await.kind(ErrorKind::Cluster)?
+            Cluster::watch(&config.cluster, etcd, &telemetry)
         };
         let socket = admin.unwrap_or_else(|| AdminSocket::Address(config.admin.listen.clone()));
         let listener = listen(socket).await.kind(ErrorKind::Listen)?;

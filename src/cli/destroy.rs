@@ -74,8 +74,8 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     // Without the requirement, an old version could start a cluster over state that it cannot see.
     if let Some(capability) = state.requirements.keys().next() {
         bail!(
-            "messages may still be stored as `{capability}`; start a member, and wait until \
-             `status` shows no version as locked out"
+            "messages may still be stored as `{capability}`; start a member, `resume`, and wait \
+             until `status` shows no version as locked out"
         );
     }
     let Some(layout) = &state.layout else { return Ok(Vec::new()) };

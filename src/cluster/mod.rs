@@ -50,12 +50,8 @@ pub struct Cluster {
 
 impl Cluster {
     /// Starts following the cluster in etcd. It does not wait for an answer.
-    pub async fn watch(
-        name: &str,
-        settings: &config::Etcd,
-        telemetry: &Telemetry,
-    ) -> Result<Self, Error> {
-        Ok(Self::following(Etcd::new(name, settings), View::default(), telemetry.clone()))
+    pub fn watch(name: &str, settings: &config::Etcd, telemetry: &Telemetry) -> Self {
+        Self::following(Etcd::new(name, settings), View::default(), telemetry.clone())
     }
 
     /// For a command: lists the records, and follows them from there. Fails if etcd does not
@@ -119,11 +115,18 @@ impl Cluster {
         &self,
         decide: impl Fn(&State) -> anyhow::Result<Change>,
     ) -> anyhow::Result<()> {
+        self.update_from_view(|view| decide(&view.state)).await
+    }
+
+    async fn update_from_view(
+        &self,
+        decide: impl Fn(&View) -> anyhow::Result<Change>,
+    ) -> anyhow::Result<()> {
         for _ in 0..MAX_TRIES {
             let change = {
                 let view = self.view.borrow();
                 anyhow::ensure!(view.is_whole, "the cluster's records cannot be read");
-                view.prepare(decide(&view.state)?)
+                view.prepare(decide(&view)?)
             };
             if self
                 .clone()

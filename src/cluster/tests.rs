@@ -89,7 +89,7 @@ async fn grant(cluster: &Cluster, shard: u32, epoch: u64) -> RoleHolder {
 
 fn plan_to_require(cluster: &Cluster, holder: &RoleHolder) -> Prepared {
     let view = cluster.view.borrow();
-    view.prepare(holder.require(&view.state, &capability(), 0).unwrap())
+    view.prepare(holder.require(&view.state, &capability(), 0, |_| true).unwrap())
 }
 
 fn plan_to_lift(cluster: &Cluster, holder: &RoleHolder) -> Prepared {

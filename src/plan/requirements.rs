@@ -15,6 +15,9 @@ pub enum RequirementRefusal {
     /// The holder must go on without the new form.
     #[error("the capability `{capability}` is missing on {}", members.join(", "))]
     Lacking { capability: Capability, members: Vec<String> },
+    /// The holder may ask again within a TTL.
+    #[error("{0} has lost its lease but may still be at work, and its version is unknown")]
+    MayBeAtWork(String),
     #[error("this member no longer holds the {0}")]
     NotHeld(Role),
 }
@@ -23,12 +26,14 @@ impl RoleHolder {
     /// The change that must be stored before the role first stores a form that needs `capability`.
     ///
     /// It writes even if the requirement exists, so that an earlier [`Self::lift`] that is still on
-    /// its way to etcd fails its compare.
+    /// its way to etcd fails its compare. `has_stopped` is whether an absent incarnation is sure to
+    /// have fenced itself.
     pub fn require(
         &self,
         state: &State,
         capability: &Capability,
         unix_ms: u64,
+        has_stopped: impl Fn(&Incarnation) -> bool,
     ) -> Result<Change, RequirementRefusal> {
         let requirement = Requirement { version: VERSION.to_owned(), at_ms: unix_ms };
         let mut change = self.change(state, capability, Some(requirement))?;
@@ -37,6 +42,12 @@ impl RoleHolder {
             lacking.filter(|(_, member)| !member.report.capabilities.contains(capability));
         let members = Vec::from_iter(lacking.map(|(id, _)| id.clone()));
         let required_for = state.requirements.get(capability).and_then(|roles| roles.keys().next());
+        let mut holders = state.claims.values().filter(|it| it.is_held()).map(|it| &it.holder);
+        if required_for.is_none()
+            && let Some(absent) = holders.find(|it| !state.is_present(it) && !has_stopped(it))
+        {
+            return Err(RequirementRefusal::MayBeAtWork(absent.id.clone()));
+        }
         change.guards.push(match required_for {
             _ if members.is_empty() => Guard::NoNewMember,
             // Those members are locked out already, for as long as that requirement exists.
@@ -128,7 +139,7 @@ mod tests {
     /// The same, once shard 1 requires the capability.
     fn required() -> State {
         let mut state = cluster();
-        let change = owner(&state, 1).require(&state, &shelves(), 0).unwrap();
+        let change = owner(&state, 1).require(&state, &shelves(), 0, |_| true).unwrap();
         store(&mut state, change);
         state
     }
@@ -142,21 +153,36 @@ mod tests {
         let mut state = cluster();
         let holder = owner(&state, 0);
         assert!(
-            holder.require(&state, &shelves(), 0).unwrap().guards.contains(&Guard::NoNewMember)
+            holder
+                .require(&state, &shelves(), 0, |_| true)
+                .unwrap()
+                .guards
+                .contains(&Guard::NoNewMember)
         );
         ["x", "y"].into_iter().for_each(|id| join(&mut state, id, false));
-        let refusal = holder.require(&state, &shelves(), 0).unwrap_err();
+        let refusal = holder.require(&state, &shelves(), 0, |_| true).unwrap_err();
         assert_eq!(refusal.to_string(), "the capability `shelves` is missing on x, y");
+    }
+
+    #[test]
+    fn a_first_requirement_waits_for_a_holder_whose_lease_may_have_ended_early() {
+        let refusal = Err(RequirementRefusal::MayBeAtWork("a".to_owned()));
+        for (mut state, waits) in [(cluster(), true), (required(), false)] {
+            state.members.remove("a");
+            let require = |stopped| owner(&state, 0).require(&state, &shelves(), 0, |_| stopped);
+            assert_eq!(require(false) == refusal, waits);
+            assert!(require(true).is_ok());
+        }
     }
 
     #[test]
     fn a_member_that_is_locked_out_already_holds_up_no_further_requirement() {
         let mut state = required();
         join(&mut state, "old", false);
-        let guards = owner(&state, 0).require(&state, &shelves(), 0).unwrap().guards;
+        let guards = owner(&state, 0).require(&state, &shelves(), 0, |_| true).unwrap().guards;
         let existing = format::requirement(&shelves(), Role::Shard(Shard(1)));
         assert!(guards.contains(&Guard::Unchanged(existing)));
-        assert!(owner(&state, 0).require(&state, &Capability::new("other"), 0).is_err());
+        assert!(owner(&state, 0).require(&state, &Capability::new("other"), 0, |_| true).is_err());
     }
 
     #[test]
@@ -170,7 +196,7 @@ mod tests {
         assert_eq!(owner(&granted_again, 1).me, holder.me);
         for state in [released, dead, granted_again] {
             let refusal = Err(RequirementRefusal::NotHeld(holder.role));
-            assert_eq!(holder.require(&state, &shelves(), 0), refusal);
+            assert_eq!(holder.require(&state, &shelves(), 0, |_| true), refusal);
             assert_eq!(holder.lift(&state, &shelves()), refusal);
         }
     }
@@ -210,7 +236,7 @@ mod tests {
     #[test]
     fn the_leader_lifts_the_requirement_of_a_dropped_shard_once_its_owner_has_let_go() {
         let mut state = required();
-        let change = owner(&state, 0).require(&state, &shelves(), 0).unwrap();
+        let change = owner(&state, 0).require(&state, &shelves(), 0, |_| true).unwrap();
         store(&mut state, change);
         let roles = |state: &State| Vec::from_iter(state.requirements[&shelves()].keys().copied());
         state.layout = Some(layout(1));
