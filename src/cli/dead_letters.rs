@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 
 use super::output::{print, printable, table};
-use crate::cluster::Reader;
+use crate::cluster::RecordReader;
 use crate::config::Config;
 use crate::records::Layout;
 use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, ListedLetter};
@@ -37,7 +37,7 @@ enum Action {
 
 pub async fn run(config: &Config, Options { action, key, channel }: Options) -> Result<()> {
     crate::config::check_name(&channel).map_err(anyhow::Error::msg).context("--channel")?;
-    let stored = match Reader::new(config) {
+    let stored = match RecordReader::new(config) {
         Some(etcd) => etcd.read().await?.layout,
         None => None,
     };

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::output::{print, printable};
 use super::remote::Remote;
-use crate::cluster::Reader;
+use crate::cluster::RecordReader;
 use crate::config::Config;
 use crate::status::doctor::{Code, Finding, Severity, counted, examine, judge};
 
@@ -40,7 +40,7 @@ pub async fn run(config: Result<Config>, json: bool) -> Result<()> {
 
 async fn diagnose(config: &Config) -> Vec<Finding> {
     let ask_standalone = async || Remote::open(config).await?.status().await;
-    let etcd = Reader::new(config);
+    let etcd = RecordReader::new(config);
     let look = async || judge(config, &examine(config, etcd.as_ref(), ask_standalone()).await);
     let findings = look().await;
     if !findings.iter().any(|it| it.code.occurs_in_a_handover()) {

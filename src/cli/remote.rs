@@ -21,31 +21,31 @@ pub const POLL: Duration = Duration::from_millis(100);
 
 pub struct Remote<'a> {
     config: &'a Config,
-    way: Way,
+    access: Access,
 }
 
-enum Way {
+enum Access {
     Etcd(Cluster, Http),
     Standalone(reqwest::Client),
 }
 
 impl<'a> Remote<'a> {
     pub async fn open(config: &'a Config) -> Result<Self> {
-        let way = match &config.etcd {
-            Some(etcd) => Way::Etcd(Cluster::open(config, etcd).await?, Http::new(&config.nsq)),
-            None => Way::Standalone(
+        let access = match &config.etcd {
+            Some(etcd) => Access::Etcd(Cluster::open(config, etcd).await?, Http::new(&config.nsq)),
+            None => Access::Standalone(
                 tls::http_client(&Default::default()).timeout(ANSWER_TIMEOUT).build()?,
             ),
         };
-        Ok(Self { config, way })
+        Ok(Self { config, access })
     }
 
     pub async fn status(&self) -> Result<Status> {
-        match &self.way {
-            Way::Etcd(cluster, http) => {
+        match &self.access {
+            Access::Etcd(cluster, http) => {
                 Ok(Status::gather(self.config, &cluster.state(), http).await)
             }
-            Way::Standalone(client) => {
+            Access::Standalone(client) => {
                 Ok(serde_json::from_value(self.ask(client, "status", None).await?)?)
             }
         }
@@ -53,11 +53,11 @@ impl<'a> Remote<'a> {
 
     /// The status without the stream, which costs the nsqds nothing.
     pub async fn records(&self) -> Result<Status> {
-        match &self.way {
-            Way::Etcd(cluster, _) => {
+        match &self.access {
+            Access::Etcd(cluster, _) => {
                 Ok(Status::of_records(self.config, &cluster.state(), unix_time().as_secs() as i64))
             }
-            Way::Standalone(_) => self.status().await,
+            Access::Standalone(_) => self.status().await,
         }
     }
 
@@ -77,20 +77,20 @@ impl<'a> Remote<'a> {
     }
 
     pub async fn steer(&self, command: &Command) -> Result<()> {
-        match &self.way {
-            Way::Etcd(cluster, _) => {
+        match &self.access {
+            Access::Etcd(cluster, _) => {
                 cluster.update(|state| command.plan(state, self.config, millis(unix_time()))).await
             }
-            Way::Standalone(client) => {
+            Access::Standalone(client) => {
                 self.ask(client, "steer", Some(json!(command))).await.map(drop)
             }
         }
     }
 
     pub async fn skip(&self, key: &str) -> Result<bool> {
-        match &self.way {
-            Way::Etcd(cluster, _) => cluster.skip(key).await,
-            Way::Standalone(client) => {
+        match &self.access {
+            Access::Etcd(cluster, _) => cluster.skip(key).await,
+            Access::Standalone(client) => {
                 let request = json!({"key": key});
                 Ok(self.ask(client, "skip", Some(request)).await?["skipped"] == true)
             }

@@ -8,7 +8,7 @@ use tokio::time::sleep;
 
 use super::output::{or_dash, print, printable, table};
 use super::remote::Remote;
-use crate::cluster::Reader;
+use crate::cluster::RecordReader;
 use crate::config::Config;
 use crate::key::shard_of;
 use crate::nsq::Http;
@@ -20,14 +20,14 @@ const REFRESH: Duration = Duration::from_secs(1);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub async fn show(config: &Config, json: bool) -> Result<()> {
-    let status = fetch(config, Reader::new(config).as_ref()).await?;
+    let status = fetch(config, RecordReader::new(config).as_ref()).await?;
     print(if json { serde_json::to_string_pretty(&status)? } else { render(&status) })
 }
 
 /// Reads afresh each time, so that a lost etcd shows as an error and not as an old picture.
 pub async fn watch(config: &Config, json: bool) -> Result<()> {
     let start = if io::stdout().is_terminal() && !json { CLEAR_SCREEN } else { "" };
-    let etcd = Reader::new(config);
+    let etcd = RecordReader::new(config);
     loop {
         let picture = match fetch(config, etcd.as_ref()).await {
             Ok(status) if json => serde_json::to_string(&status)?,
@@ -44,7 +44,7 @@ pub async fn watch(config: &Config, json: bool) -> Result<()> {
 
 pub async fn locate(config: &Config, key: &str) -> Result<()> {
     let file = Layout::of_file(config).context(super::NO_STREAM)?;
-    let etcd = Reader::new(config);
+    let etcd = RecordReader::new(config);
     let Place { shard, topic, home, owner } = match fetch(config, etcd.as_ref()).await {
         Ok(mut status) => {
             let count = status.shard_count.try_into().context("the cluster has no shards")?;
@@ -65,7 +65,7 @@ pub async fn locate(config: &Config, key: &str) -> Result<()> {
 }
 
 /// With no etcd, asks the standalone member.
-async fn fetch(config: &Config, etcd: Option<&Reader>) -> Result<Status> {
+async fn fetch(config: &Config, etcd: Option<&RecordReader>) -> Result<Status> {
     match etcd {
         Some(etcd) => {
             Ok(Status::gather(config, &etcd.read().await?, &Http::new(&config.nsq)).await)

@@ -25,7 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::endpoint_status::{EndpointStatus, endpoint_status};
 pub use self::etcd::Error;
 use self::etcd::Etcd;
-pub use self::reader::Reader;
+pub use self::reader::RecordReader;
 pub use self::session::{Membership, Session};
 pub use self::view::{Prepared, Rollback, View};
 use crate::config::{self, Config};

@@ -5,9 +5,9 @@ use crate::config::Config;
 use crate::records::State;
 
 /// Keeps its connection from one read to the next.
-pub struct Reader(Etcd);
+pub struct RecordReader(Etcd);
 
-impl Reader {
+impl RecordReader {
     /// `None` if the file has no etcd section.
     pub fn new(config: &Config) -> Option<Self> {
         config.etcd.as_ref().map(|settings| Self(Etcd::new(&config.cluster, settings)))

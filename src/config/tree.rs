@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::iter::repeat_n;
 
-use super::path::{SettingPath, Step};
+use super::path::{Segment, SettingPath};
 
 #[derive(Clone, Debug)]
 pub enum Node {
@@ -27,7 +27,7 @@ impl Node {
 
     /// A section is merged into the one at `path`. Any other value replaces what is there.
     pub fn set(&mut self, path: &SettingPath, value: Self) {
-        path.steps().iter().fold(self, Self::child).merge(value);
+        path.segments().iter().fold(self, Self::child).merge(value);
     }
 
     fn merge(&mut self, value: Self) {
@@ -42,19 +42,19 @@ impl Node {
     }
 
     /// Creates the child if need be. A node that cannot have such a child is replaced.
-    fn child(&mut self, step: &Step) -> &mut Self {
-        match (self, step) {
-            (Self::Section(section), Step::Name(name)) => {
+    fn child(&mut self, segment: &Segment) -> &mut Self {
+        match (self, segment) {
+            (Self::Section(section), Segment::Name(name)) => {
                 section.entry(name.clone()).or_insert(Self::Null)
             }
-            (Self::List(items), &Step::Index(index)) => item(items, index),
-            (other, Step::Name(_)) => {
+            (Self::List(items), &Segment::Index(index)) => item(items, index),
+            (other, Segment::Name(_)) => {
                 *other = Self::empty_section();
-                other.child(step)
+                other.child(segment)
             }
-            (other, Step::Index(_)) => {
+            (other, Segment::Index(_)) => {
                 *other = Self::List(Vec::new());
-                other.child(step)
+                other.child(segment)
             }
         }
     }

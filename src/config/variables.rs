@@ -35,7 +35,7 @@ impl Variables {
                 variables.push(Variable { name, path, value });
             }
         }
-        variables.sort_by_key(|variable| variable.path.steps().len());
+        variables.sort_by_key(|variable| variable.path.segments().len());
         Ok(Self(variables))
     }
 

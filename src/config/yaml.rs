@@ -19,7 +19,7 @@ pub fn read(text: &str) -> Result<Node, Fault> {
     let mut settings = Vec::from_iter(section.into_iter().map(|(name, value)| {
         (SettingPath::parse(&name).unwrap_or_else(|| SettingPath::literal(name)), value)
     }));
-    settings.sort_by_key(|(path, _)| path.steps().len());
+    settings.sort_by_key(|(path, _)| path.segments().len());
     let mut root = Node::empty_section();
     for (path, value) in settings {
         root.set(&path, value);

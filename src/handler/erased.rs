@@ -17,7 +17,7 @@ const READY_TIMEOUT: Duration = Duration::from_secs(5);
 pub type Answer = BoxFuture<'static, Result<(), Failure>>;
 
 #[derive(Clone)]
-pub struct AnyHandler(Arc<dyn Calls>);
+pub struct AnyHandler(Arc<dyn DynHandler>);
 
 impl AnyHandler {
     /// With `config`, calls are cut off at its `handler.timeout`.
@@ -43,7 +43,7 @@ pub enum Lifecycle {
     Lost(Shard, Epoch),
 }
 
-trait Calls: Send + Sync {
+trait DynHandler: Send + Sync {
     fn handle(self: Arc<Self>, delivery: Delivery) -> Answer;
     fn notify(self: Arc<Self>, event: Lifecycle) -> Answer;
 }
@@ -59,7 +59,7 @@ impl<H> Guarded<H> {
     }
 }
 
-impl<H: Handler> Calls for Guarded<H> {
+impl<H: Handler> DynHandler for Guarded<H> {
     fn handle(self: Arc<Self>, delivery: Delivery) -> Answer {
         guard(self.timeout(), async move { self.handler.handle(delivery).await }).boxed()
     }

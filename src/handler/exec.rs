@@ -26,7 +26,7 @@ use crate::telemetry::{NoticeKind, NoticeSlot};
 
 /// A child counts as ready once it has lived this long, and twice as long as an unstable
 /// predecessor. So one that keeps dying is given no shards.
-const SETTLING_TIME: Duration = Duration::from_millis(500);
+const MIN_LIFE: Duration = Duration::from_millis(500);
 const STABLE_LIFE: Duration = Duration::from_secs(10);
 /// How long a child has to exit once its stdin is closed.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
@@ -90,8 +90,7 @@ impl Handler for Exec {
     async fn ready(&self) -> Result<(), Failure> {
         let (calls, ready_at) = self.child_handle.lock().clone().map_err(Failure::unavailable)?;
         let _ =
-            tokio::time::timeout_at(ready_at.min(Instant::now() + SETTLING_TIME), calls.closed())
-                .await;
+            tokio::time::timeout_at(ready_at.min(Instant::now() + MIN_LIFE), calls.closed()).await;
         let is_ready = ready_at <= Instant::now() && !calls.is_closed();
         is_ready
             .then_some(())
@@ -110,7 +109,7 @@ struct Supervisor {
 impl Supervisor {
     async fn run(self, first: ProcessGroup) {
         let mut backoff = Backoff::new(Duration::from_millis(100), Duration::from_secs(10));
-        let (mut spawned, mut probation) = (Ok(first), SETTLING_TIME);
+        let (mut spawned, mut probation) = (Ok(first), MIN_LIFE);
         loop {
             let started = Instant::now();
             let why = match spawned {
@@ -118,10 +117,10 @@ impl Supervisor {
                 Err(error) => format!("cannot start {:?}: {error}", self.command[0]),
             };
             *self.child_handle.lock() = Err(why.clone());
-            probation = SETTLING_TIME.max(2 * started.elapsed());
+            probation = MIN_LIFE.max(2 * started.elapsed());
             if started.elapsed() > STABLE_LIFE {
                 backoff.reset();
-                probation = SETTLING_TIME;
+                probation = MIN_LIFE;
             }
             if self.stop.run_until_cancelled(backoff.pause()).await.is_none() {
                 return;
@@ -161,7 +160,7 @@ impl Supervisor {
         drop(group);
         tokio::select! {
             _ = log => {}
-            () = sleep(SETTLING_TIME) => {}
+            () = sleep(MIN_LIFE) => {}
         }
         match status {
             Ok(Some(status)) => format!("the child ended ({status})"),

@@ -17,14 +17,14 @@ const PROBE_INTERVAL_UNREADY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Default)]
 pub struct HandlerHealth {
-    calls: Arc<Mutex<Calls>>,
+    calls: Arc<Mutex<CallEvidence>>,
     /// The key of the latest call, if that went unanswered.
     suspect: Arc<Mutex<Option<Arc<str>>>>,
 }
 
 /// What calls have shown since the last probe.
 #[derive(Default)]
-struct Calls {
+struct CallEvidence {
     answered: bool,
     unavailable: Option<String>,
 }
@@ -94,7 +94,7 @@ impl ReadinessPolicy {
         }
     }
 
-    fn observe(&mut self, probe: Result<(), String>, calls: Calls, now: Instant) {
+    fn observe(&mut self, probe: Result<(), String>, calls: CallEvidence, now: Instant) {
         if calls.answered {
             self.retry_backoff.reset();
         }
@@ -128,8 +128,10 @@ mod tests {
         let (mut policy, mut now) = (ReadinessPolicy::new(Duration::from_secs(10)), Instant::now());
         let step = |event| {
             now += Duration::from_secs(4);
-            let calls =
-                Calls { answered: event == 'a', unavailable: (event == 'u').then(String::new) };
+            let calls = CallEvidence {
+                answered: event == 'a',
+                unavailable: (event == 'u').then(String::new),
+            };
             policy.observe(if event == 'x' { Err(String::new()) } else { Ok(()) }, calls, now);
             if policy.ready { 'R' } else { '-' }
         };

@@ -141,7 +141,7 @@ pub struct Http {
     /// For each HTTP port that requires TLS, the HTTPS port that it named.
     upgrades: Arc<Mutex<BTreeMap<Address, Address>>>,
     /// For each server that is being read.
-    turns: Arc<Mutex<BTreeMap<Address, Arc<Semaphore>>>>,
+    read_slots: Arc<Mutex<BTreeMap<Address, Arc<Semaphore>>>>,
 }
 
 impl Http {
@@ -153,7 +153,7 @@ impl Http {
             tls,
             has_tls: settings.tls.is_some(),
             upgrades: Arc::default(),
-            turns: Arc::default(),
+            read_slots: Arc::default(),
         }
     }
 
@@ -257,8 +257,8 @@ impl Http {
         path: &'static str,
         query: &[(&str, &str)],
     ) -> Result<T, HttpError> {
-        let turns = self.turns_at(server);
-        let _turn = timeout(TIMEOUT, turns.acquire()).await.map_err(|_| HttpError {
+        let read_slots = self.read_slots_at(server);
+        let _slot = timeout(TIMEOUT, read_slots.acquire()).await.map_err(|_| HttpError {
             server: server.clone(),
             path,
             cause: "operation timed out".to_owned(),
@@ -268,11 +268,11 @@ impl Http {
         response.json().await.map_err(|error| HttpError::new(server, path, error))
     }
 
-    fn turns_at(&self, server: &Address) -> Arc<Semaphore> {
-        let mut turns = self.turns.lock();
-        turns.retain(|_, it| Arc::strong_count(it) > 1);
+    fn read_slots_at(&self, server: &Address) -> Arc<Semaphore> {
+        let mut read_slots = self.read_slots.lock();
+        read_slots.retain(|_, it| Arc::strong_count(it) > 1);
         let fresh = || Arc::new(Semaphore::new(READS_PER_SERVER));
-        Arc::clone(turns.entry(server.clone()).or_insert_with(fresh))
+        Arc::clone(read_slots.entry(server.clone()).or_insert_with(fresh))
     }
 
     async fn request(

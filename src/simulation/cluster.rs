@@ -9,9 +9,9 @@ use std::time::Duration;
 use super::clock::{Actor, MILLISECOND, NEVER, Time};
 use super::network::Damage;
 use super::nsqd::Request;
-use super::role::{RunningRole, Signal, Start};
+use super::role::{RoleStart, RunningRole, Signal};
 use super::scenario::Scenario;
-use super::world::Surroundings;
+use super::world::Environment;
 use crate::config::Config;
 use crate::nsq::{Budget, Load};
 use crate::plan::{Duties, Facts, RoleCommand, next_changes};
@@ -88,58 +88,58 @@ impl Cluster {
         self.members[member].leaving = true;
     }
 
-    pub fn kill(&mut self, member: usize, around: &mut Surroundings) {
-        self.stop_heartbeats(member, Condition::Gone, around);
+    pub fn kill(&mut self, member: usize, env: &mut Environment) {
+        self.stop_heartbeats(member, Condition::Gone, env);
         for role in self.roles.iter_mut().filter_map(|it| it.take_if(|role| role.member == member))
         {
             for connection in role.connections() {
-                around.network.damage(connection, Damage::Reset, &mut around.clock);
+                env.network.damage(connection, Damage::Reset, &mut env.clock);
             }
         }
     }
 
-    pub fn freeze(&mut self, member: usize, around: &mut Surroundings) {
-        self.stop_heartbeats(member, Condition::Frozen, around);
+    pub fn freeze(&mut self, member: usize, env: &mut Environment) {
+        self.stop_heartbeats(member, Condition::Frozen, env);
     }
 
-    pub fn cut_from_etcd(&mut self, member: usize, around: &mut Surroundings) {
-        self.stop_heartbeats(member, Condition::CutFromEtcd, around);
-        self.wake_roles(member, self.members[member].fenced_at, around);
+    pub fn cut_from_etcd(&mut self, member: usize, env: &mut Environment) {
+        self.stop_heartbeats(member, Condition::CutFromEtcd, env);
+        self.wake_roles(member, self.members[member].fenced_at, env);
     }
 
     /// Ends a freeze or a cut. The member keeps its lease, unless its fence has lapsed.
-    pub fn restore(&mut self, index: usize, around: &mut Surroundings) {
+    pub fn restore(&mut self, index: usize, env: &mut Environment) {
         let member = &mut self.members[index];
         member.condition = Condition::Healthy;
-        if around.clock.now < member.fenced_at {
+        if env.clock.now < member.fenced_at {
             member.fenced_at = NEVER;
             self.lease_ends.remove(&member.me.lease);
         }
-        self.wake_roles(index, around.clock.now, around);
+        self.wake_roles(index, env.clock.now, env);
     }
 
-    pub fn poll_role(&mut self, index: usize, around: &mut Surroundings) {
+    pub fn poll_role(&mut self, index: usize, env: &mut Environment) {
         let Some(role) = &mut self.roles[index] else { return };
         let member = &mut self.members[role.member];
         if member.condition == Condition::Frozen {
             return;
         }
-        let Some(mark) = role.poll(around.clock.now < member.fenced_at, around) else { return };
-        around.trace(format_args!("{} ended {} as {mark:?}", member.me.id, role.role));
+        let Some(mark) = role.poll(env.clock.now < member.fenced_at, env) else { return };
+        env.trace(format_args!("{} ended {} as {mark:?}", member.me.id, role.role));
         for connection in role.connections() {
-            around.network.send_request(connection, Request::HangUp, &mut around.clock);
+            env.network.send_request(connection, Request::HangUp, &mut env.clock);
         }
-        around.totals.clean_marks += usize::from(mark == Mark::Clean);
-        around.totals.dirty_marks += usize::from(mark == Mark::Dirty);
+        env.totals.clean_marks += usize::from(mark == Mark::Clean);
+        env.totals.dirty_marks += usize::from(mark == Mark::Dirty);
         member.duties.ended(role.role, mark);
         member.paused.remove(&role.role);
         self.roles[index] = None;
-        around.clock.wake(Actor::Cluster, around.clock.now);
+        env.clock.wake(Actor::Cluster, env.clock.now);
     }
 
     /// Ends the leases that have run out, and gives each member that reaches etcd a turn.
-    pub fn poll(&mut self, scenario: &Scenario, around: &mut Surroundings) {
-        let now = around.clock.now;
+    pub fn poll(&mut self, scenario: &Scenario, env: &mut Environment) {
+        let now = env.clock.now;
         let ended = self.lease_ends.iter().filter(|(_, at)| **at <= now).map(|(lease, _)| *lease);
         Vec::from_iter(ended).into_iter().for_each(|lease| self.revoke(lease));
         let mut has_written = false;
@@ -147,26 +147,26 @@ impl Cluster {
             let member = &self.members[index];
             if member.condition == Condition::Healthy {
                 has_written |= match now < member.fenced_at {
-                    true => self.take_turn(index, scenario, around),
+                    true => self.take_turn(index, scenario, env),
                     false => self.rejoin(index),
                 };
             }
         }
         if has_written {
-            around.clock.wake(Actor::Cluster, now + around.rng.u64(..3 * MILLISECOND));
+            env.clock.wake(Actor::Cluster, now + env.rng.u64(..3 * MILLISECOND));
         }
     }
 
     /// Returns whether it wrote anything.
-    fn take_turn(&mut self, index: usize, scenario: &Scenario, around: &mut Surroundings) -> bool {
+    fn take_turn(&mut self, index: usize, scenario: &Scenario, env: &mut Environment) -> bool {
         let member = &mut self.members[index];
         let record = self.state.members.get_mut(&member.me.id).expect("its lease holds");
         record.report.leaving = member.leaving;
         for command in member.duties.reconcile(&self.state, member.leaving) {
-            self.obey(index, command, scenario, around);
+            self.obey(index, command, scenario, env);
         }
-        self.tell_pauses(index, around);
-        let (member, now) = (&self.members[index], around.clock.now);
+        self.tell_pauses(index, env);
+        let (member, now) = (&self.members[index], env.clock.now);
         let has_stopped =
             |who: &Incarnation, _| self.lease_ends.get(&who.lease).is_some_and(|at| *at <= now);
         let facts = Facts {
@@ -206,9 +206,9 @@ impl Cluster {
         index: usize,
         command: RoleCommand,
         scenario: &Scenario,
-        around: &mut Surroundings,
+        env: &mut Environment,
     ) {
-        around.trace(format_args!("{} {command:?}", self.members[index].me.id));
+        env.trace(format_args!("{} {command:?}", self.members[index].me.id));
         match command {
             RoleCommand::Start { role: Role::Leadership, .. } => {}
             RoleCommand::Drain(Role::Leadership) => {
@@ -216,37 +216,37 @@ impl Cluster {
             }
             RoleCommand::Start { role, epoch, inherited } => {
                 let (actor, budget) = (Actor::Role(self.roles.len()), &self.members[index].budget);
-                let start = Start { actor, member: index, role, epoch, inherited, budget };
-                self.roles.push(Some(RunningRole::new(start, scenario, &self.config, around)));
-                around.clock.wake(actor, around.clock.now);
+                let start = RoleStart { actor, member: index, role, epoch, inherited, budget };
+                self.roles.push(Some(RunningRole::new(start, scenario, &self.config, env)));
+                env.clock.wake(actor, env.clock.now);
             }
             RoleCommand::Drain(role) => {
                 self.signal(
                     index,
                     role,
                     Signal::Drain(Duration::from_nanos(scenario.drain_timeout)),
-                    around,
+                    env,
                 );
             }
         }
     }
 
-    fn tell_pauses(&mut self, index: usize, around: &mut Surroundings) {
+    fn tell_pauses(&mut self, index: usize, env: &mut Environment) {
         for shard in Vec::from_iter(self.members[index].duties.shards()) {
             let (role, paused) = (Role::Shard(shard), self.state.controls.pauses(shard));
             if self.members[index].paused.insert(role, paused).unwrap_or(false) != paused {
-                self.signal(index, role, Signal::Paused(paused), around);
+                self.signal(index, role, Signal::Paused(paused), env);
             }
         }
     }
 
-    fn signal(&mut self, member: usize, role: Role, signal: Signal, around: &mut Surroundings) {
+    fn signal(&mut self, member: usize, role: Role, signal: Signal, env: &mut Environment) {
         let is_it = |it: &Option<RunningRole>| {
             it.as_ref().is_some_and(|it| (it.member, it.role) == (member, role))
         };
         let index = self.roles.iter().position(is_it).expect("the role is running");
         self.roles[index].as_mut().expect("it was just found").signals.push(signal);
-        around.clock.wake(Actor::Role(index), around.clock.now);
+        env.clock.wake(Actor::Role(index), env.clock.now);
     }
 
     fn commit(&mut self, changes: Vec<Change>) -> bool {
@@ -277,22 +277,22 @@ impl Cluster {
     }
 
     /// Its last heartbeat was at some time in the last fifth of a TTL.
-    fn stop_heartbeats(&mut self, index: usize, condition: Condition, around: &mut Surroundings) {
-        let lease_ends = around.clock.now + self.lease_ttl - around.rng.u64(..self.lease_ttl / 5);
+    fn stop_heartbeats(&mut self, index: usize, condition: Condition, env: &mut Environment) {
+        let lease_ends = env.clock.now + self.lease_ttl - env.rng.u64(..self.lease_ttl / 5);
         let member = &mut self.members[index];
         (member.condition, member.fenced_at) = (condition, lease_ends - FENCE_MARGIN);
         self.lease_ends.insert(member.me.lease, lease_ends);
-        around.clock.wake(Actor::Cluster, lease_ends);
+        env.clock.wake(Actor::Cluster, lease_ends);
     }
 
     fn has_roles(&self, member: usize) -> bool {
         self.roles().any(|role| role.member == member)
     }
 
-    fn wake_roles(&self, member: usize, at: Time, around: &mut Surroundings) {
+    fn wake_roles(&self, member: usize, at: Time, env: &mut Environment) {
         for (index, role) in self.roles.iter().enumerate() {
             if role.as_ref().is_some_and(|role| role.member == member) {
-                around.clock.wake(Actor::Role(index), at);
+                env.clock.wake(Actor::Role(index), at);
             }
         }
     }

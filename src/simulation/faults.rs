@@ -77,10 +77,10 @@ impl Fault {
 impl World {
     /// Returns the repair and how long until it, unless the fault needs none or found no target.
     pub(super) fn inflict(&mut self, fault: Fault) -> Option<(Time, Repair)> {
-        let (cluster, around) = (&mut self.cluster, &mut self.around);
-        let member = around.rng.choice(cluster.healthy_members());
-        around.trace(format_args!("FAULT {fault:?}, with member {member:?} as the target"));
-        around.clock.wake(Actor::Cluster, around.clock.now);
+        let (cluster, env) = (&mut self.cluster, &mut self.env);
+        let member = env.rng.choice(cluster.healthy_members());
+        env.trace(format_args!("FAULT {fault:?}, with member {member:?} as the target"));
+        env.clock.wake(Actor::Cluster, env.clock.now);
         Some(match fault {
             Fault::Join => (0, Repair::Join),
             Fault::Terminate(gap) => {
@@ -88,41 +88,41 @@ impl World {
                 (gap, Repair::Join)
             }
             Fault::Kill(gap) => {
-                cluster.kill(member?, around);
+                cluster.kill(member?, env);
                 (gap, Repair::Join)
             }
             Fault::Freeze(lasting) => {
-                cluster.freeze(member?, around);
+                cluster.freeze(member?, env);
                 (lasting, Repair::Thaw(member?))
             }
             Fault::CutFromEtcd(lasting) => {
-                cluster.cut_from_etcd(member?, around);
+                cluster.cut_from_etcd(member?, env);
                 (lasting, Repair::ReachEtcd(member?))
             }
             Fault::PauseShard(lasting) => {
-                let shard = Shard(around.rng.u32(..self.scenario.shards));
+                let shard = Shard(env.rng.u32(..self.scenario.shards));
                 cluster.state.controls.paused_shards.insert(shard);
                 (lasting, Repair::Resume(shard))
             }
             Fault::HandlerOutage(lasting) => {
-                around.handler.unavailable_until = around.clock.now + lasting.min(6 * SECOND);
+                env.handler.unavailable_until = env.clock.now + lasting.min(6 * SECOND);
                 return None;
             }
             Fault::Connections { damage, all } => {
                 let mut connections =
-                    around.rng.choice(Vec::from_iter(cluster.roles()))?.connections();
-                around.rng.shuffle(&mut connections);
+                    env.rng.choice(Vec::from_iter(cluster.roles()))?.connections();
+                env.rng.shuffle(&mut connections);
                 for &connection in connections.iter().take(if all { usize::MAX } else { 1 }) {
-                    around.network.damage(connection, damage, &mut around.clock);
+                    env.network.damage(connection, damage, &mut env.clock);
                 }
                 return None;
             }
             Fault::StopNsqd { nsqd, .. } if !self.nsqds[nsqd].is_up() => return None,
             Fault::StopNsqd { nsqd, exit, down_for } => {
-                let lost = self.nsqds[nsqd].stop(exit, around.clock.now, &mut around.rng);
+                let lost = self.nsqds[nsqd].stop(exit, env.clock.now, &mut env.rng);
                 self.destroyed.extend(lost.into_iter().map(|message| message.body));
                 if self.nsqds[nsqd].is_undercounted() {
-                    self.undercounted_at = self.undercounted_at.min(around.clock.now);
+                    self.undercounted_at = self.undercounted_at.min(env.clock.now);
                 }
                 self.run_nsqd(nsqd);
                 (down_for, Repair::StartNsqd(nsqd))
@@ -131,15 +131,15 @@ impl World {
     }
 
     pub(super) fn repair(&mut self, repair: Repair) {
-        let (cluster, around) = (&mut self.cluster, &mut self.around);
-        around.trace(format_args!("REPAIR {repair:?}"));
-        around.clock.wake(Actor::Cluster, around.clock.now);
+        let (cluster, env) = (&mut self.cluster, &mut self.env);
+        env.trace(format_args!("REPAIR {repair:?}"));
+        env.clock.wake(Actor::Cluster, env.clock.now);
         match repair {
             Repair::Join => cluster.start_member(),
-            Repair::Thaw(member) | Repair::ReachEtcd(member) => cluster.restore(member, around),
+            Repair::Thaw(member) | Repair::ReachEtcd(member) => cluster.restore(member, env),
             Repair::Resume(shard) => _ = cluster.state.controls.paused_shards.remove(&shard),
             Repair::StartNsqd(nsqd) => {
-                self.nsqds[nsqd].start(around.clock.now);
+                self.nsqds[nsqd].start(env.clock.now);
                 self.run_nsqd(nsqd);
             }
         }

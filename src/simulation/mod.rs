@@ -28,7 +28,7 @@ use std::{env, thread};
 
 use self::history::Violation;
 use self::scenario::Scenario;
-use self::world::{Failure, Outcome, Totals, World};
+use self::world::{Outcome, RunFailure, Totals, World};
 
 const SEEDS: u64 = 3000;
 /// Within this many seeds, the simulation must notice a safeguard that has been taken out.
@@ -85,7 +85,7 @@ fn finds(
     is_expected: fn(&Violation) -> bool,
 ) -> bool {
     (0..SEEDS_TO_NOTICE).any(|seed| match run(scenario(seed), sabotage).failure {
-        Some(Failure::Violations(found)) => found.iter().any(is_expected),
+        Some(RunFailure::Violations(found)) => found.iter().any(is_expected),
         _ => false,
     })
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::clock::{Actor, NEVER, Time, Timer};
 use super::publisher::Publisher;
 use super::scenario::Scenario;
-use super::world::Surroundings;
+use super::world::Environment;
 use crate::key::Keyed;
 use crate::nsq::{Body, Receipt};
 
@@ -64,17 +64,15 @@ impl Producer {
         self.bursts.is_empty() && self.unconfirmed == 0
     }
 
-    pub fn poll(&mut self, around: &mut Surroundings) {
-        for Receipt::Confirmed(bodies) | Receipt::TooLarge(bodies) in
-            self.publisher.receipts(around)
-        {
+    pub fn poll(&mut self, env: &mut Environment) {
+        for Receipt::Confirmed(bodies) | Receipt::TooLarge(bodies) in self.publisher.receipts(env) {
             self.unconfirmed -= bodies.len();
         }
-        while let Some((_, count)) = self.bursts.pop_if(|(at, _)| *at <= around.clock.now) {
+        while let Some((_, count)) = self.bursts.pop_if(|(at, _)| *at <= env.clock.now) {
             let numbers = self.published..self.published + count;
             let mut bodies = Vec::from_iter(numbers.map(|n| body(n, self.keys)));
             self.published += count;
-            if around.rng.u8(..8) == 0 {
+            if env.rng.u8(..8) == 0 {
                 self.keyless.push(format!("keyless-{}", self.keyless.len()).into());
                 bodies.extend(self.keyless.last().cloned());
             }
@@ -82,6 +80,6 @@ impl Producer {
             self.publisher.publish(&self.topic, bodies);
         }
         let next_burst = self.bursts.last().map_or(NEVER, |(at, _)| *at);
-        self.timer.set(self.publisher.flush(around).min(next_burst), &mut around.clock);
+        self.timer.set(self.publisher.flush(env).min(next_burst), &mut env.clock);
     }
 }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::clock::{Actor, NEVER, SECOND, Time, nanos};
 use super::nsqd::{ConnectionId, Reply, Request};
 use super::socket::{Socket, SocketError};
-use super::world::Surroundings;
+use super::world::Environment;
 use crate::nsq::publisher::outbox::{Batch, Next, Outbox, SizeLimits};
 use crate::nsq::{Body, Receipt};
 use crate::sys::backoff::Backoff;
@@ -41,12 +41,12 @@ impl<T: Body> Publisher<T> {
         self.outbox.push(Batch { topic: Arc::clone(topic), bodies, reply_to: () });
     }
 
-    pub fn receipts(&mut self, around: &mut Surroundings) -> Vec<Receipt<T>> {
+    pub fn receipts(&mut self, env: &mut Environment) -> Vec<Receipt<T>> {
         let mut receipts = Vec::new();
-        if self.read(&mut receipts, around).is_err() {
-            self.hang_up(around);
+        if self.read(&mut receipts, env).is_err() {
+            self.hang_up(env);
             self.outbox.rewind();
-            self.connect_at = around.clock.now + nanos(self.backoff.next_pause());
+            self.connect_at = env.clock.now + nanos(self.backoff.next_pause());
         }
         receipts
     }
@@ -54,10 +54,10 @@ impl<T: Body> Publisher<T> {
     fn read(
         &mut self,
         receipts: &mut Vec<Receipt<T>>,
-        around: &mut Surroundings,
+        env: &mut Environment,
     ) -> Result<(), SocketError> {
         let Some((socket, is_open)) = &mut self.socket else { return Ok(()) };
-        while let Some(reply) = socket.receive(around)? {
+        while let Some(reply) = socket.receive(env)? {
             if let Reply::Identified(_) = reply {
                 *is_open = true;
             } else {
@@ -69,13 +69,12 @@ impl<T: Body> Publisher<T> {
     }
 
     /// Sends what it can. Returns when it must next be woken.
-    pub fn flush(&mut self, around: &mut Surroundings) -> Time {
+    pub fn flush(&mut self, env: &mut Environment) -> Time {
         match &self.socket {
             None if !self.outbox.has_unsent() => return NEVER,
-            None if around.clock.now < self.connect_at => return self.connect_at,
+            None if env.clock.now < self.connect_at => return self.connect_at,
             None => {
-                self.socket =
-                    Some((Socket::tcp(self.owner, self.nsqd, String::new(), around), false))
+                self.socket = Some((Socket::tcp(self.owner, self.nsqd, String::new(), env), false))
             }
             Some((_, false)) => {}
             Some((socket, true)) => {
@@ -85,16 +84,16 @@ impl<T: Body> Publisher<T> {
                     };
                     let bodies =
                         bodies.iter().map(|it| Bytes::copy_from_slice(it.as_ref())).collect();
-                    socket.send(Request::Publish { topic: Arc::clone(topic), bodies }, around);
+                    socket.send(Request::Publish { topic: Arc::clone(topic), bodies }, env);
                 }
             }
         }
         // To notice a connection that has gone silent.
-        around.clock.now + SECOND
+        env.clock.now + SECOND
     }
 
-    pub fn hang_up(&mut self, around: &mut Surroundings) {
-        self.socket.take().inspect(|(socket, _)| socket.hang_up(around));
+    pub fn hang_up(&mut self, env: &mut Environment) {
+        self.socket.take().inspect(|(socket, _)| socket.hang_up(env));
     }
 
     pub fn connection(&self) -> Option<ConnectionId> {

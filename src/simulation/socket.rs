@@ -2,7 +2,7 @@
 
 use super::clock::{Actor, SECOND, Time};
 use super::nsqd::{ConnectionId, Reply, Request};
-use super::world::Surroundings;
+use super::world::Environment;
 use crate::nsq::codec::{Command, Frame};
 
 const READ_DEADLINE: Time = 4 * SECOND;
@@ -20,13 +20,13 @@ pub enum SocketError {
 }
 
 impl Socket {
-    pub fn tcp(owner: Actor, nsqd: usize, client_id: String, around: &mut Surroundings) -> Self {
-        let identify = Request::Identify { client_id, msg_timeout: around.msg_timeout };
-        Self::open(owner, nsqd, identify, READ_DEADLINE, around)
+    pub fn tcp(owner: Actor, nsqd: usize, client_id: String, env: &mut Environment) -> Self {
+        let identify = Request::Identify { client_id, msg_timeout: env.msg_timeout };
+        Self::open(owner, nsqd, identify, READ_DEADLINE, env)
     }
 
-    pub fn http(owner: Actor, nsqd: usize, request: Request, around: &mut Surroundings) -> Self {
-        Self::open(owner, nsqd, request, HTTP_TIMEOUT, around)
+    pub fn http(owner: Actor, nsqd: usize, request: Request, env: &mut Environment) -> Self {
+        Self::open(owner, nsqd, request, HTTP_TIMEOUT, env)
     }
 
     fn open(
@@ -34,29 +34,29 @@ impl Socket {
         nsqd: usize,
         first: Request,
         patience: Time,
-        around: &mut Surroundings,
+        env: &mut Environment,
     ) -> Self {
-        let connection = around.network.connect(owner, nsqd);
-        let socket = Self { connection, deadline: around.clock.now + patience };
-        socket.send(first, around);
+        let connection = env.network.connect(owner, nsqd);
+        let socket = Self { connection, deadline: env.clock.now + patience };
+        socket.send(first, env);
         socket
     }
 
-    pub fn send(&self, request: Request, around: &mut Surroundings) {
-        around.network.send_request(self.connection, request, &mut around.clock);
+    pub fn send(&self, request: Request, env: &mut Environment) {
+        env.network.send_request(self.connection, request, &mut env.clock);
     }
 
-    pub fn hang_up(&self, around: &mut Surroundings) {
-        self.send(Request::HangUp, around);
+    pub fn hang_up(&self, env: &mut Environment) {
+        self.send(Request::HangUp, env);
     }
 
     /// The next reply that has arrived, other than a heartbeat.
-    pub fn receive(&mut self, around: &mut Surroundings) -> Result<Option<Reply>, SocketError> {
-        let now = around.clock.now;
-        while let Some(reply) = around.network.receive_reply(self.connection, now) {
+    pub fn receive(&mut self, env: &mut Environment) -> Result<Option<Reply>, SocketError> {
+        let now = env.clock.now;
+        while let Some(reply) = env.network.receive_reply(self.connection, now) {
             self.deadline = now + READ_DEADLINE;
             match reply {
-                Reply::Frame(Frame::Heartbeat) => self.send(Request::Command(Command::Nop), around),
+                Reply::Frame(Frame::Heartbeat) => self.send(Request::Command(Command::Nop), env),
                 Reply::Closed => return Err(SocketError::Closed),
                 other => return Ok(Some(other)),
             }

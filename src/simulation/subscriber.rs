@@ -7,9 +7,9 @@ use super::Sabotage;
 use super::clock::{Actor, SECOND, Time};
 use super::nsqd::{ConnectionId, Reply, Request};
 use super::socket::{Socket, SocketError};
-use super::world::Surroundings;
+use super::world::Environment;
 use crate::nsq::codec::Frame;
-use crate::nsq::subscription::machine::{Action, Event, Report, SubscriptionMachine};
+use crate::nsq::subscription::machine::{Action, Event, Observation, SubscriptionMachine};
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::nsq::{Budget, Flow, Message, ServerLimits};
 use crate::records::Mark;
@@ -18,7 +18,7 @@ const CLOSE_TIMEOUT: Time = 2 * SECOND;
 
 /// A channel on one of the simulated nsqds.
 #[derive(Clone)]
-pub struct Place {
+pub struct ChannelAddress {
     pub nsqd: usize,
     pub topic: Arc<str>,
     pub channel: Arc<str>,
@@ -27,7 +27,7 @@ pub struct Place {
 pub struct Subscriber {
     machine: SubscriptionMachine,
     owner: Actor,
-    place: Place,
+    place: ChannelAddress,
     client_id: String,
     links: Vec<Socket>,
     opening: Option<(Socket, Option<ServerLimits>)>,
@@ -46,15 +46,15 @@ pub struct Subscriber {
 impl Subscriber {
     pub fn new(
         owner: Actor,
-        place: Place,
+        place: ChannelAddress,
         inherited: Mark,
         flow: Flow,
         budget: &Budget,
-        around: &Surroundings,
+        env: &Environment,
     ) -> Self {
-        let skips_recovery = around.sabotage == Some(Sabotage::NoRecovery);
+        let skips_recovery = env.sabotage == Some(Sabotage::NoRecovery);
         let inherited = if skips_recovery { Mark::Clean } else { inherited };
-        let (msg_timeout, now) = (Duration::from_nanos(around.msg_timeout), around.clock.instant());
+        let (msg_timeout, now) = (Duration::from_nanos(env.msg_timeout), env.clock.instant());
         Self {
             machine: SubscriptionMachine::new(inherited, flow, budget, msg_timeout, now),
             client_id: format!("{owner:?}"),
@@ -72,26 +72,26 @@ impl Subscriber {
         }
     }
 
-    pub fn tell(&mut self, event: Event, around: &mut Surroundings) {
-        self.machine.handle(event, around.clock.instant());
+    pub fn tell(&mut self, event: Event, env: &mut Environment) {
+        self.machine.handle(event, env.clock.instant());
         self.was_told = true;
-        self.perform_all(around);
+        self.perform_all(env);
     }
 
     /// Passes on all that has arrived from nsqd.
-    pub fn receive(&mut self, around: &mut Surroundings) {
+    pub fn receive(&mut self, env: &mut Environment) {
         if self.closing.is_some() {
-            return self.await_close(around);
+            return self.await_close(env);
         }
-        if let Err(error) = self.receive_frames(around) {
-            self.machine.handle(Event::Broken(format!("{error:?}")), around.clock.instant());
+        if let Err(error) = self.receive_frames(env) {
+            self.machine.handle(Event::Broken(format!("{error:?}")), env.clock.instant());
         }
-        self.perform_all(around);
-        if let Some(opened) = self.receive_handshake(around).transpose() {
-            self.tell(Event::Opened(opened.map_err(|error| format!("{error:?}"))), around);
+        self.perform_all(env);
+        if let Some(opened) = self.receive_handshake(env).transpose() {
+            self.tell(Event::Opened(opened.map_err(|error| format!("{error:?}"))), env);
         }
-        if let Some(answer) = self.receive_answer(around) {
-            self.tell(answer, around);
+        if let Some(answer) = self.receive_answer(env) {
+            self.tell(answer, env);
         }
     }
 
@@ -101,11 +101,11 @@ impl Subscriber {
     }
 
     /// Returns when it must next be woken.
-    pub fn advance(&mut self, around: &mut Surroundings) -> Time {
+    pub fn advance(&mut self, env: &mut Environment) -> Time {
         self.was_told = false;
-        let wake_at = self.machine.advance(around.clock.instant());
-        self.perform_all(around);
-        around.clock.time_of(wake_at)
+        let wake_at = self.machine.advance(env.clock.instant());
+        self.perform_all(env);
+        env.clock.time_of(wake_at)
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
@@ -113,11 +113,11 @@ impl Subscriber {
         self.links.iter().chain(opening).chain(&self.reading).map(|socket| socket.connection)
     }
 
-    fn receive_frames(&mut self, around: &mut Surroundings) -> Result<(), SocketError> {
+    fn receive_frames(&mut self, env: &mut Environment) -> Result<(), SocketError> {
         for (link, socket) in self.links.iter_mut().enumerate() {
-            while let Some(reply) = socket.receive(around)? {
+            while let Some(reply) = socket.receive(env)? {
                 let Reply::Frame(frame) = reply else { panic!("{reply:?} after SUB") };
-                self.machine.handle(Event::Frame(link, frame), around.clock.instant());
+                self.machine.handle(Event::Frame(link, frame), env.clock.instant());
             }
         }
         Ok(())
@@ -125,14 +125,14 @@ impl Subscriber {
 
     fn receive_handshake(
         &mut self,
-        around: &mut Surroundings,
+        env: &mut Environment,
     ) -> Result<Option<ServerLimits>, SocketError> {
         let Some((mut socket, limits)) = self.opening.take() else { return Ok(None) };
-        match socket.receive(around).inspect_err(|_| socket.hang_up(around))? {
+        match socket.receive(env).inspect_err(|_| socket.hang_up(env))? {
             None => self.opening = Some((socket, limits)),
             Some(Reply::Identified(limits)) => {
-                let Place { topic, channel, .. } = self.place.clone();
-                socket.send(Request::Sub { topic, channel }, around);
+                let ChannelAddress { topic, channel, .. } = self.place.clone();
+                socket.send(Request::Sub { topic, channel }, env);
                 self.opening = Some((socket, Some(limits)));
             }
             Some(_) => {
@@ -143,8 +143,8 @@ impl Subscriber {
         Ok(None)
     }
 
-    fn receive_answer(&mut self, around: &mut Surroundings) -> Option<Event> {
-        let answer = self.reading.as_mut()?.receive(around).transpose()?;
+    fn receive_answer(&mut self, env: &mut Environment) -> Option<Event> {
+        let answer = self.reading.as_mut()?.receive(env).transpose()?;
         let was_snapshot = std::mem::replace(&mut self.reads_snapshot, false);
         self.reading = None;
         Some(match answer {
@@ -162,58 +162,57 @@ impl Subscriber {
         })
     }
 
-    fn perform_all(&mut self, around: &mut Surroundings) {
-        self.machine.take_actions().into_iter().for_each(|action| self.perform(action, around));
+    fn perform_all(&mut self, env: &mut Environment) {
+        self.machine.take_actions().into_iter().for_each(|action| self.perform(action, env));
     }
 
-    fn perform(&mut self, action: Action, around: &mut Surroundings) {
+    fn perform(&mut self, action: Action, env: &mut Environment) {
         let (owner, nsqd) = (self.owner, self.place.nsqd);
         match action {
             Action::Deliver(mut messages) => self.delivered.append(&mut messages),
-            Action::Send(link, command) => self.links[link].send(Request::Command(command), around),
+            Action::Send(link, command) => self.links[link].send(Request::Command(command), env),
             Action::Open => {
-                around.totals.spare_links += usize::from(!self.links.is_empty());
-                self.opening =
-                    Some((Socket::tcp(owner, nsqd, self.client_id.clone(), around), None));
+                env.totals.spare_links += usize::from(!self.links.is_empty());
+                self.opening = Some((Socket::tcp(owner, nsqd, self.client_id.clone(), env), None));
             }
             Action::CancelOpen => {
-                _ = self.opening.take().inspect(|(socket, _)| socket.hang_up(around))
+                _ = self.opening.take().inspect(|(socket, _)| socket.hang_up(env))
             }
-            Action::CloseSpare => self.links.pop().expect("there is a spare").hang_up(around),
+            Action::CloseSpare => self.links.pop().expect("there is a spare").hang_up(env),
             Action::Disconnect => {
-                self.perform(Action::CancelOpen, around);
-                self.links.drain(..).for_each(|socket| socket.hang_up(around));
+                self.perform(Action::CancelOpen, env);
+                self.links.drain(..).for_each(|socket| socket.hang_up(env));
             }
             Action::ReadSnapshot => {
                 let request = Request::Stats { topic: Arc::clone(&self.place.topic) };
                 (self.reading, self.reads_snapshot) =
-                    (Some(Socket::http(owner, nsqd, request, around)), true);
+                    (Some(Socket::http(owner, nsqd, request, env)), true);
             }
             Action::ReadMemQueueSize => {
-                self.reading = Some(Socket::http(owner, nsqd, Request::MemQueueSize, around))
+                self.reading = Some(Socket::http(owner, nsqd, Request::MemQueueSize, env))
             }
             Action::Close => {
-                self.perform(Action::CancelOpen, around);
-                self.links.iter().for_each(|socket| socket.hang_up(around));
-                (self.closing, self.reading) =
-                    (Some((around.clock.now + CLOSE_TIMEOUT, true)), None);
-                around.clock.wake(owner, around.clock.now);
+                self.perform(Action::CancelOpen, env);
+                self.links.iter().for_each(|socket| socket.hang_up(env));
+                (self.closing, self.reading) = (Some((env.clock.now + CLOSE_TIMEOUT, true)), None);
+                env.clock.wake(owner, env.clock.now);
             }
-            Action::Report(Report::Obstacle(_)) => {}
+            Action::Report(Observation::Obstacle(_)) => {}
             Action::Report(report) => {
-                around.totals.recoveries += usize::from(matches!(report, Report::Recovered { .. }));
-                around.totals.risks += usize::from(matches!(report, Report::AtRisk(_)));
-                around.trace(format_args!("{owner:?} on {}: {report:?}", self.place.topic));
+                env.totals.recoveries +=
+                    usize::from(matches!(report, Observation::Recovered { .. }));
+                env.totals.risks += usize::from(matches!(report, Observation::AtRisk(_)));
+                env.trace(format_args!("{owner:?} on {}: {report:?}", self.place.topic));
             }
         }
     }
 
     /// Reads each link to its end, which shows that nsqd has acted on every command.
-    fn await_close(&mut self, around: &mut Surroundings) {
+    fn await_close(&mut self, env: &mut Environment) {
         let Some((deadline, quiet)) = &mut self.closing else { return };
         self.links.retain_mut(|socket| {
             loop {
-                match socket.receive(around) {
+                match socket.receive(env) {
                     Ok(None) => break true,
                     Ok(Some(reply)) => *quiet &= matches!(reply, Reply::Frame(Frame::Response(_))),
                     Err(error) => {
@@ -223,7 +222,7 @@ impl Subscriber {
                 }
             }
         });
-        if self.links.is_empty() || *deadline <= around.clock.now {
+        if self.links.is_empty() || *deadline <= env.clock.now {
             self.final_mark.get_or_insert(self.machine.final_mark(*quiet && self.links.is_empty()));
         }
     }

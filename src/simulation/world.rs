@@ -31,7 +31,7 @@ const CHECK_INTERVAL: Time = 200 * MILLISECOND;
 const MAX_STEPS: usize = 5_000_000;
 
 /// What every actor may use.
-pub struct Surroundings {
+pub struct Environment {
     pub clock: Clock,
     pub network: Network,
     pub rng: Rng,
@@ -42,7 +42,7 @@ pub struct Surroundings {
     is_traced: bool,
 }
 
-impl Surroundings {
+impl Environment {
     pub fn trace(&self, line: Arguments<'_>) {
         if self.is_traced {
             println!("{:10.6} {line}", self.clock.now as f64 / SECOND as f64);
@@ -84,13 +84,13 @@ impl AddAssign for Totals {
 }
 
 pub struct Outcome {
-    pub failure: Option<Failure>,
+    pub failure: Option<RunFailure>,
     pub calls: Vec<Call>,
     pub totals: Totals,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Failure {
+pub enum RunFailure {
     Violations(Vec<Violation>),
     /// It was finished, and is not in the dead-letter topic.
     LostLetter(Bytes),
@@ -104,7 +104,7 @@ pub enum Failure {
 
 pub struct World {
     pub(super) scenario: Scenario,
-    pub(super) around: Surroundings,
+    pub(super) env: Environment,
     pub(super) cluster: Cluster,
     pub(super) nsqds: Vec<Nsqd>,
     /// The bodies that a crash of nsqd has taken.
@@ -131,7 +131,7 @@ impl World {
             nsqd.start(0);
             nsqd
         };
-        let around = Surroundings {
+        let env = Environment {
             clock: Clock::new(),
             network: Network::new(rng.fork()),
             rng,
@@ -141,9 +141,9 @@ impl World {
             totals: Totals { runs: 1, ..Totals::default() },
             is_traced,
         };
-        around.trace(format_args!("{scenario:#?}"));
+        env.trace(format_args!("{scenario:#?}"));
         Self {
-            around,
+            env,
             cluster: Cluster::new(&scenario, config),
             nsqds: (0..scenario.nsqds()).map(start_nsqd).collect(),
             destroyed: BTreeSet::new(),
@@ -159,24 +159,24 @@ impl World {
     pub fn run(mut self) -> Outcome {
         [Actor::Faults, Actor::Producer, Actor::Cluster]
             .into_iter()
-            .for_each(|it| self.around.clock.wake(it, 0));
+            .for_each(|it| self.env.clock.wake(it, 0));
         let (mut calm_since, mut steps) = (None, 0..MAX_STEPS);
         let is_drained = loop {
             steps.next().expect("an actor keeps asking to be woken at once");
-            match self.around.clock.advance().expect("the faults' timer always runs") {
+            match self.env.clock.advance().expect("the faults' timer always runs") {
                 Actor::Faults if self.run_faults() => {}
                 Actor::Faults => {
-                    let now = self.around.clock.now;
+                    let now = self.env.clock.now;
                     let is_drained =
                         self.producer.is_done() && self.nsqds.iter().all(Nsqd::is_drained);
                     if is_drained || now > *calm_since.get_or_insert(now) + PATIENCE {
                         break is_drained;
                     }
-                    self.around.clock.wake(Actor::Faults, now + CHECK_INTERVAL);
+                    self.env.clock.wake(Actor::Faults, now + CHECK_INTERVAL);
                 }
-                Actor::Producer => self.producer.poll(&mut self.around),
-                Actor::Cluster => self.cluster.poll(&self.scenario, &mut self.around),
-                Actor::Role(index) => self.cluster.poll_role(index, &mut self.around),
+                Actor::Producer => self.producer.poll(&mut self.env),
+                Actor::Cluster => self.cluster.poll(&self.scenario, &mut self.env),
+                Actor::Role(index) => self.cluster.poll_role(index, &mut self.env),
                 Actor::Nsqd(index) => self.run_nsqd(index),
                 Actor::Server(connection) => self.serve(connection),
             }
@@ -186,7 +186,7 @@ impl World {
 
     /// Returns whether any fault or repair is still to come.
     fn run_faults(&mut self) -> bool {
-        let now = self.around.clock.now;
+        let now = self.env.clock.now;
         for (_, fault) in Vec::from_iter(self.faults.extract_if(.., |(at, _)| *at <= now)) {
             let repair = self.inflict(fault);
             self.repairs.extend(repair.map(|(after, repair)| (now + after, repair)));
@@ -196,11 +196,11 @@ impl World {
         }
         let next =
             self.faults.iter().map(|it| it.0).chain(self.repairs.iter().map(|it| it.0)).min();
-        next.inspect(|&at| self.around.clock.wake(Actor::Faults, at)).is_some()
+        next.inspect(|&at| self.env.clock.wake(Actor::Faults, at)).is_some()
     }
 
     fn serve(&mut self, connection: ConnectionId) {
-        let Surroundings { clock, network, rng, .. } = &mut self.around;
+        let Environment { clock, network, rng, .. } = &mut self.env;
         let index = network.nsqd_of(connection);
         while let Some(request) = network.receive_request(connection, clock.now) {
             self.nsqds[index].receive(connection, request, clock.now, rng);
@@ -213,8 +213,8 @@ impl World {
 
     /// nsqd mostly does all that it can at once, and at times is interrupted after a few steps.
     pub(super) fn run_nsqd(&mut self, index: usize) {
-        let (Surroundings { clock, network, rng, .. }, nsqd) =
-            (&mut self.around, &mut self.nsqds[index]);
+        let (Environment { clock, network, rng, .. }, nsqd) =
+            (&mut self.env, &mut self.nsqds[index]);
         let rounds = if rng.u8(..4) == 0 { rng.usize(1..6) } else { usize::MAX };
         let wake_at = match nsqd.run(rounds, clock.now, rng) {
             at if at == clock.now => at + rng.u64(1..300 * MICROSECOND),
@@ -225,8 +225,8 @@ impl World {
     }
 
     fn judge(mut self, is_drained: bool) -> Outcome {
-        let calls = std::mem::take(&mut self.around.handler.calls);
-        calls.iter().for_each(|call| self.around.trace(format_args!("{call:?}")));
+        let calls = std::mem::take(&mut self.env.handler.calls);
+        calls.iter().for_each(|call| self.env.trace(format_args!("{call:?}")));
         let letters = self.nsqds.iter().flat_map(|nsqd| nsqd.kept_in(DEAD_LETTER_TOPIC));
         let letters = BTreeSet::from_iter(letters.map(|letter| &letter.body));
         let handled = Vec::from_iter(calls.iter().filter(|it| it.end.is_some()).map(|it| it.n));
@@ -235,27 +235,27 @@ impl World {
             duplicates: handled.len() - BTreeSet::from_iter(&handled).len(),
             dead_letters: letters.len(),
             destroyed: self.destroyed.len(),
-            ..self.around.totals
+            ..self.env.totals
         };
         let violations = self.violations(&calls);
         let failure = if !is_drained {
-            Some(Failure::Stalled)
+            Some(RunFailure::Stalled)
         } else if !violations.is_empty() {
-            Some(Failure::Violations(violations))
+            Some(RunFailure::Violations(violations))
         } else if let Some(body) =
             self.due_letters().find(|it| !letters.contains(it) && !self.destroyed.contains(it))
         {
-            Some(Failure::LostLetter(body))
+            Some(RunFailure::LostLetter(body))
         } else if totals.dirty_marks > 0 && self.had_time_for_each_move() {
-            Some(Failure::DirtyMove)
+            Some(RunFailure::DirtyMove)
         } else {
-            (totals.risks > 0).then_some(Failure::OrderAtRisk)
+            (totals.risks > 0).then_some(RunFailure::OrderAtRisk)
         };
         Outcome { failure, calls, totals }
     }
 
     fn had_time_for_each_move(&self) -> bool {
-        self.scenario.only_moves() && self.around.handler.busy_for < self.scenario.drain_timeout / 2
+        self.scenario.only_moves() && self.env.handler.busy_for < self.scenario.drain_timeout / 2
     }
 
     /// A message that nsqd destroyed may be missing, or come late as a duplicate of the lost one.
@@ -263,7 +263,7 @@ impl World {
     fn violations(&self, calls: &[Call]) -> Vec<Violation> {
         let destroyed = BTreeSet::from_iter(self.destroyed.iter().filter_map(|it| number_of(it)));
         let calls = Vec::from_iter(calls.iter().filter(|it| !destroyed.contains(&it.n)).copied());
-        let duplicates = self.scenario.allows_duplicates() || self.around.totals.drain_timeouts > 0;
+        let duplicates = self.scenario.allows_duplicates() || self.env.totals.drain_timeouts > 0;
         let allowed = Allowed { duplicates, ..Allowed::default() };
         let mut found =
             history::check(self.producer.published, self.scenario.keys, &calls, &allowed);

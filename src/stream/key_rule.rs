@@ -11,19 +11,19 @@ pub struct KeyRule {
     pub on_missing_key: OnMissingKey,
 }
 
-pub enum Keying<'a> {
+pub enum KeyOutcome<'a> {
     Key(Cow<'a, str>),
     /// It is finished, and goes nowhere.
-    Skip,
+    Drop,
     DeadLetter(NoKey),
 }
 
 impl KeyRule {
-    pub fn apply<'a>(&self, body: &'a [u8]) -> Keying<'a> {
+    pub fn apply<'a>(&self, body: &'a [u8]) -> KeyOutcome<'a> {
         match (self.keys.extract(body), self.on_missing_key) {
-            (Ok(key), _) => Keying::Key(key),
-            (Err(NoKey::Skipped), _) | (Err(_), OnMissingKey::Skip) => Keying::Skip,
-            (Err(why), OnMissingKey::DeadLetter) => Keying::DeadLetter(why),
+            (Ok(key), _) => KeyOutcome::Key(key),
+            (Err(NoKey::Skipped), _) | (Err(_), OnMissingKey::Skip) => KeyOutcome::Drop,
+            (Err(why), OnMissingKey::DeadLetter) => KeyOutcome::DeadLetter(why),
         }
     }
 }

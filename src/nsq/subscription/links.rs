@@ -79,7 +79,11 @@ impl Links {
     }
 
     /// Yields each link whose `RDY` must change, with its new count.
-    pub fn meet(&mut self, demand: Demand, held: &Held) -> impl Iterator<Item = (Link, usize)> {
+    pub fn rdy_changes(
+        &mut self,
+        demand: Demand,
+        held: &Held,
+    ) -> impl Iterator<Item = (Link, usize)> {
         let mut room = match demand {
             Demand::None => 0,
             Demand::Flush(limit) => limit.saturating_sub(held.len()).min(1),

@@ -1,6 +1,6 @@
 //! Turns a subscription's reports into log lines, metrics and a notice.
 
-use super::machine::{Obstacle, Report};
+use super::machine::{Observation, Obstacle};
 use super::recovery::Risk;
 use crate::nsq::Channel;
 use crate::telemetry::{NoticeKind, NoticeSlot, Notices, SubscriptionMetrics, Unproved};
@@ -16,30 +16,30 @@ impl Reporter {
         Self { notice: notices.slot(NoticeKind::Order, &subject), subject, metrics }
     }
 
-    pub fn publish(&self, report: Report, channel: &Channel) {
+    pub fn publish(&self, report: Observation, channel: &Channel) {
         match report {
-            Report::Obstacle(None) => self.notice.clear(),
-            Report::Obstacle(Some(obstacle)) => self.warn(obstacle, channel),
-            Report::Reconnecting => self.metrics.count_reconnect(),
-            Report::NoSpareLink(error) => {
+            Observation::Obstacle(None) => self.notice.clear(),
+            Observation::Obstacle(Some(obstacle)) => self.warn(obstacle, channel),
+            Observation::Reconnecting => self.metrics.count_reconnect(),
+            Observation::NoSpareLink(error) => {
                 tracing::warn!("{}: no further connection for recovery: {error}", channel.topic);
             }
-            Report::Recovered { took, messages, exact } => {
+            Observation::Recovered { took, messages, exact } => {
                 let seconds = took.as_secs_f64();
                 tracing::info!(messages, seconds, exact, "{}: order recovered", self.subject);
                 self.metrics.count_recovery(took);
             }
-            Report::GaveUpRecovery { took } => self.metrics.count_recovery(took),
-            Report::AtRisk(risk) => self.metrics.count_inexact_recovery(match risk {
+            Observation::GaveUpRecovery { took } => self.metrics.count_recovery(took),
+            Observation::AtRisk(risk) => self.metrics.count_inexact_recovery(match risk {
                 Risk::WindowFull => Unproved::WindowFull,
                 Risk::ForeignClient(_) => Unproved::ForeignClient,
                 Risk::Stranded => Unproved::Stranded,
             }),
-            Report::TakenBack => tracing::info!(
+            Observation::TakenBack => tracing::info!(
                 "{}: nsqd may have taken a message back, so the next consumer recovers the order",
                 self.subject
             ),
-            Report::OutOfOrder(messages) => self.metrics.count_out_of_order(messages),
+            Observation::OutOfOrder(messages) => self.metrics.count_out_of_order(messages),
         }
     }
 

@@ -41,25 +41,25 @@ impl ChannelSnapshot {
     }
 
     /// `inherited` is how the channel's last consumer left it.
-    pub fn start(&self, inherited: Mark) -> Start {
+    pub fn start(&self, inherited: Mark) -> StartMode {
         let disturbed = match inherited {
             Mark::Clean => false,
             Mark::Dirty => true,
             Mark::Fresh => self.older_than_nsqd || (self.returned > 0 && self.queued > 0),
         };
         if disturbed || self.in_flight > 0 || self.other_client.is_some() {
-            Start::Recover
+            StartMode::Recover
         } else if self.on_disk {
-            Start::RecoverIfMemoryQueue
+            StartMode::RecoverIfMemoryQueue
         } else {
-            Start::Pass
+            StartMode::Pass
         }
     }
 }
 
 /// How a new subscription must begin.
 #[derive(Debug, PartialEq, Eq)]
-pub enum Start {
+pub enum StartMode {
     Pass,
     Recover,
     /// There is a backlog on disk. With `--mem-queue-size=0` that is the only queue, and in order.
@@ -81,12 +81,15 @@ mod tests {
     #[test]
     fn a_clean_start_recovers_only_from_what_nsqd_shows() {
         let backlog = ChannelSnapshot { queued: 5, returned: 3, ..ChannelSnapshot::default() };
-        assert_eq!(backlog.start(Mark::Clean), Start::Pass);
-        assert_eq!(backlog.start(Mark::Fresh), Start::Recover);
+        assert_eq!(backlog.start(Mark::Clean), StartMode::Pass);
+        assert_eq!(backlog.start(Mark::Fresh), StartMode::Recover);
         let on_disk = ChannelSnapshot { on_disk: true, returned: 0, ..backlog.clone() };
-        assert_eq!(on_disk.start(Mark::Clean), Start::RecoverIfMemoryQueue);
+        assert_eq!(on_disk.start(Mark::Clean), StartMode::RecoverIfMemoryQueue);
         let restarted = ChannelSnapshot { older_than_nsqd: true, ..on_disk };
-        assert_eq!(restarted.start(Mark::Fresh), Start::Recover);
-        assert_eq!(ChannelSnapshot { in_flight: 1, ..backlog }.start(Mark::Clean), Start::Recover);
+        assert_eq!(restarted.start(Mark::Fresh), StartMode::Recover);
+        assert_eq!(
+            ChannelSnapshot { in_flight: 1, ..backlog }.start(Mark::Clean),
+            StartMode::Recover
+        );
     }
 }

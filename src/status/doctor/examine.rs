@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use crate::cluster::{self, EndpointStatus, Reader};
+use crate::cluster::{self, EndpointStatus, RecordReader};
 use crate::config::{Config, Nsqd};
 use crate::key::Shard;
 use crate::nsq::{Channel, Client, Http, HttpError, Stats};
@@ -36,10 +36,10 @@ pub struct Stream {
     pub layout: Layout,
     pub sources: BTreeSet<Channel>,
     pub lookupd_failures: Vec<HttpError>,
-    pub nsqds: BTreeMap<Nsqd, Result<Node>>,
+    pub nsqds: BTreeMap<Nsqd, Result<NsqdFacts>>,
 }
 
-pub struct Node {
+pub struct NsqdFacts {
     pub stats: Stats,
     pub mem_queue_size: usize,
     /// How many different nsqd answered at its HTTP address.
@@ -57,7 +57,7 @@ enum Fetched {
 /// `standalone` is awaited only if there is no etcd.
 pub async fn examine(
     config: &Config,
-    etcd: Option<&Reader>,
+    etcd: Option<&RecordReader>,
     standalone: impl Future<Output = Result<Status>>,
 ) -> Examination {
     let endpoints = async {
@@ -137,7 +137,7 @@ async fn read_node(
     client: &Client,
     nsqd: &Nsqd,
     stats: Result<Stats, HttpError>,
-) -> Result<Node> {
+) -> Result<NsqdFacts> {
     let (stats, mem_queue_size) = (stats?, client.http.mem_queue_size(nsqd).await?);
     let mut identities = BTreeSet::new();
     for _ in 0..IDENTITY_SAMPLES {
@@ -145,5 +145,5 @@ async fn read_node(
         identities.insert(Http::new(&config.nsq).identity(nsqd).await?);
     }
     let handshake = client.handshake(nsqd).await;
-    Ok(Node { stats, mem_queue_size, identities: identities.len(), handshake })
+    Ok(NsqdFacts { stats, mem_queue_size, identities: identities.len(), handshake })
 }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::key::{Shard, shard_of};
 use crate::nsq::{Message, MessageId, Receipt};
 use crate::stream::dead_letter::{Letter, Reason};
-use crate::stream::key_rule::{KeyRule, Keying};
+use crate::stream::key_rule::{KeyOutcome, KeyRule};
 
 /// For the list of the busiest keys.
 const SAMPLES_PER_BATCH: usize = 4;
@@ -65,7 +65,7 @@ impl SourceMachine {
         match (event, self.phase) {
             (_, Phase::Stopped) | (Event::Drain { .. }, Phase::Draining { .. }) => {}
             (Event::Delivered(messages), _) => self.route(messages),
-            (Event::Receipts(receipts), _) => self.settle(receipts),
+            (Event::Receipts(receipts), _) => self.on_receipts(receipts),
             (Event::LettersConfirmed(letters), _) => {
                 self.actions.push(Action::Finish(letters.iter().map(|it| it.message.id).collect()));
             }
@@ -103,7 +103,7 @@ impl SourceMachine {
             let is_sampled = index == next_sample;
             next_sample += usize::from(is_sampled) * stride;
             match self.rule.apply(&message.body) {
-                Keying::Key(key) => {
+                KeyOutcome::Key(key) => {
                     let shard = shard_of(&key, self.shard_count);
                     if is_sampled {
                         self.actions.push(Action::Sample(key.into_owned(), stride));
@@ -115,8 +115,8 @@ impl SourceMachine {
                     }
                     batch.push(message);
                 }
-                Keying::Skip => dropped.push(message.id),
-                Keying::DeadLetter(why) => {
+                KeyOutcome::Drop => dropped.push(message.id),
+                KeyOutcome::DeadLetter(why) => {
                     letters.push(Letter { message, key: None, reason: Reason::NoKey(why) });
                 }
             }
@@ -129,7 +129,7 @@ impl SourceMachine {
         self.actions.extend((!dropped.is_empty()).then_some(Action::Drop(dropped)));
     }
 
-    fn settle(&mut self, receipts: Vec<Receipt<Message>>) {
+    fn on_receipts(&mut self, receipts: Vec<Receipt<Message>>) {
         let mut routed = Vec::new();
         for receipt in receipts {
             match receipt {

@@ -32,16 +32,16 @@ struct KeyQueue {
     behind: VecDeque<Message>,
     /// When its head became the oldest.
     since: Instant,
-    trouble: Option<Box<Trouble>>,
+    failing: Option<Box<Failing>>,
 }
 
 impl KeyQueue {
     fn is_stuck(&self, at_least: Duration, now: Instant) -> bool {
-        self.trouble.is_some() || now - self.since >= at_least
+        self.failing.is_some() || now - self.since >= at_least
     }
 }
 
-struct Trouble {
+struct Failing {
     error: String,
     retries: Backoff,
     outages: Backoff,
@@ -80,7 +80,7 @@ pub struct Dispatcher {
     policy: Policy,
     /// Present from a call that found the handler unavailable until one that it answers.
     outage: Option<Backoff>,
-    paused_until: Option<Instant>,
+    backoff_until: Option<Instant>,
 }
 
 impl Dispatcher {
@@ -91,15 +91,15 @@ impl Dispatcher {
             delayed: BTreeMap::new(),
             policy: settings.into(),
             outage: None,
-            paused_until: None,
+            backoff_until: None,
         }
     }
 
     /// Takes reloaded settings. Keys that are failing start their backoff over.
-    pub fn tune(&mut self, settings: &config::Handler) {
+    pub fn reload(&mut self, settings: &config::Handler) {
         self.policy = settings.into();
-        for trouble in self.queues.values_mut().filter_map(|queue| queue.trouble.as_mut()) {
-            (trouble.retries, trouble.outages) = (self.policy.retries, self.policy.outages);
+        for failing in self.queues.values_mut().filter_map(|queue| queue.failing.as_mut()) {
+            (failing.retries, failing.outages) = (self.policy.retries, self.policy.outages);
         }
     }
 
@@ -107,7 +107,7 @@ impl Dispatcher {
     pub fn restart_clocks(&mut self, now: Instant) {
         self.queues
             .values_mut()
-            .filter(|queue| queue.trouble.is_none())
+            .filter(|queue| queue.failing.is_none())
             .for_each(|queue| queue.since = now);
     }
 
@@ -118,26 +118,26 @@ impl Dispatcher {
         let key: Arc<str> = key.into();
         self.queues.insert(
             Arc::clone(&key),
-            KeyQueue { behind: VecDeque::new(), since: now, trouble: None },
+            KeyQueue { behind: VecDeque::new(), since: now, failing: None },
         );
         self.ready.push_back(KeyHead { key, message, attempts: 1 });
     }
 
     /// Ends the pauses that are over. Returns when the next one will be.
     pub fn wake(&mut self, now: Instant) -> Option<Instant> {
-        self.paused_until.take_if(|until| *until <= now);
+        self.backoff_until.take_if(|until| *until <= now);
         while let Some(due) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
             self.ready.push_back(due.remove());
         }
-        self.paused_until.or(self.delayed.keys().next().map(|&(due, _)| due))
+        self.backoff_until.or(self.delayed.keys().next().map(|&(due, _)| due))
     }
 
     pub fn has_ready(&self) -> bool {
-        self.paused_until.is_none() && !self.ready.is_empty()
+        self.backoff_until.is_none() && !self.ready.is_empty()
     }
 
     pub fn pop(&mut self) -> Option<KeyHead> {
-        self.ready.pop_front_if(|_| self.paused_until.is_none())
+        self.ready.pop_front_if(|_| self.backoff_until.is_none())
     }
 
     pub fn succeeded(&mut self, key: Arc<str>, now: Instant) {
@@ -150,7 +150,7 @@ impl Dispatcher {
         let Some(queue) = self.queues.get_mut(&key) else { return };
         match queue.behind.pop_front() {
             Some(message) => {
-                (queue.since, queue.trouble) = (now, None);
+                (queue.since, queue.failing) = (now, None);
                 self.ready.push_back(KeyHead { key, message, attempts: 1 });
             }
             None => _ = self.queues.remove(&key),
@@ -162,10 +162,10 @@ impl Dispatcher {
         let Failure { kind, reason, delay } = failure;
         let queue = self.queues.get_mut(&head.key).expect("a head has a queue");
         let Policy { max_attempts, retries, outages } = self.policy;
-        let trouble = queue
-            .trouble
-            .get_or_insert_with(|| Box::new(Trouble { error: String::new(), retries, outages }));
-        trouble.error.clone_from(&reason);
+        let failing = queue
+            .failing
+            .get_or_insert_with(|| Box::new(Failing { error: String::new(), retries, outages }));
+        failing.error.clone_from(&reason);
         let letter = |head: KeyHead, reason| {
             Some(Letter { message: head.message, key: Some(head.key), reason })
         };
@@ -180,15 +180,15 @@ impl Dispatcher {
             }
             FailureKind::Retry | FailureKind::TimedOut => {
                 head.attempts = head.attempts.saturating_add(1);
-                trouble.retries.next_pause()
+                failing.retries.next_pause()
             }
             FailureKind::Unavailable => {
                 // One such answer may be about its key. Two in a row, or a delay, pause the shard.
                 let outage = self.outage.insert(was_out.unwrap_or(outages));
-                let repeated = was_out.is_some() && self.paused_until.is_none();
+                let repeated = was_out.is_some() && self.backoff_until.is_none();
                 let shard_pause = delay.or_else(|| repeated.then(|| outage.next_pause()));
-                self.paused_until = self.paused_until.max(shard_pause.map(|pause| now + pause));
-                trouble.outages.next_pause()
+                self.backoff_until = self.backoff_until.max(shard_pause.map(|pause| now + pause));
+                failing.outages.next_pause()
             }
         };
         self.delayed.insert((now + delay.unwrap_or(pause), head.message.id), head);
@@ -201,7 +201,7 @@ impl Dispatcher {
 
     /// Takes out a key's head, if it is waiting here rather than running, and ends any pause.
     pub fn withdraw(&mut self, key: &str) -> Option<KeyHead> {
-        self.paused_until = None;
+        self.backoff_until = None;
         let delayed = self.delayed.extract_if(.., |_, head| &*head.key == key).next();
         delayed
             .map(|(_, head)| head)
@@ -210,7 +210,7 @@ impl Dispatcher {
 
     /// Whether the whole shard waits for an unavailable handler.
     pub fn is_backing_off(&self) -> bool {
-        self.paused_until.is_some()
+        self.backoff_until.is_some()
     }
 
     /// Whether it holds messages, with no call or dead letter under way.
@@ -226,8 +226,8 @@ impl Dispatcher {
             })
         };
         let (key, queue) =
-            stuck().min_by_key(|(key, queue)| (queue.trouble.is_none(), queue.since, *key))?;
-        let error = queue.trouble.as_ref().map(|trouble| trouble.error.as_str());
+            stuck().min_by_key(|(key, queue)| (queue.failing.is_none(), queue.since, *key))?;
+        let error = queue.failing.as_ref().map(|failing| failing.error.as_str());
         Some(Stuck { key, waited: now - queue.since, error, keys: stuck().count() })
     }
 }

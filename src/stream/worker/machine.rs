@@ -1,7 +1,7 @@
 //! A shard owner's decisions: which call may start, what may be finished, and when a drain ends.
 //!
 //! ```text
-//! Running ──► Draining ──► Settling ──► Stopped
+//! Running ──► Draining ──► AwaitingCalls ──► Stopped
 //! ```
 //!
 //! A lost lease goes straight to `Stopped`.
@@ -17,11 +17,11 @@ use crate::key::Shard;
 use crate::nsq::{Body, Message, MessageId};
 use crate::records::StuckKey;
 use crate::stream::dead_letter::{Letter, Reason};
-use crate::stream::key_rule::{KeyRule, Keying};
+use crate::stream::key_rule::{KeyOutcome, KeyRule};
 use crate::telemetry::shortened;
 
 /// How long running calls get once a drain is cut short.
-const SETTLING_TIME: Duration = Duration::from_secs(2);
+const CALL_GRACE: Duration = Duration::from_secs(2);
 /// A key whose call has had no answer for this long counts as stuck.
 const SLOW_KEY: Duration = Duration::from_secs(5);
 const INSPECT_INTERVAL: Duration = Duration::from_secs(1);
@@ -62,7 +62,7 @@ enum Phase {
         deadline: Instant,
     },
     /// Starts no call, and waits for those that run: the next owner would have to repeat them.
-    Settling {
+    AwaitingCalls {
         deadline: Instant,
     },
     Stopped,
@@ -118,12 +118,12 @@ impl ShardMachine {
                 self.paused = paused;
                 self.dispatcher.restart_clocks(now);
             }
-            Event::Reloaded(settings) => self.dispatcher.tune(settings),
+            Event::Reloaded(settings) => self.dispatcher.reload(settings),
             Event::Drain { deadline } if self.phase == Phase::Running => {
                 self.phase = Phase::Draining { deadline };
                 self.actions.push(Action::DrainSubscription);
             }
-            Event::Drained if self.is_dispatching() => self.settle(now),
+            Event::Drained if self.is_dispatching() => self.await_calls(now),
             Event::LeaseLost => self.stop(),
             Event::Delivered(_) | Event::Drain { .. } | Event::Drained => {}
         }
@@ -140,17 +140,17 @@ impl ShardMachine {
         match self.phase {
             Phase::Draining { deadline } if deadline <= now => {
                 self.actions.push(Action::ReportDrainTimeout);
-                self.settle(now);
+                self.await_calls(now);
             }
-            Phase::Draining { .. } if self.cannot_drain() => self.settle(now),
+            Phase::Draining { .. } if self.cannot_drain() => self.await_calls(now),
             _ => {}
         }
         let deadline = match self.phase {
-            Phase::Settling { deadline } if self.running_calls == 0 || deadline <= now => {
+            Phase::AwaitingCalls { deadline } if self.running_calls == 0 || deadline <= now => {
                 self.stop();
                 None
             }
-            Phase::Draining { deadline } | Phase::Settling { deadline } => Some(deadline),
+            Phase::Draining { deadline } | Phase::AwaitingCalls { deadline } => Some(deadline),
             Phase::Running | Phase::Stopped => None,
         };
         retry_at.into_iter().chain(deadline).fold(self.inspect_at, Instant::min)
@@ -201,9 +201,9 @@ impl ShardMachine {
             let body = message.body.clone();
             message.detach();
             match self.rule.apply(&body) {
-                Keying::Key(key) => self.dispatcher.push(&key, message, now),
-                Keying::Skip => dropped.push(message.id),
-                Keying::DeadLetter(why) => {
+                KeyOutcome::Key(key) => self.dispatcher.push(&key, message, now),
+                KeyOutcome::Drop => dropped.push(message.id),
+                KeyOutcome::DeadLetter(why) => {
                     letters.push(Letter { message, key: None, reason: Reason::NoKey(why) });
                 }
             }
@@ -231,8 +231,8 @@ impl ShardMachine {
         self.dispatcher.only_waits() && (self.paused || self.dispatcher.is_backing_off())
     }
 
-    fn settle(&mut self, now: Instant) {
-        self.phase = Phase::Settling { deadline: now + SETTLING_TIME };
+    fn await_calls(&mut self, now: Instant) {
+        self.phase = Phase::AwaitingCalls { deadline: now + CALL_GRACE };
     }
 
     fn stop(&mut self) {
@@ -324,7 +324,7 @@ mod tests {
         let mut worker = holding("a", now);
         worker.start_call().unwrap();
         assert_eq!(after(&mut worker, Event::Drained, now), []);
-        assert_eq!(at(&mut worker, now + SETTLING_TIME), [Action::CloseSubscription]);
+        assert_eq!(at(&mut worker, now + CALL_GRACE), [Action::CloseSubscription]);
     }
 
     #[test]

@@ -26,7 +26,7 @@ use crate::telemetry::{NoticeKind, NoticeSlot};
 
 /// For `released` and `lost`. With the wait for running calls, it must fit in what a shutdown is
 /// allowed beyond its drain.
-const LAST_CALL_TIMEOUT: Duration = Duration::from_secs(4);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// Consumes a shard until it is drained or fenced. Returns the mark for the next owner.
 pub async fn run(
@@ -53,7 +53,7 @@ pub async fn run(
     };
     let ending = if accepted { Lifecycle::Released } else { Lifecycle::Lost };
     let last_call = async |event| {
-        if !matches!(timeout(LAST_CALL_TIMEOUT, handler.inner.notify(event)).await, Ok(Ok(()))) {
+        if !matches!(timeout(RELEASE_TIMEOUT, handler.inner.notify(event)).await, Ok(Ok(()))) {
             tracing::warn!(
                 "{role}: the handler panicked or ran out of time while letting go of it"
             );

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, Obstacle, Phase, Report, Request, SubscriptionMachine};
+use super::{Action, Observation, Obstacle, Pending, Phase, SubscriptionMachine};
 use crate::nsq::ServerLimits;
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::links::Links;
@@ -15,12 +15,12 @@ impl SubscriptionMachine {
     pub(super) fn subscribe(&mut self, must_recover: bool, now: Instant) {
         if let Phase::Inspecting { inherited } = self.phase {
             self.phase = Phase::Subscribing { inherited, must_recover };
-            self.opening = Request::Due(now);
+            self.opening = Pending::Due(now);
         }
     }
 
     pub(super) fn on_opened(&mut self, opened: Result<ServerLimits, String>, now: Instant) {
-        self.opening = Request::Idle;
+        self.opening = Pending::Idle;
         match opened {
             Ok(_) if self.links.len() > 0 => self.links.add_spare(),
             Ok(limits) => {
@@ -34,15 +34,15 @@ impl SubscriptionMachine {
             }
             Err(error) if self.links.len() == 0 => self.reconnect(error, now),
             Err(error) => match self.links.spare_failed() {
-                Some(pause) => self.opening = Request::Due(now + pause),
-                None => self.report(Report::NoSpareLink(error)),
+                Some(pause) => self.opening = Pending::Due(now + pause),
+                None => self.report(Observation::NoSpareLink(error)),
             },
         }
     }
 
     /// What the caller already has stays valid: it is older than anything that the links stranded.
     pub(super) fn reconnect(&mut self, error: String, now: Instant) {
-        self.report(Report::Reconnecting);
+        self.report(Observation::Reconnecting);
         self.actions.push(Action::Disconnect);
         (self.links, self.overcount) = Default::default();
         self.held.lose_links();
@@ -51,15 +51,15 @@ impl SubscriptionMachine {
         match self.phase {
             Phase::Inspecting { inherited } | Phase::Subscribing { inherited, .. } => {
                 self.phase = Phase::Inspecting { inherited };
-                (self.reading, self.opening) = (Request::Due(retry_at), Request::Idle);
+                (self.reading, self.opening) = (Pending::Due(retry_at), Pending::Idle);
             }
             Phase::Passing | Phase::Recovering(_) | Phase::Reconnecting(_) => {
                 self.phase = Phase::Reconnecting(self.recovery_at_gathering(now));
-                (self.reading, self.opening) = (Request::Idle, Request::Due(retry_at));
+                (self.reading, self.opening) = (Pending::Idle, Pending::Due(retry_at));
             }
             // With no link, nothing can be finished any more.
             Phase::Draining { .. } | Phase::Closing { .. } => {
-                self.report(Report::Obstacle(self.failure.clone()));
+                self.report(Observation::Obstacle(self.failure.clone()));
                 self.close(Mark::Dirty, now);
             }
         }
@@ -69,7 +69,7 @@ impl SubscriptionMachine {
         match self.phase {
             Phase::Passing | Phase::Recovering(_) => {
                 self.phase = Phase::Draining { disturbed: self.holds_back() };
-                (self.reading, self.opening) = (Request::Idle, Request::Idle);
+                (self.reading, self.opening) = (Pending::Idle, Pending::Idle);
                 self.actions.push(Action::CancelOpen);
                 self.send_to_all(Command::Cls);
             }
@@ -79,16 +79,16 @@ impl SubscriptionMachine {
     }
 
     /// A message can follow `CLOSE_WAIT`, so only nsqd's own count ends a drain.
-    pub(super) fn end_drain_if_settled(&mut self, snapshot: &ChannelSnapshot, now: Instant) {
-        let is_settled = snapshot.my_rdy == 0
+    pub(super) fn end_drain_if_done(&mut self, snapshot: &ChannelSnapshot, now: Instant) {
+        let is_done = snapshot.my_rdy == 0
             && snapshot.my_in_flight <= self.sorter.held_back() as i64
             && self.with_caller() == 0;
-        if is_settled {
+        if is_done {
             // If nsqd has dropped us, or has counted a new timeout or requeue, a message that we
             // never received may now be behind newer ones.
             let all_finished = snapshot.lists_me && snapshot.returned == self.returned;
             if !all_finished {
-                self.report(Report::TakenBack);
+                self.report(Observation::TakenBack);
             }
             let in_order = all_finished && !self.holds_back() && self.risk.is_none();
             self.close(if in_order { Mark::Clean } else { Mark::Dirty }, now);

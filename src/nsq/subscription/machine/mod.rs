@@ -69,12 +69,12 @@ pub enum Action {
     ReadMemQueueSize,
     /// The last action: closes every link, and then asks for [`SubscriptionMachine::final_mark`].
     Close,
-    Report(Report),
+    Report(Observation),
 }
 
 /// For the log, the metrics and the notices.
 #[derive(Debug, PartialEq)]
-pub enum Report {
+pub enum Observation {
     /// What holds the subscription up now, if anything.
     Obstacle(Option<Obstacle>),
     Reconnecting,
@@ -127,13 +127,13 @@ enum Phase {
 }
 
 /// Something that the driver is asked for, one at a time.
-enum Request<T> {
+enum Pending<T> {
     Idle,
     Due(Instant),
     Sent(T),
 }
 
-impl<T> Request<T> {
+impl<T> Pending<T> {
     fn due_at(&self) -> Option<Instant> {
         if let Self::Due(at) = self { Some(*at) } else { None }
     }
@@ -158,9 +158,9 @@ pub struct SubscriptionMachine {
     /// The latest failure of nsqd, until it answers again.
     failure: Option<Obstacle>,
     backoff: Backoff,
-    opening: Request<()>,
+    opening: Pending<()>,
     /// With how many messages were in flight here when it was sent.
-    reading: Request<usize>,
+    reading: Pending<usize>,
     tick_at: Instant,
     flush_at: Option<Instant>,
     actions: Vec<Action>,
@@ -187,8 +187,8 @@ impl SubscriptionMachine {
             returned: 0,
             failure: None,
             backoff: Backoff::RECONNECT,
-            opening: Request::Idle,
-            reading: Request::Due(now),
+            opening: Pending::Idle,
+            reading: Pending::Due(now),
             tick_at: now,
             flush_at: None,
             actions: Vec::new(),
@@ -277,7 +277,7 @@ impl SubscriptionMachine {
         self.held.len() - self.sorter.held_back()
     }
 
-    fn report(&mut self, report: Report) {
+    fn report(&mut self, report: Observation) {
         self.actions.push(Action::Report(report));
     }
 }

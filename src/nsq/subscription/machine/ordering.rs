@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, FLUSH_AFTER, Obstacle, Phase, Report, Request, SubscriptionMachine};
+use super::{Action, FLUSH_AFTER, Observation, Obstacle, Pending, Phase, SubscriptionMachine};
 use crate::nsq::Message;
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::held::Arrival;
 use crate::nsq::subscription::links::Link;
 use crate::nsq::subscription::recovery::{Recovery, Risk, Verdict};
-use crate::nsq::subscription::snapshot::{ChannelSnapshot, Start};
+use crate::nsq::subscription::snapshot::{ChannelSnapshot, StartMode};
 
 impl SubscriptionMachine {
     pub(super) fn on_message(&mut self, link: Link, message: Message, now: Instant) {
@@ -29,7 +29,7 @@ impl SubscriptionMachine {
     /// Something may have put an older message behind newer ones.
     pub(super) fn disturb(&mut self, now: Instant) {
         // A reading that was asked for before now says nothing about it.
-        self.reading = Request::Idle;
+        self.reading = Pending::Idle;
         self.phase = match self.phase {
             Phase::Draining { .. } => Phase::Draining { disturbed: true },
             _ => Phase::Recovering(self.recovery_at_gathering(now)),
@@ -45,8 +45,8 @@ impl SubscriptionMachine {
     }
 
     pub(super) fn on_snapshot(&mut self, snapshot: Result<ChannelSnapshot, String>, now: Instant) {
-        let Request::Sent(held_before) = self.reading else { return };
-        self.reading = Request::Idle;
+        let Pending::Sent(held_before) = self.reading else { return };
+        self.reading = Pending::Idle;
         let snapshot = match (snapshot, &self.phase) {
             (Ok(snapshot), _) => snapshot,
             (Err(error), Phase::Inspecting { .. }) => return self.reconnect(error, now),
@@ -55,7 +55,7 @@ impl SubscriptionMachine {
                     self.disturb(now);
                 }
                 self.failure = Some(Obstacle::NoSnapshot(error));
-                self.reading = Request::Due(now + self.backoff.next_pause());
+                self.reading = Pending::Due(now + self.backoff.next_pause());
                 return;
             }
         };
@@ -71,9 +71,9 @@ impl SubscriptionMachine {
         }
         match &mut self.phase {
             Phase::Inspecting { inherited } => match snapshot.start(*inherited) {
-                Start::Pass => self.subscribe(false, now),
-                Start::Recover => self.subscribe(true, now),
-                Start::RecoverIfMemoryQueue => self.actions.push(Action::ReadMemQueueSize),
+                StartMode::Pass => self.subscribe(false, now),
+                StartMode::Recover => self.subscribe(true, now),
+                StartMode::RecoverIfMemoryQueue => self.actions.push(Action::ReadMemQueueSize),
             },
             Phase::Passing => self.watch_for_other_clients(&snapshot, now),
             Phase::Recovering(recovery) => {
@@ -81,14 +81,14 @@ impl SubscriptionMachine {
                 let verdict = recovery.observe(&snapshot, held_before, now);
                 self.on_verdict(verdict, took);
             }
-            Phase::Draining { .. } => self.end_drain_if_settled(&snapshot, now),
+            Phase::Draining { .. } => self.end_drain_if_done(&snapshot, now),
             Phase::Subscribing { .. } | Phase::Reconnecting(_) | Phase::Closing { .. } => {}
         }
     }
 
     fn watch_for_other_clients(&mut self, snapshot: &ChannelSnapshot, now: Instant) {
         match (&snapshot.other_client, &self.risk) {
-            (Some(address), _) => self.run_risk(Risk::ForeignClient(address.clone())),
+            (Some(address), _) => self.mark_at_risk(Risk::ForeignClient(address.clone())),
             // It may have stranded messages as it left.
             (None, Some(Risk::ForeignClient(_))) => {
                 self.risk = None;
@@ -105,12 +105,12 @@ impl SubscriptionMachine {
         match verdict {
             Verdict::Gather(_) | Verdict::Verify => return,
             Verdict::GiveUp(risk) => {
-                self.run_risk(risk);
-                self.report(Report::GaveUpRecovery { took });
+                self.mark_at_risk(risk);
+                self.report(Observation::GaveUpRecovery { took });
             }
             Verdict::Whole => {
                 let (messages, exact) = (self.sorter.held_back(), self.risk.take().is_none());
-                self.report(Report::Recovered { took, messages, exact });
+                self.report(Observation::Recovered { took, messages, exact });
                 self.held.forget_finished();
             }
         }
@@ -118,9 +118,9 @@ impl SubscriptionMachine {
         self.phase = Phase::Passing;
     }
 
-    pub(super) fn run_risk(&mut self, risk: Risk) {
+    pub(super) fn mark_at_risk(&mut self, risk: Risk) {
         if self.risk.as_ref() != Some(&risk) {
-            self.report(Report::AtRisk(risk.clone()));
+            self.report(Observation::AtRisk(risk.clone()));
             self.risk = Some(risk);
         }
     }
@@ -128,7 +128,7 @@ impl SubscriptionMachine {
     pub(super) fn deliver(&mut self) {
         let (messages, late) = self.sorter.take();
         if late > 0 {
-            self.report(Report::OutOfOrder(late));
+            self.report(Observation::OutOfOrder(late));
         }
         if !messages.is_empty() {
             self.actions.push(Action::Deliver(messages));

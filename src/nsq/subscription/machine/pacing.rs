@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, IDLE_TICK, Obstacle, Phase, Report, Request, SubscriptionMachine};
+use super::{Action, IDLE_TICK, Observation, Obstacle, Pending, Phase, SubscriptionMachine};
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::links::Demand;
 use crate::nsq::subscription::recovery::{Risk, Wait};
@@ -30,7 +30,7 @@ impl SubscriptionMachine {
             }
             _ => Demand::None,
         };
-        let changes = self.links.meet(demand, &self.held);
+        let changes = self.links.rdy_changes(demand, &self.held);
         self.actions.extend(changes.map(|(link, rdy)| Action::Send(link, Command::Rdy(rdy))));
     }
 
@@ -38,11 +38,11 @@ impl SubscriptionMachine {
     fn make_room(&mut self, limit: usize, window: usize, now: Instant) {
         if self.held.len() >= limit {
             if self.sorter.release_lowest(window - self.with_caller()) > 0 {
-                self.run_risk(Risk::WindowFull);
+                self.mark_at_risk(Risk::WindowFull);
             }
-        } else if matches!(self.opening, Request::Idle) && self.links.need_spare(limit, &self.held)
+        } else if matches!(self.opening, Pending::Idle) && self.links.need_spare(limit, &self.held)
         {
-            self.opening = Request::Due(now);
+            self.opening = Pending::Due(now);
         }
     }
 
@@ -57,10 +57,10 @@ impl SubscriptionMachine {
 
     pub(super) fn send_requests(&mut self, now: Instant) {
         if self.opening.is_due(now) {
-            self.opening = Request::Sent(());
+            self.opening = Pending::Sent(());
             self.actions.push(Action::Open);
         }
-        if matches!(self.reading, Request::Idle) {
+        if matches!(self.reading, Pending::Idle) {
             let pause = match &self.phase {
                 Phase::Passing => Some(STEADY_POLL),
                 Phase::Recovering(recovery) => Some(recovery.next_reading(now)),
@@ -68,10 +68,10 @@ impl SubscriptionMachine {
                 _ => None,
             };
             let pause = pause.map(|pause| self.overcount.limit_pause(pause));
-            self.reading = pause.map_or(Request::Idle, |pause| Request::Due(now + pause));
+            self.reading = pause.map_or(Pending::Idle, |pause| Pending::Due(now + pause));
         }
         if self.reading.is_due(now) {
-            self.reading = Request::Sent(self.held.in_flight());
+            self.reading = Pending::Sent(self.held.in_flight());
             self.actions.push(Action::ReadSnapshot);
         }
     }
@@ -82,7 +82,7 @@ impl SubscriptionMachine {
             let closed = self.links.shed_spares(&self.held);
             self.actions.extend((0..closed).map(|_| Action::CloseSpare));
         }
-        self.report(Report::Obstacle(self.obstacle(now)));
+        self.report(Observation::Obstacle(self.obstacle(now)));
         if self.links.len() > 0 && self.failure.is_none() {
             self.backoff.reset();
         }

@@ -104,7 +104,7 @@ fn a_clean_start_passes_messages_as_they_come() {
     let mut script = Script::subscribed(Mark::Clean);
     script.receive(0, &[2, 1]);
     assert_eq!(script.delivered(), [2, 1]);
-    assert!(script.take(&Action::Report(Report::OutOfOrder(1))));
+    assert!(script.take(&Action::Report(Observation::OutOfOrder(1))));
 }
 
 #[test]
@@ -187,7 +187,7 @@ fn a_full_recovery_window_passes_on_the_lowest_ids_and_says_so() {
     script.receive(1, &[5, 4, 3, 2, 1]);
     assert_eq!(script.delivered(), [1, 2, 3, 4]);
     let obstacle = Obstacle::OrderAtRisk(Risk::WindowFull);
-    script.await_action(Action::Report(Report::Obstacle(Some(obstacle))));
+    script.await_action(Action::Report(Observation::Obstacle(Some(obstacle))));
 }
 
 #[test]
@@ -254,7 +254,7 @@ fn a_drain_that_loses_its_connection_says_why() {
     script.tell(Event::Drain);
     script.tell(Event::Broken("reset".to_owned()));
     let obstacle = Obstacle::NoConnection("reset".to_owned());
-    assert!(script.take(&Action::Report(Report::Obstacle(Some(obstacle)))));
+    assert!(script.take(&Action::Report(Observation::Obstacle(Some(obstacle)))));
     assert_eq!(script.machine.final_mark(true), Mark::Dirty);
 }
 

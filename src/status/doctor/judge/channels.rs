@@ -6,22 +6,22 @@ use super::cluster::has_outside_consumers;
 use crate::config::{Config, Nsqd};
 use crate::nsq::{ChannelStats, ClientStats, TopicStats};
 use crate::status::Status;
-use crate::status::doctor::examine::{Node, Stream};
+use crate::status::doctor::examine::{NsqdFacts, Stream};
 use crate::status::doctor::finding::{Code, Finding, listed};
 
 /// One of the cluster's channels, on an nsqd that answered.
 struct Queue<'a> {
     nsqd: &'a Nsqd,
-    node: &'a Node,
+    node: &'a NsqdFacts,
     topic_name: String,
     channel_name: &'a str,
     topic: Option<&'a TopicStats>,
-    reader: Reader<'a>,
+    consumer: Consumer<'a>,
 }
 
 /// Who should be consuming a channel.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Reader<'a> {
+enum Consumer<'a> {
     Router(Option<&'a str>),
     Owner(Option<&'a str>),
     Outside,
@@ -69,20 +69,21 @@ pub fn judge(config: &Config, stream: &Stream, status: Option<&Status>) -> Vec<F
 }
 
 fn queues<'a>(config: &Config, stream: &'a Stream, status: Option<&'a Status>) -> Vec<Queue<'a>> {
-    let queue = |nsqd: &'a Nsqd, topic_name: String, channel_name: &'a str, reader| {
+    let queue = |nsqd: &'a Nsqd, topic_name: String, channel_name: &'a str, consumer| {
         // Behind a balancer, the stats are those of any one nsqd.
         let node = stream.nsqds[nsqd].as_ref().ok().filter(|it| it.identities == 1)?;
         let topic = node.stats.topics.iter().find(|it| it.topic_name == topic_name);
-        Some(Queue { nsqd, node, topic_name, channel_name, topic, reader })
+        Some(Queue { nsqd, node, topic_name, channel_name, topic, consumer })
     };
-    let router = Reader::Router(status.filter(|it| it.routing).and_then(|it| it.leader.as_deref()));
+    let router =
+        Consumer::Router(status.filter(|it| it.routing).and_then(|it| it.leader.as_deref()));
     let sources =
         stream.sources.iter().map(|it| queue(&it.nsqd, it.topic.clone(), &it.name, router));
     let (layout, outside) = (&stream.layout, has_outside_consumers(config, status));
     let shards = layout.shards().map(|shard| {
         let owner = status.and_then(|it| it.shards.get(shard.index())?.owner.as_deref());
-        let reader = if outside { Reader::Outside } else { Reader::Owner(owner) };
-        queue(layout.home(shard), layout.topic(shard), &layout.shard_channel, reader)
+        let consumer = if outside { Consumer::Outside } else { Consumer::Owner(owner) };
+        queue(layout.home(shard), layout.topic(shard), &layout.shard_channel, consumer)
     });
     sources.chain(shards).flatten().collect()
 }
@@ -104,7 +105,8 @@ fn paused(queues: &[Queue<'_>]) -> Option<Finding> {
 }
 
 fn unknown_sources(config: &Config, stream: &Stream, queues: &[Queue<'_>]) -> Option<Finding> {
-    let is_whole = |node: &anyhow::Result<Node>| node.as_ref().is_ok_and(|it| it.identities == 1);
+    let is_whole =
+        |node: &anyhow::Result<NsqdFacts>| node.as_ref().is_ok_and(|it| it.identities == 1);
     if !stream.lookupd_failures.is_empty() || !stream.nsqds.values().all(is_whole) {
         return None;
     }
@@ -120,8 +122,9 @@ fn unknown_sources(config: &Config, stream: &Stream, queues: &[Queue<'_>]) -> Op
 }
 
 fn missing_topics(queues: &[Queue<'_>]) -> Option<Finding> {
-    let missing =
-        queues.iter().filter(|it| it.topic.is_none() && !matches!(it.reader, Reader::Router(_)));
+    let missing = queues
+        .iter()
+        .filter(|it| it.topic.is_none() && !matches!(it.consumer, Consumer::Router(_)));
     let missing = listed(missing.map(|it| format!("{} on {}", it.topic_name, it.nsqd)), ", ")?;
     Some(Finding::fault(
         Code::MissingTopic,
@@ -147,7 +150,7 @@ fn foreign_clients(queues: &[Queue<'_>], status: Option<&Status>) -> Option<Find
         client.user_agent.starts_with("nsqshard/")
             && status.is_none_or(|it| it.members.iter().any(|member| member.id == id))
     };
-    let foreign = queues.iter().filter(|it| it.reader != Reader::Outside).filter_map(|queue| {
+    let foreign = queues.iter().filter(|it| it.consumer != Consumer::Outside).filter_map(|queue| {
         let ClientStats { client_id, remote_address, user_agent, .. } =
             queue.channel()?.clients.iter().find(|it| !is_ours(it))?;
         Some(format!("{client_id:?} ({user_agent:?}) at {remote_address} reads {}", queue.name()))
@@ -161,7 +164,7 @@ fn foreign_clients(queues: &[Queue<'_>], status: Option<&Status>) -> Option<Find
 
 fn shared_outside(queues: &[Queue<'_>]) -> Option<Finding> {
     let shared = names(queues, |it| {
-        it.reader == Reader::Outside && it.channel().is_some_and(|it| it.clients.len() > 1)
+        it.consumer == Consumer::Outside && it.channel().is_some_and(|it| it.clients.len() > 1)
     })?;
     Some(Finding::warning(
         Code::ForeignClient,
@@ -172,7 +175,7 @@ fn shared_outside(queues: &[Queue<'_>]) -> Option<Finding> {
 
 fn unread(queues: &[Queue<'_>]) -> Option<Finding> {
     let unread = queues.iter().filter_map(|queue| {
-        let (Reader::Router(Some(id)) | Reader::Owner(Some(id))) = queue.reader else {
+        let (Consumer::Router(Some(id)) | Consumer::Owner(Some(id))) = queue.consumer else {
             return None;
         };
         queue.channel()?.clients.is_empty().then(|| format!("{id} to {}", queue.name()))
@@ -187,7 +190,7 @@ fn unread(queues: &[Queue<'_>]) -> Option<Finding> {
 
 fn unread_outside(queues: &[Queue<'_>]) -> Option<Finding> {
     let unread = names(queues, |it| {
-        it.reader == Reader::Outside && it.channel().is_some_and(|it| it.clients.is_empty())
+        it.consumer == Consumer::Outside && it.channel().is_some_and(|it| it.clients.is_empty())
     })?;
     Some(Finding::fault(
         Code::NoConsumer,
@@ -214,11 +217,11 @@ fn beyond_recovery(config: &Config, queues: &[Queue<'_>]) -> Option<Finding> {
     // One member recovers all the sources, and may be given all of another's shards.
     let mut groups = BTreeMap::<_, (u64, u64)>::new();
     for queue in queues {
-        let group = match queue.reader {
-            Reader::Router(_) => "the sources".to_owned(),
-            Reader::Owner(Some(id)) => format!("the shards of {id}"),
-            Reader::Owner(None) => queue.topic_name.clone(),
-            Reader::Outside => continue,
+        let group = match queue.consumer {
+            Consumer::Router(_) => "the sources".to_owned(),
+            Consumer::Owner(Some(id)) => format!("the shards of {id}"),
+            Consumer::Owner(None) => queue.topic_name.clone(),
+            Consumer::Outside => continue,
         };
         let (messages, bytes) = groups.entry(group).or_default();
         (*messages, *bytes) = (*messages + queue.backlog(), *bytes + queue.backlog_bytes());

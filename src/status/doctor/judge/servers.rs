@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::config::{Config, Nsqd};
-use crate::status::doctor::examine::{Node, Stream};
+use crate::status::doctor::examine::{NsqdFacts, Stream};
 use crate::status::doctor::finding::{Code, Finding};
 
 pub fn judge(config: &Config, stream: &Stream) -> Vec<Finding> {
@@ -18,7 +18,7 @@ pub fn judge(config: &Config, stream: &Stream) -> Vec<Finding> {
     lookupds.chain(nsqds).collect()
 }
 
-fn trouble(nsqd: &Nsqd, node: &Result<Node>, is_home: bool) -> Option<Finding> {
+fn trouble(nsqd: &Nsqd, node: &Result<NsqdFacts>, is_home: bool) -> Option<Finding> {
     let name = format!("the {} {nsqd}", if is_home { "home" } else { "source nsqd" });
     let (code, problem, remedy) = match node {
         Err(error) => (
@@ -33,7 +33,7 @@ fn trouble(nsqd: &Nsqd, node: &Result<Node>, is_home: bool) -> Option<Finding> {
                 false => "Start it, or give it a --broadcast-address that members can dial".into(),
             },
         ),
-        Ok(Node { identities: identities @ 2.., .. }) => (
+        Ok(NsqdFacts { identities: identities @ 2.., .. }) => (
             Code::LoadBalancer,
             format!(
                 "{name} answers as {identities} different nsqd, as a load balancer does, so \
@@ -42,7 +42,7 @@ fn trouble(nsqd: &Nsqd, node: &Result<Node>, is_home: bool) -> Option<Finding> {
             "Give each nsqd an address of its own, such as a pod's name under a headless Service"
                 .into(),
         ),
-        Ok(Node { handshake: Err(error), .. }) => (
+        Ok(NsqdFacts { handshake: Err(error), .. }) => (
             Code::NsqdUnreachable,
             format!("{name} answers over HTTP, but not on its TCP port: {error:#}"),
             "Check that port, nsq.tls and nsq.auth_secret".into(),
