@@ -58,7 +58,7 @@ fn judge(token: Option<&str>, on_loopback: bool, headers: &HeaderMap) -> Result<
     let why = if !on_loopback {
         "the admin port is not on loopback, so this needs admin.token to be set"
     } else if !is_loopback(host) {
-        // Any site can point a name of its own at 127.0.0.1.
+        // Guards against DNS rebinding, where a site points a name of its own at 127.0.0.1.
         "without admin.token, this is served only under a loopback address or localhost"
     } else if text(header::ORIGIN).is_some_and(|origin| origin != format!("http://{host}")) {
         "this is not served to another site's page"

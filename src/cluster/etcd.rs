@@ -180,7 +180,7 @@ impl Etcd {
                 let members = self.key(&format::member(""));
                 Some(Compare::create_revision(members, CompareOp::Less, seen + 1).with_prefix())
             }
-            // Among `unchanged`.
+            // Its key is in `unchanged`, which is compared below.
             Guard::Unchanged(_) => None,
         });
         let unchanged = unchanged.iter().map(|(name, revision)| {

@@ -139,7 +139,7 @@ impl View {
             Guard::Leads(who) => self.state.leads(who),
             Guard::Present(who) => self.state.is_present(who),
             Guard::NoNewMember => self.last_join <= seen,
-            // Among `unchanged`.
+            // Its key is in `unchanged`, which is compared below.
             Guard::Unchanged(_) => true,
         };
         let is_unchanged = unchanged.iter().all(|(name, seen)| self.revision_at(name) == *seen);

@@ -34,7 +34,7 @@ impl AnyHandler {
     }
 }
 
-/// The calls other than `handle`, each with its shard and epoch.
+/// The handler's calls other than `handle`.
 #[derive(Clone, Copy)]
 pub enum Lifecycle {
     Ready,

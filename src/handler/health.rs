@@ -36,7 +36,8 @@ impl HandlerHealth {
         *self.suspect.lock() = None;
     }
 
-    /// A call found it unavailable, or timed out. That may be the key's fault, until a second agrees.
+    /// A call found it unavailable, or timed out. That counts against the handler only once a call
+    /// for another key goes unanswered too.
     pub fn unanswered(&self, key: &Arc<str>, reason: &str) {
         if self.suspect.lock().replace(Arc::clone(key)).is_some_and(|other| other != *key) {
             self.unavailable(reason);

@@ -9,7 +9,7 @@ use crate::stream::worker::Skips;
 
 #[derive(Default)]
 pub struct SkipRequests {
-    /// By request. `None` until the worker has answered.
+    /// By the lease of the command that asked. `None` until the worker has answered.
     answers: BTreeMap<Lease, Option<bool>>,
     asked: JoinSet<(Lease, bool)>,
 }

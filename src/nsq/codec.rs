@@ -6,7 +6,8 @@ use bytes::{Buf, BufMut, Bytes, BytesMut};
 
 pub const MAGIC: &[u8] = b"  V2";
 
-/// Far above nsqd's default of 1 MiB, and below what an HTTP answer reads as.
+/// Far above nsqd's default of 1 MiB. It is below the size that the bytes `HTTP` decode to, so a
+/// wrong port is noticed.
 const MAX_FRAME: usize = 512 << 20;
 const MESSAGE_HEADER: usize = 8 + 2 + 16;
 

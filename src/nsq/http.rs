@@ -140,7 +140,7 @@ pub struct Http {
     has_tls: bool,
     /// For each HTTP port that requires TLS, the HTTPS port that it named.
     upgrades: Arc<Mutex<BTreeMap<Address, Address>>>,
-    /// For each server that is being read.
+    /// Limits the concurrent reads of each server.
     read_slots: Arc<Mutex<BTreeMap<Address, Arc<Semaphore>>>>,
 }
 

@@ -44,7 +44,7 @@ impl ProcessGroup {
         Ok(Self { child, guard, _guard_pipe: guard_pipe })
     }
 
-    /// Until a process is waited for, its id cannot come to name another group.
+    /// Signals both groups. That is safe, because a PID is not reused until its process is reaped.
     fn signal(&self, signal: Signal) {
         let leaders = [self.child.id(), self.guard.id()].into_iter().flatten();
         for group in leaders.filter_map(|id| Pid::from_raw(id as i32)) {
@@ -52,7 +52,7 @@ impl ProcessGroup {
         }
     }
 
-    /// Lets whatever is still running live on.
+    /// Ends the guard alone, so that a service which the command started keeps running.
     async fn detach(mut self) {
         let _ = self.guard.kill().await;
     }
@@ -86,7 +86,7 @@ pub enum Kind {
 pub enum End {
     Exited(ExitStatus),
     Stopped,
-    /// The output says why.
+    /// [`Finished::output`] holds the error.
     NotStarted,
 }
 
@@ -116,7 +116,7 @@ pub async fn run(
     let readers =
         join(copy(pipes.0, vec![both.clone(), stdout.clone()]), copy(pipes.1, vec![both.clone()]))
             .shared();
-    // Shared, so that the last words are read below even if this task is kept waiting for a core.
+    // Shared, so that the final output is read below even if this task is kept waiting for a core.
     tokio::spawn(readers.clone());
     let end = tokio::select! {
         biased;

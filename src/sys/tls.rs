@@ -27,7 +27,7 @@ use crate::sys::text_file;
 
 const PROBE_PATIENCE: Duration = Duration::from_millis(500);
 
-/// Named everywhere, since the process's default is for an embedding program to choose.
+/// Passed to every TLS config, since the process's default is for an embedding program to choose.
 #[allow(deprecated, reason = "ring lacks only post-quantum key exchange, and builds far faster")]
 static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| ring::default_provider().into());
 
@@ -40,7 +40,8 @@ pub fn http_client(files: &Files) -> reqwest::ClientBuilder {
         .redirect(reqwest::redirect::Policy::none())
 }
 
-/// The `tls` settings of one section. The default trusts the system's roots and shows nothing.
+/// The `tls` settings of one section. The default trusts the system's roots, and presents no
+/// client certificate.
 #[derive(Clone, Debug, Default)]
 pub struct Files {
     section: &'static str,
@@ -58,7 +59,8 @@ impl Files {
     }
 
     /// Shakes hands and hangs up. In TLS 1.3 a server refuses the client's certificate only after
-    /// the handshake, and a client that is busy writing sees just a broken pipe. This one listens.
+    /// the handshake, and a client that is busy writing sees just a broken pipe. So this waits
+    /// briefly to read that refusal.
     pub async fn probe(&self, host: &str, stream: TcpStream) -> io::Result<()> {
         let mut stream = self.connect(host, stream).await?;
         let _ = stream.shutdown().await;

@@ -257,7 +257,7 @@ fn a_leader_that_restarts_within_its_ttl_carries_on_and_no_hook_runs() {
         ["a promote starts", "b follow starts"]
     );
 
-    // It holds the office in full, so it can also give it up.
+    // It holds the leadership in full, so it can also give it up.
     assert!(cluster.members.remove("a").unwrap().process.terminate().success());
     cluster.wait_for_leader("b");
     assert_eq!(fs::read(cluster.scratch.path("a.state")).unwrap(), b"");

@@ -13,7 +13,7 @@ use super::protocol::{self, Refusal, WireId, refuse};
 use crate::handler::erased::timed_out;
 use crate::handler::{Delivery, Reply};
 
-/// As in nsqd, `TOUCH` cannot hold a message for longer, unless one timeout is longer.
+/// As in nsqd, the longest that `TOUCH` can hold a message, unless the consumer's timeout is longer.
 pub const MAX_HOLD: Duration = Duration::from_mins(15);
 
 #[derive(Default)]

@@ -24,7 +24,7 @@ pub struct Nsq {
 
 struct Server {
     topic: String,
-    /// Its `handler.timeout` is for a consumer that asks for none.
+    /// Gives `handler.timeout`, which applies to a consumer that sets no `msg_timeout`.
     config: Live,
     pool: Mutex<ConsumerPool>,
 }

@@ -94,7 +94,7 @@ impl Links {
             let in_flight = held.in_flight_on(link);
             let wanted = match demand {
                 Demand::Steady(limit) | Demand::Flush(limit) if link == 0 => {
-                    // Not 0 at a full window: then each `FIN` frees a slot with no further command.
+                    // At a full window `RDY` stays at the limit, so each `FIN` lets nsqd send one more.
                     (in_flight + room).saturating_sub(held.len().saturating_sub(limit))
                 }
                 Demand::Gather(_) if room > 0 => in_flight + room,

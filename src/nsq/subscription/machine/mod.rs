@@ -63,9 +63,9 @@ pub enum Action {
     CloseSpare,
     /// Drops every link, and any that is being opened.
     Disconnect,
-    /// Reads `/stats`. The answer to an earlier HTTP request must not be passed on after this.
+    /// Reads `/stats`, and cancels any HTTP request that is still under way.
     ReadSnapshot,
-    /// The same, for nsqd's `--mem-queue-size`.
+    /// Reads nsqd's `--mem-queue-size`, in place of any such request too.
     ReadMemQueueSize,
     /// The last action: closes every link, and then asks for [`SubscriptionMachine::final_mark`].
     Close,
@@ -153,13 +153,13 @@ pub struct SubscriptionMachine {
     /// Finished by the caller, and not yet in nsqd.
     finished: Vec<MessageId>,
     risk: Option<Risk>,
-    /// nsqd's count of requeues and timeouts, when the order was last proved.
+    /// nsqd's count of requeues and timeouts, at the last reading while inspecting or recovering.
     returned: u64,
     /// The latest failure of nsqd, until it answers again.
     failure: Option<Obstacle>,
     backoff: Backoff,
     opening: Pending<()>,
-    /// With how many messages were in flight here when it was sent.
+    /// The `/stats` request. `Sent` holds how many messages we had in flight at that time.
     reading: Pending<usize>,
     tick_at: Instant,
     flush_at: Option<Instant>,
