@@ -180,11 +180,11 @@ mod tests {
     use super::*;
 
     const FORMAT_1: &str = include_str!("../../tests/data/records-format-1.txt");
-    const SINCE_0_2: &str = include_str!("../../tests/data/records-since-0.2.txt");
+    const SINCE_0_1_1: &str = include_str!("../../tests/data/records-since-0.1.1.txt");
 
     #[test]
     fn each_pinned_record_is_read_and_written_unchanged() {
-        for line in FORMAT_1.lines().chain(SINCE_0_2.lines()) {
+        for line in FORMAT_1.lines().chain(SINCE_0_1_1.lines()) {
             let (key, stored) = line.split_once(' ').unwrap();
             let edit = decode(key, Some(stored.as_bytes())).unwrap().unwrap();
             assert_eq!((name(&edit).as_str(), value(&edit).as_deref()), (key, Some(stored)));
@@ -217,7 +217,7 @@ mod tests {
     #[test]
     fn only_history_and_events_may_be_left_out() {
         let keys =
-            FORMAT_1.lines().chain(SINCE_0_2.lines()).map(|line| line.split_once(' ').unwrap().0);
+            FORMAT_1.lines().chain(SINCE_0_1_1.lines()).map(|line| line.split_once(' ').unwrap().0);
         let optional = Vec::from_iter(keys.filter(|key| omission(key).is_some()));
         assert_eq!(optional, ["history/report/0", "events/7"]);
     }

@@ -81,10 +81,10 @@ mod tests {
         let mut state = led_by_a(&["a", "b", "c"]);
         let mixed = |state: &State| Status::of_records(&config(1), state, 0).mixed_versions();
         assert_eq!(mixed(&state), None);
-        state.members.get_mut("b").unwrap().report.version = Some("0.2.0".to_owned());
+        state.members.get_mut("b").unwrap().report.version = Some("0.1.1".to_owned());
         assert_eq!(
             mixed(&state).unwrap(),
-            "the members run mixed versions: 0.1.0 on a, c; 0.2.0 on b"
+            "the members run mixed versions: 0.1.0 on a, c; 0.1.1 on b"
         );
     }
 
