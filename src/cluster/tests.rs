@@ -1,8 +1,7 @@
 //! The guards of a requirement, on a real etcd and in memory alike.
 
 use std::net::TcpListener;
-use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Stdio;
 
 use tempfile::TempDir;
 use tokio::time::Instant;
@@ -11,24 +10,23 @@ use super::*;
 use crate::key::Shard;
 use crate::plan::RoleHolder;
 use crate::records::*;
-use crate::testing::incarnation;
+use crate::testing::{Process, incarnation, server};
 
 const DEADLINE: Duration = Duration::from_secs(40);
 
 struct EtcdServer {
-    process: Child,
+    _process: Process,
     config: Config,
     _data: TempDir,
 }
 
 impl EtcdServer {
     fn start() -> Self {
-        let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-        assert!(Command::new(root.join("scripts/build-servers")).status().unwrap().success());
+        let mut etcd = server("etcd");
         let listeners = [(); 2].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [client, peer] = listeners.map(|it| it.local_addr().unwrap());
         let data = TempDir::new().unwrap();
-        let process = Command::new(root.join(".tools/bin/etcd"))
+        let process = etcd
             .arg(format!("--listen-client-urls=http://{client}"))
             .arg(format!("--advertise-client-urls=http://{client}"))
             .arg(format!("--listen-peer-urls=http://{peer}"))
@@ -40,7 +38,11 @@ impl EtcdServer {
         // A long TTL makes for long timeouts.
         let etcd = format!("etcd: {{endpoints: ['{client}'], lease_ttl: 60s}}");
         let yaml = format!("{}{etcd}", crate::testing::MINIMAL_CONFIG);
-        Self { process, config: Config::parse("test", &yaml, []).unwrap(), _data: data }
+        Self {
+            _process: Process(process),
+            config: Config::parse("test", &yaml, []).unwrap(),
+            _data: data,
+        }
     }
 
     async fn open(&self) -> Cluster {
@@ -52,13 +54,6 @@ impl EtcdServer {
             }
             sleep(PAUSE_AFTER_FAILURE).await;
         }
-    }
-}
-
-impl Drop for EtcdServer {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }
 

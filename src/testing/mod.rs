@@ -1,7 +1,7 @@
 //! What the unit tests share.
 
 use std::path::Path;
-use std::process::Command;
+use std::process::{Child, Command};
 use std::sync::Once;
 use std::time::Duration;
 
@@ -107,4 +107,14 @@ pub fn server(name: &str) -> Command {
         assert!(built.unwrap().success(), "the servers did not build; is Go installed?");
     });
     Command::new(root.join(".tools/bin").join(name))
+}
+
+/// Killed when it is dropped.
+pub struct Process(pub Child);
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
-use std::process::{Child, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
@@ -15,11 +15,12 @@ use super::{ConnectionId, Exit, Flags, Reply, Request};
 use crate::nsq::codec::{self, Command, Frame};
 use crate::nsq::{Stats, TopicStats};
 use crate::simulation::clock::{MILLISECOND, Time, nanos};
+use crate::testing::{Process, server};
 
 pub struct RealNsqd {
     flags: Flags,
+    process: Process,
     data: TempDir,
-    process: Child,
     tcp: String,
     http: String,
     created: Instant,
@@ -35,8 +36,8 @@ impl RealNsqd {
 }
 
 /// Returns it once it listens, with its TCP and HTTP addresses.
-fn launch(flags: Flags, data: &TempDir) -> (Child, String, String) {
-    let mut nsqd = crate::testing::server("nsqd");
+fn launch(flags: Flags, data: &TempDir) -> (Process, String, String) {
+    let mut nsqd = server("nsqd");
     nsqd.args(["--tcp-address=127.0.0.1:0", "--http-address=127.0.0.1:0", "--https-address="]);
     nsqd.arg("--broadcast-address=127.0.0.1").arg("--data-path").arg(data.path());
     nsqd.arg(format!("--mem-queue-size={}", flags.mem_queue_size));
@@ -44,8 +45,8 @@ fn launch(flags: Flags, data: &TempDir) -> (Child, String, String) {
     nsqd.arg(format!("--max-msg-timeout={}ns", flags.max_msg_timeout));
     nsqd.arg(format!("--sync-timeout={}ns", flags.sync_timeout));
     let log = data.path().join("log");
-    let process =
-        nsqd.stdin(Stdio::null()).stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
+    nsqd.stdin(Stdio::null()).stderr(std::fs::File::create(&log).unwrap());
+    let process = Process(nsqd.spawn().unwrap());
     let started = Instant::now();
     loop {
         let log = std::fs::read_to_string(&log).unwrap();
@@ -82,7 +83,12 @@ impl Server for RealNsqd {
         let (stream, mut out) = (&mut self.connections[connection].0, BytesMut::new());
         match request {
             Request::Identify { client_id, msg_timeout } => {
-                let identity = json!({"client_id": client_id, "feature_negotiation": true, "heartbeat_interval": 1000, "msg_timeout": msg_timeout / MILLISECOND});
+                let identity = json!({
+                    "client_id": client_id,
+                    "feature_negotiation": true,
+                    "heartbeat_interval": 1000,
+                    "msg_timeout": msg_timeout / MILLISECOND,
+                });
                 Command::Identify(&identity.to_string()).encode(&mut out);
             }
             Request::Sub { topic, channel } => {
@@ -125,15 +131,8 @@ impl Server for RealNsqd {
 
     fn restart(&mut self, exit: Exit) {
         let signal = if exit == Exit::Clean { Signal::TERM } else { Signal::KILL };
-        kill_process(Pid::from_child(&self.process), signal).unwrap();
-        self.process.wait().unwrap();
+        kill_process(Pid::from_child(&self.process.0), signal).unwrap();
+        self.process.0.wait().unwrap();
         (self.process, self.tcp, self.http) = launch(self.flags, &self.data);
-    }
-}
-
-impl Drop for RealNsqd {
-    fn drop(&mut self) {
-        let _ = self.process.kill();
-        let _ = self.process.wait();
     }
 }
