@@ -68,7 +68,8 @@ impl SubscriptionMachine {
     pub(super) fn drain(&mut self, now: Instant) {
         match self.phase {
             Phase::Passing | Phase::Recovering(_) => {
-                self.phase = Phase::Draining { disturbed: self.holds_back() };
+                self.phase =
+                    Phase::Draining { disturbed: self.holds_back(), unanswered: self.links.len() };
                 (self.reading, self.opening) = (Pending::Idle, Pending::Idle);
                 self.actions.push(Action::CancelOpen);
                 self.send_to_all(Command::Cls);
@@ -78,11 +79,17 @@ impl SubscriptionMachine {
         }
     }
 
+    /// After `SUB`, only `CLS` gets a response.
+    pub(super) fn on_close_wait(&mut self) {
+        if let Phase::Draining { unanswered, .. } = &mut self.phase {
+            *unanswered = unanswered.saturating_sub(1);
+        }
+    }
+
     /// A message can follow `CLOSE_WAIT`, so only nsqd's own count ends a drain.
     pub(super) fn end_drain_if_done(&mut self, snapshot: &ChannelSnapshot, now: Instant) {
-        let is_done = snapshot.my_rdy == 0
-            && snapshot.my_in_flight <= self.sorter.held_back() as i64
-            && self.with_caller() == 0;
+        let is_done =
+            snapshot.my_in_flight <= self.sorter.held_back() as i64 && self.with_caller() == 0;
         if is_done {
             // If nsqd has dropped us, or has counted a new timeout or requeue, a message that we
             // never received may now be behind newer ones.

@@ -117,9 +117,11 @@ enum Phase {
     /// Messages are held back until the whole backlog is here, and can be sorted.
     Recovering(Recovery),
     Reconnecting(Recovery),
-    /// Once it is `disturbed`, messages are held back for the next consumer to sort.
     Draining {
+        /// From then on, messages are held back for the next consumer to sort.
         disturbed: bool,
+        /// The links that have yet to answer `CLS`.
+        unanswered: usize,
     },
     Closing {
         mark: Mark,
@@ -209,6 +211,7 @@ impl SubscriptionMachine {
                 self.held.expired(id, link);
                 self.disturb(now);
             }
+            Event::Frame(_, Frame::Response(_)) => self.on_close_wait(),
             Event::Frame(..) => {}
             Event::Broken(error) => self.reconnect(error, now),
             Event::Opened(opened) => self.on_opened(opened, now),
@@ -265,7 +268,7 @@ impl SubscriptionMachine {
 
     fn holds_back(&self) -> bool {
         use Phase::*;
-        matches!(self.phase, Recovering(_) | Reconnecting(_) | Draining { disturbed: true })
+        matches!(self.phase, Recovering(_) | Reconnecting(_) | Draining { disturbed: true, .. })
     }
 
     fn is_verifying(&self) -> bool {

@@ -31,7 +31,7 @@ impl SubscriptionMachine {
         // A reading that was asked for before now says nothing about it.
         self.reading = Pending::Idle;
         self.phase = match self.phase {
-            Phase::Draining { .. } => Phase::Draining { disturbed: true },
+            Phase::Draining { unanswered, .. } => Phase::Draining { disturbed: true, unanswered },
             _ => Phase::Recovering(self.recovery_at_gathering(now)),
         };
     }

@@ -64,7 +64,10 @@ impl SubscriptionMachine {
             let pause = match &self.phase {
                 Phase::Passing => Some(STEADY_POLL),
                 Phase::Recovering(recovery) => Some(recovery.next_reading(now)),
-                Phase::Draining { .. } => (self.with_caller() == 0).then_some(DRAIN_POLL),
+                // Before `CLOSE_WAIT`, a `RDY` that is still on its way could bring more messages.
+                Phase::Draining { unanswered: 0, .. } => {
+                    (self.with_caller() == 0).then_some(DRAIN_POLL)
+                }
                 _ => None,
             };
             let pause = pause.map(|pause| self.overcount.limit_pause(pause));

@@ -78,6 +78,10 @@ impl Script {
         (0..4).for_each(|_| self.answer_reading(only_mine(held)));
     }
 
+    fn answer_cls(&mut self, link: Link) {
+        self.tell(Event::Frame(link, Frame::Response("CLOSE_WAIT".into())));
+    }
+
     fn delivered(&mut self) -> Vec<u64> {
         let batches = self.actions.extract_if(.., |it| matches!(it, Action::Deliver(_)));
         let messages =
@@ -204,6 +208,7 @@ fn a_drain_ends_clean_only_when_nsqd_agrees_that_nothing_is_in_flight() {
     let mut script = Script::subscribed(Mark::Clean);
     script.tell(Event::Drain);
     assert!(script.sent(Command::Cls));
+    script.answer_cls(0);
     script.answer_reading(only_mine(1));
     script.receive(0, &[1]);
     script.finish(&[1]);
@@ -214,12 +219,29 @@ fn a_drain_ends_clean_only_when_nsqd_agrees_that_nothing_is_in_flight() {
 }
 
 #[test]
+fn a_drain_asks_for_a_reading_only_once_every_link_has_answered_cls() {
+    let mut script = Script::subscribed(Mark::Dirty);
+    script.receive(0, &[5, 4, 3, 2, 1]);
+    script.answer_open();
+    script.actions.clear();
+    script.tell(Event::Drain);
+    for link in [1, 0] {
+        script.await_action(Action::Send(0, Command::Touch(id(1))));
+        assert!(!script.take(&Action::ReadSnapshot));
+        script.answer_cls(link);
+    }
+    script.answer_reading(only_mine(5));
+    assert!(script.take(&Action::Close));
+}
+
+#[test]
 fn a_drain_ends_dirty_if_nsqd_took_back_a_message_that_never_arrived() {
     let timed_out = ChannelSnapshot { returned: 1, ..only_mine(0) };
     let restarted = ChannelSnapshot { lists_me: false, ..only_mine(0) };
     for snapshot in [timed_out, restarted] {
         let mut script = Script::subscribed(Mark::Clean);
         script.tell(Event::Drain);
+        script.answer_cls(0);
         script.answer_reading(snapshot);
         assert!(script.take(&Action::Close));
         assert_eq!(script.machine.final_mark(true), Mark::Dirty);
@@ -231,6 +253,7 @@ fn a_drain_in_a_recovery_requeues_what_was_held_back_and_ends_dirty() {
     let mut script = Script::subscribed(Mark::Dirty);
     script.receive(0, &[2]);
     script.tell(Event::Drain);
+    script.answer_cls(0);
     script.answer_reading(only_mine(1));
     assert!(script.sent(Command::Req(id(2))) && script.delivered().is_empty());
     assert_eq!(script.machine.final_mark(true), Mark::Dirty);
