@@ -73,6 +73,9 @@ impl Subscriber {
     }
 
     pub fn tell(&mut self, event: Event, env: &mut Environment) {
+        if matches!(event, Event::Drain) && self.machine.gauges().recovering {
+            env.totals.interrupted_recoveries += 1;
+        }
         self.machine.handle(event, env.clock.instant());
         self.was_told = true;
         self.perform_all(env);

@@ -56,6 +56,8 @@ pub struct Totals {
     pub runs: usize,
     pub messages: usize,
     pub recoveries: usize,
+    /// By a drain, which must then end dirty.
+    pub interrupted_recoveries: usize,
     pub spare_links: usize,
     pub risks: usize,
     pub drain_timeouts: usize,
@@ -72,6 +74,7 @@ impl AddAssign for Totals {
         self.runs += other.runs;
         self.messages += other.messages;
         self.recoveries += other.recoveries;
+        self.interrupted_recoveries += other.interrupted_recoveries;
         self.spare_links += other.spare_links;
         self.risks += other.risks;
         self.drain_timeouts += other.drain_timeouts;
@@ -254,8 +257,11 @@ impl World {
         Outcome { failure, calls, totals }
     }
 
+    /// Even a clean move can begin a short recovery, if nsqd still lists the last owner's connection.
     fn had_time_for_each_move(&self) -> bool {
-        self.scenario.only_moves() && self.env.handler.busy_for < self.scenario.drain_timeout / 2
+        self.scenario.only_moves()
+            && self.env.totals.interrupted_recoveries == 0
+            && self.env.handler.busy_for < self.scenario.drain_timeout / 2
     }
 
     /// A message that nsqd destroyed may be missing, or come late as a duplicate of the lost one.
