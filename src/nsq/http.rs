@@ -82,6 +82,8 @@ pub struct ClientStats {
     pub user_agent: String,
     pub ready_count: i64,
     pub in_flight_count: i64,
+    /// Sent on this connection so far, redeliveries included.
+    pub message_count: u64,
 }
 
 impl TopicStats {

@@ -29,9 +29,16 @@ pub enum Demand {
 }
 
 #[derive(Default)]
+struct LinkState {
+    /// As last sent.
+    rdy: usize,
+    /// Messages, redeliveries included.
+    received: u64,
+}
+
+#[derive(Default)]
 pub struct Links {
-    /// As last sent on each.
-    rdy: Vec<usize>,
+    all: Vec<LinkState>,
     /// nsqd's `--max-rdy-count`.
     pub max_rdy: usize,
     failed_spares: u32,
@@ -39,15 +46,23 @@ pub struct Links {
 
 impl Links {
     pub fn first(max_rdy: usize) -> Self {
-        Self { rdy: vec![0], max_rdy, failed_spares: 0 }
+        Self { all: vec![LinkState::default()], max_rdy, failed_spares: 0 }
     }
 
     pub fn len(&self) -> usize {
-        self.rdy.len()
+        self.all.len()
     }
 
     pub fn add_spare(&mut self) {
-        self.rdy.push(0);
+        self.all.push(LinkState::default());
+    }
+
+    pub fn note_message(&mut self, link: Link) {
+        self.all[link].received += 1;
+    }
+
+    pub fn received(&self) -> u64 {
+        self.all.iter().map(|link| link.received).sum()
     }
 
     /// Returns when to try again. nsqd may cap a channel's clients, so after a few tries the
@@ -73,7 +88,7 @@ impl Links {
     /// Forgets the last spares, as far as nothing is in flight on them. Returns how many.
     pub fn shed_spares(&mut self, held: &Held) -> usize {
         let idle = (1..self.len()).rev().take_while(|&link| held.in_flight_on(link) == 0).count();
-        self.rdy.truncate(self.len() - idle);
+        self.all.truncate(self.len() - idle);
         self.failed_spares = 0;
         idle
     }
@@ -90,7 +105,7 @@ impl Links {
             Demand::Steady(limit) | Demand::Gather(limit) => limit.saturating_sub(held.len()),
         };
         let max_rdy = self.max_rdy;
-        self.rdy.iter_mut().enumerate().filter_map(move |(link, rdy)| {
+        self.all.iter_mut().enumerate().filter_map(move |(link, LinkState { rdy, .. })| {
             let in_flight = held.in_flight_on(link);
             let wanted = match demand {
                 Demand::Steady(limit) | Demand::Flush(limit) if link == 0 => {

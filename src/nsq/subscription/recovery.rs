@@ -2,8 +2,9 @@
 //!
 //! nsqd puts a dead client's messages behind everything else once they time out. So the new
 //! consumer first *gathers*: it takes messages in flight until `/stats` shows an empty queue. Then
-//! it *verifies*: at `RDY 0`, two readings must show nothing in flight but what it holds, and
-//! nothing requeued meanwhile. One reading is not enough, as `/stats` is not an atomic snapshot.
+//! it *verifies*: at `RDY 0`, two readings must show that it has received all that was sent, that
+//! nothing else is in flight, and that nothing was requeued meanwhile. One reading is not enough,
+//! as `/stats` is not an atomic snapshot.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -51,6 +52,15 @@ pub enum Verdict {
     Verify,
     Whole,
     GiveUp(Risk),
+}
+
+/// A subscription's own counts from *before* it asked for a reading. Later ones could include a new
+/// message, which would hide a stranded one.
+#[derive(Clone, Copy)]
+pub struct OwnCounts {
+    /// Can be too high: a late `FIN` also finishes a redelivery that is still on its way here.
+    pub in_flight: usize,
+    pub received: u64,
 }
 
 pub struct Recovery {
@@ -101,17 +111,15 @@ impl Recovery {
         (now - self.started > EXPLAIN_AFTER).then_some(self.wait)
     }
 
-    /// `held` is what this subscription had in flight *before* it asked for `snapshot`. A later count
-    /// could include a new message, which would hide a stranded one.
-    pub fn observe(&mut self, snapshot: &ChannelSnapshot, held: usize, now: Instant) -> Verdict {
-        let verdict = self.judge(snapshot, held, now);
+    pub fn observe(&mut self, snapshot: &ChannelSnapshot, own: OwnCounts, now: Instant) -> Verdict {
+        let verdict = self.judge(snapshot, own, now);
         if let Verdict::Gather(wait) = verdict {
             self.wait = wait;
         }
         verdict
     }
 
-    fn judge(&mut self, snapshot: &ChannelSnapshot, held: usize, now: Instant) -> Verdict {
+    fn judge(&mut self, snapshot: &ChannelSnapshot, own: OwnCounts, now: Instant) -> Verdict {
         let none_returned = self.returned.replace(snapshot.returned) == Some(snapshot.returned);
         let agreed = self.agreed.take();
 
@@ -133,10 +141,13 @@ impl Recovery {
         if !none_returned {
             self.stranded_since = None;
             Verdict::Gather(Wait::Backlog)
-        } else if snapshot.my_rdy > 0 || snapshot.my_in_flight > held as i64 {
+        } else if snapshot.my_rdy > 0
+            || snapshot.my_in_flight > own.in_flight as i64
+            || snapshot.sent_to_me != own.received
+        {
             // nsqd has yet to read our commands, or we its last messages.
             self.verify(0)
-        } else if snapshot.in_flight == held {
+        } else if snapshot.in_flight == own.in_flight {
             if agreed == 0 { self.verify(1) } else { Verdict::Whole }
         } else if now - *self.stranded_since.get_or_insert(now) > self.stranded_patience {
             Verdict::GiveUp(Risk::Stranded)
@@ -164,7 +175,7 @@ mod tests {
             now += Duration::from_secs(gap);
             recovery.observe(
                 &ChannelSnapshot { queued, in_flight, returned, ..ChannelSnapshot::default() },
-                10,
+                OwnCounts { in_flight: 10, received: 0 },
                 now,
             )
         };

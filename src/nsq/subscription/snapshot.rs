@@ -18,6 +18,7 @@ pub struct ChannelSnapshot {
     pub lists_me: bool,
     pub my_in_flight: i64,
     pub my_rdy: i64,
+    pub sent_to_me: u64,
 }
 
 impl ChannelSnapshot {
@@ -37,6 +38,7 @@ impl ChannelSnapshot {
             lists_me: mine().next().is_some(),
             my_in_flight: mine().map(|client| client.in_flight_count.max(0)).sum(),
             my_rdy: mine().map(|client| client.ready_count).sum(),
+            sent_to_me: mine().map(|client| client.message_count).sum(),
         }
     }
 

@@ -19,6 +19,7 @@ pub struct Client {
     pub subscribed: Option<(usize, usize)>,
     pub rdy: usize,
     pub in_flight: usize,
+    pub sent: u64,
     /// Taken from the queue, and not yet in flight. It is sent even after `RDY 0` or `CLS`.
     pub chosen: Option<Message>,
     closing: bool,
@@ -38,6 +39,7 @@ impl Client {
             subscribed: None,
             rdy: 0,
             in_flight: 0,
+            sent: 0,
             chosen: None,
             closing: false,
             msg_timeout,
@@ -107,6 +109,7 @@ impl Client {
                 self.buffered.push(Frame::Message(message.clone()));
                 self.flush_at = self.flush_at.min(now.next_multiple_of(FLUSH_INTERVAL));
                 self.in_flight += 1;
+                self.sent += 1;
                 let (client, deadline) = (self.connection, now + self.msg_timeout);
                 channel.put_in_flight(InFlight { message, client, delivered: now, deadline });
             }

@@ -337,6 +337,18 @@ fn a_timeout_puts_a_message_at_the_tail_and_a_late_fin_fails() {
 }
 
 #[test]
+fn a_late_fin_finishes_a_redelivery_which_counts_as_sent() {
+    on_both(Flags::default(), |nsqd| {
+        nsqd.publish([1]);
+        let slow = nsqd.subscribe(2 * SHORT_TIMEOUT, 1);
+        nsqd.expect(slow, "1 1");
+        nsqd.answer(slow, Command::Fin, 1);
+        nsqd.expect_stats(Figures { timeouts: 1, clients: vec![(1, 0)], ..figures(0, 0, 1) });
+        assert_eq!(nsqd.server.stats("t").channels[0].clients[0].message_count, 2);
+    });
+}
+
+#[test]
 fn touching_holds_a_message_but_only_until_max_msg_timeout() {
     let max_msg_timeout = 8 * SECOND;
     on_both(Flags { max_msg_timeout, ..Flags::default() }, |nsqd| {

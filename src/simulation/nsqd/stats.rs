@@ -83,6 +83,7 @@ fn describe(client: &Client) -> ClientStats {
         remote_address: client.name.clone(),
         ready_count: client.rdy as i64,
         in_flight_count: client.in_flight as i64,
+        message_count: client.sent,
         ..ClientStats::default()
     }
 }

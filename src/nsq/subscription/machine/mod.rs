@@ -20,7 +20,7 @@ use tokio::time::Instant;
 use super::held::Held;
 use super::links::{Link, Links};
 use super::overcount::Overcount;
-use super::recovery::{Recovery, Risk, Wait};
+use super::recovery::{OwnCounts, Recovery, Risk, Wait};
 use super::snapshot::ChannelSnapshot;
 use super::sorter::Sorter;
 use crate::nsq::budget::{Budget, Flow, Share};
@@ -161,8 +161,8 @@ pub struct SubscriptionMachine {
     failure: Option<Obstacle>,
     backoff: Backoff,
     opening: Pending<()>,
-    /// The `/stats` request. `Sent` holds how many messages we had in flight at that time.
-    reading: Pending<usize>,
+    /// The `/stats` request.
+    reading: Pending<OwnCounts>,
     tick_at: Instant,
     flush_at: Option<Instant>,
     actions: Vec<Action>,

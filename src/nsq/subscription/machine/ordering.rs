@@ -15,6 +15,7 @@ use crate::nsq::subscription::snapshot::{ChannelSnapshot, StartMode};
 impl SubscriptionMachine {
     pub(super) fn on_message(&mut self, link: Link, message: Message, now: Instant) {
         self.flush_at = Some(now + FLUSH_AFTER);
+        self.links.note_message(link);
         self.overcount.note_arrival();
         match self.held.arrive(&message, link, now) {
             Arrival::New if self.holds_back() => self.sorter.hold_back(message),
@@ -45,7 +46,7 @@ impl SubscriptionMachine {
     }
 
     pub(super) fn on_snapshot(&mut self, snapshot: Result<ChannelSnapshot, String>, now: Instant) {
-        let Pending::Sent(held_before) = self.reading else { return };
+        let Pending::Sent(own) = self.reading else { return };
         self.reading = Pending::Idle;
         let snapshot = match (snapshot, &self.phase) {
             (Ok(snapshot), _) => snapshot,
@@ -78,7 +79,7 @@ impl SubscriptionMachine {
             Phase::Passing => self.watch_for_other_clients(&snapshot, now),
             Phase::Recovering(recovery) => {
                 let took = now - recovery.started;
-                let verdict = recovery.observe(&snapshot, held_before, now);
+                let verdict = recovery.observe(&snapshot, own, now);
                 self.on_verdict(verdict, took);
             }
             Phase::Draining { .. } => self.end_drain_if_done(&snapshot, now),

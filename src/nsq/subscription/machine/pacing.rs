@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{Action, IDLE_TICK, Observation, Obstacle, Pending, Phase, SubscriptionMachine};
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::links::Demand;
-use crate::nsq::subscription::recovery::{Risk, Wait};
+use crate::nsq::subscription::recovery::{OwnCounts, Risk, Wait};
 
 /// Outside recovery, readings only look for a foreign client or an overcount.
 const STEADY_POLL: Duration = Duration::from_secs(5);
@@ -74,7 +74,8 @@ impl SubscriptionMachine {
             self.reading = pause.map_or(Pending::Idle, |pause| Pending::Due(now + pause));
         }
         if self.reading.is_due(now) {
-            self.reading = Pending::Sent(self.held.in_flight());
+            let (in_flight, received) = (self.held.in_flight(), self.links.received());
+            self.reading = Pending::Sent(OwnCounts { in_flight, received });
             self.actions.push(Action::ReadSnapshot);
         }
     }

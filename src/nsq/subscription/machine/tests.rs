@@ -9,6 +9,8 @@ struct Script {
     machine: SubscriptionMachine,
     now: Instant,
     actions: Vec<Action>,
+    /// Messages that nsqd has sent, and that have not arrived.
+    on_their_way: u64,
 }
 
 impl Script {
@@ -18,7 +20,7 @@ impl Script {
         let (budget, now) = (Budget::new(load(4), load(6)), Instant::now());
         let machine =
             SubscriptionMachine::new(inherited, Flow::Handling, &budget, MSG_TIMEOUT, now);
-        Self { machine, now, actions: Vec::new() }
+        Self { machine, now, actions: Vec::new(), on_their_way: 0 }
     }
 
     fn subscribed(inherited: Mark) -> Self {
@@ -63,7 +65,8 @@ impl Script {
     #[track_caller]
     fn answer_reading(&mut self, snapshot: ChannelSnapshot) {
         self.await_action(Action::ReadSnapshot);
-        self.tell(Event::Snapshot(Ok(snapshot)));
+        let sent_to_me = self.machine.links.received() + self.on_their_way;
+        self.tell(Event::Snapshot(Ok(ChannelSnapshot { sent_to_me, ..snapshot })));
     }
 
     #[track_caller]
@@ -140,7 +143,7 @@ fn a_reading_that_was_asked_for_before_a_disturbance_proves_nothing() {
     (0..3).for_each(|_| script.answer_reading(only_mine(1)));
     script.await_action(Action::ReadSnapshot);
     script.tell(Event::Frame(0, Frame::NotInFlight(id(1))));
-    script.tell(Event::Snapshot(Ok(only_mine(1))));
+    script.tell(Event::Snapshot(Ok(ChannelSnapshot { sent_to_me: 1, ..only_mine(1) })));
     assert_eq!(script.delivered(), [0; 0]);
 }
 
@@ -155,6 +158,25 @@ fn after_a_lost_connection_nothing_is_delivered_twice() {
     assert!(script.sent(Command::Fin(id(1))));
     script.prove_whole(3);
     assert_eq!(script.delivered(), [1, 2, 3, 4]);
+}
+
+#[test]
+fn a_redelivery_that_nsqd_has_finished_does_not_hide_a_message_on_its_way() {
+    let mut script = Script::subscribed(Mark::Clean);
+    script.receive(0, &[1]);
+    script.finish(&[1]);
+    script.tell(Event::Frame(0, Frame::NotInFlight(id(9))));
+    // nsqd took the `FIN` for this second delivery of 1, so it has 2 and 3 in flight.
+    script.receive(0, &[1, 3]);
+    script.on_their_way = 1;
+    script.prove_whole(2);
+    assert_eq!(script.delivered(), [1]);
+
+    script.on_their_way = 0;
+    script.receive(0, &[2]);
+    script.tell(Event::Frame(0, Frame::NotInFlight(id(1))));
+    script.prove_whole(2);
+    assert_eq!(script.delivered(), [1, 2, 3]);
 }
 
 #[test]
