@@ -143,7 +143,7 @@ impl Recovery {
             Verdict::Gather(Wait::Backlog)
         } else if snapshot.my_rdy > 0
             || snapshot.my_in_flight > own.in_flight as i64
-            || snapshot.sent_to_me != own.received
+            || (snapshot.lists_me && snapshot.sent_to_me != own.received)
         {
             // nsqd has yet to read our commands, or we its last messages.
             self.verify(0)
@@ -175,7 +175,7 @@ mod tests {
             now += Duration::from_secs(gap);
             recovery.observe(
                 &ChannelSnapshot { queued, in_flight, returned, ..ChannelSnapshot::default() },
-                OwnCounts { in_flight: 10, received: 0 },
+                OwnCounts { in_flight: 10, received: 10 },
                 now,
             )
         };

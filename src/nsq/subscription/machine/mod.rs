@@ -118,7 +118,7 @@ enum Phase {
     Recovering(Recovery),
     Reconnecting(Recovery),
     Draining {
-        /// From then on, messages are held back for the next consumer to sort.
+        /// Once this is set, messages are held back for the next consumer to sort.
         disturbed: bool,
         /// The links that have yet to answer `CLS`.
         unanswered: usize,

@@ -9,6 +9,7 @@ struct Script {
     machine: SubscriptionMachine,
     now: Instant,
     actions: Vec<Action>,
+    received: u64,
     /// Messages that nsqd has sent, and that have not arrived.
     on_their_way: u64,
 }
@@ -20,7 +21,7 @@ impl Script {
         let (budget, now) = (Budget::new(load(4), load(6)), Instant::now());
         let machine =
             SubscriptionMachine::new(inherited, Flow::Handling, &budget, MSG_TIMEOUT, now);
-        Self { machine, now, actions: Vec::new(), on_their_way: 0 }
+        Self { machine, now, actions: Vec::new(), received: 0, on_their_way: 0 }
     }
 
     fn subscribed(inherited: Mark) -> Self {
@@ -37,6 +38,7 @@ impl Script {
     }
 
     fn receive(&mut self, link: Link, numbers: &[u64]) {
+        self.received += numbers.len() as u64;
         numbers.iter().for_each(|&n| self.tell(Event::Frame(link, Frame::Message(message(n)))));
     }
 
@@ -65,7 +67,7 @@ impl Script {
     #[track_caller]
     fn answer_reading(&mut self, snapshot: ChannelSnapshot) {
         self.await_action(Action::ReadSnapshot);
-        let sent_to_me = self.machine.links.received() + self.on_their_way;
+        let sent_to_me = self.received + self.on_their_way;
         self.tell(Event::Snapshot(Ok(ChannelSnapshot { sent_to_me, ..snapshot })));
     }
 
@@ -152,6 +154,7 @@ fn after_a_lost_connection_nothing_is_delivered_twice() {
     let mut script = Script::subscribed(Mark::Clean);
     script.receive(0, &[1, 2]);
     script.tell(Event::Broken("reset".to_owned()));
+    script.received = 0;
     script.finish(&[1]);
     script.answer_open();
     script.receive(0, &[4, 2, 1, 3]);
