@@ -29,6 +29,7 @@ pub struct Subscriber {
     owner: Actor,
     place: ChannelAddress,
     client_id: String,
+    inherited: Mark,
     links: Vec<Socket>,
     opening: Option<(Socket, Option<ServerLimits>)>,
     reading: Option<Socket>,
@@ -60,6 +61,7 @@ impl Subscriber {
             client_id: format!("{owner:?}"),
             owner,
             place,
+            inherited,
             links: Vec::new(),
             opening: None,
             reading: None,
@@ -73,7 +75,7 @@ impl Subscriber {
     }
 
     pub fn tell(&mut self, event: Event, env: &mut Environment) {
-        if matches!(event, Event::Drain) && self.machine.gauges().recovering {
+        if matches!(event, Event::Drain) && self.owes_recovery() {
             env.totals.interrupted_recoveries += 1;
         }
         self.machine.handle(event, env.clock.instant());
@@ -114,6 +116,10 @@ impl Subscriber {
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
         let opening = self.opening.iter().map(|(socket, _)| socket);
         self.links.iter().chain(opening).chain(&self.reading).map(|socket| socket.connection)
+    }
+
+    fn owes_recovery(&self) -> bool {
+        self.machine.gauges().recovering || (self.links.is_empty() && self.inherited == Mark::Dirty)
     }
 
     fn receive_frames(&mut self, env: &mut Environment) -> Result<(), SocketError> {

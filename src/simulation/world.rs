@@ -56,7 +56,8 @@ pub struct Totals {
     pub runs: usize,
     pub messages: usize,
     pub recoveries: usize,
-    /// By a drain, which must then end dirty.
+    /// Drains that came before a recovery had ended, and so must leave a dirty mark. Even a clean
+    /// move can begin a recovery, if nsqd still lists the last owner's connection.
     pub interrupted_recoveries: usize,
     pub spare_links: usize,
     pub risks: usize,
@@ -249,7 +250,9 @@ impl World {
             self.due_letters().find(|it| !letters.contains(it) && !self.destroyed.contains(it))
         {
             Some(RunFailure::LostLetter(body))
-        } else if totals.dirty_marks > 0 && self.had_time_for_each_move() {
+        } else if totals.dirty_marks > totals.interrupted_recoveries
+            && self.had_time_for_each_move()
+        {
             Some(RunFailure::DirtyMove)
         } else {
             (totals.risks > 0).then_some(RunFailure::OrderAtRisk)
@@ -257,11 +260,8 @@ impl World {
         Outcome { failure, calls, totals }
     }
 
-    /// Even a clean move can begin a short recovery, if nsqd still lists the last owner's connection.
     fn had_time_for_each_move(&self) -> bool {
-        self.scenario.only_moves()
-            && self.env.totals.interrupted_recoveries == 0
-            && self.env.handler.busy_for < self.scenario.drain_timeout / 2
+        self.scenario.only_moves() && self.env.handler.busy_for < self.scenario.drain_timeout / 2
     }
 
     /// A message that nsqd destroyed may be missing, or come late as a duplicate of the lost one.
