@@ -9,8 +9,10 @@ mod jobs;
 mod layout;
 mod letter;
 mod member;
+pub mod pack;
 mod requirement;
 mod reshard;
+mod shelf;
 mod state;
 mod state_file;
 
@@ -24,6 +26,7 @@ pub use self::letter::*;
 pub use self::member::*;
 pub use self::requirement::*;
 pub use self::reshard::*;
+pub use self::shelf::*;
 pub use self::state::*;
 pub use self::state_file::*;
 

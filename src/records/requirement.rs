@@ -13,7 +13,8 @@ pub const FIRST_VERSION: &str = "0.1.0";
 
 /// The capabilities of this build. Every heartbeat carries them, so keep the names short.
 /// `docs/upgrading.md` says when to add one.
-const SUPPORTED: &[&str] = &["requirements"];
+const SUPPORTED: &[&str] = &["requirements", SHELVES];
+const SHELVES: &str = "shelves";
 
 /// The name of a stored form that not every version can read. Later versions add their own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -24,6 +25,10 @@ impl Capability {
     /// `name` becomes one segment of an etcd key, so it has no slash.
     pub fn new(name: &str) -> Self {
         Self(name.to_owned())
+    }
+
+    pub fn shelves() -> Self {
+        Self::new(SHELVES)
     }
 
     pub fn supported() -> BTreeSet<Self> {
