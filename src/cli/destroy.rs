@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use super::output::print;
 use crate::cluster::Cluster;
 use crate::config::{Config, Nsqd};
+use crate::nsq::shelf::{self, ListedShelf, ShelfTopics};
 use crate::nsq::{Http, TopicStats};
-use crate::records::{Layout, State};
+use crate::records::{Layout, ShelfNames, State};
 use crate::stream::backlog::ShardBacklog;
 use crate::stream::sources::find_sources;
 
@@ -60,6 +61,9 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
         match channel {
             _ if backlog > 0 => {}
             Some(channel) => http.delete_channel(&nsqd, &topic, &channel).await?,
+            None if ShelfNames::resembles(&topic) => {
+                shelf::delete(&http, &config.nsq.lookupd, &nsqd, &topic).await?
+            }
             None => http.delete_topic(&nsqd, &topic).await?,
         }
     }
@@ -103,7 +107,10 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
         match tokio::try_join!(http.identity(nsqd), http.topics(nsqd)) {
             Ok((identity, topics)) => {
                 let here = topics.iter().filter_map(|topic| Remnant::of(config, &own, nsqd, topic));
-                remnants.insert(identity, Vec::from_iter(here));
+                let shelves = ShelfTopics::among(&topics);
+                let with_shelves =
+                    here.flat_map(|it| it.with_shelves(&shelves, &layout.shard_channel));
+                remnants.insert(identity, Vec::from_iter(with_shelves));
             }
             Err(error) => tracing::warn!("topics may be left on nsqd {nsqd}: {error}"),
         }
@@ -135,6 +142,20 @@ impl Remnant {
             own.contains(&topic).then(|| (None, stats.worst_backlog()))?
         };
         Some(Self { nsqd: nsqd.clone(), topic, channel, backlog })
+    }
+
+    /// Its shelves, and then itself. It is kept for as long as one of them is.
+    fn with_shelves(mut self, shelves: &ShelfTopics<'_>, shard_channel: &str) -> Vec<Self> {
+        let listed = shelves.of(&self.topic, self.channel.as_deref().unwrap_or(shard_channel));
+        self.backlog += listed.iter().map(|it| it.messages).sum::<u64>();
+        let nsqd = self.nsqd.clone();
+        let remnant = |it: ListedShelf| Self {
+            nsqd: nsqd.clone(),
+            topic: it.topic,
+            channel: None,
+            backlog: it.messages,
+        };
+        listed.into_iter().map(remnant).chain([self]).collect()
     }
 }
 

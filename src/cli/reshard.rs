@@ -14,6 +14,7 @@ use crate::cluster::Cluster;
 use crate::config::{Address, Config, Nsqd, Sharding};
 use crate::key::Shard;
 use crate::nsq::Http;
+use crate::nsq::shelf::ShelfTopics;
 use crate::records::{Layout, Reshard, Step};
 use crate::stream::backlog::ShardBacklog;
 use crate::sys::clock::{millis, unix_time};
@@ -172,12 +173,15 @@ async fn require_empty_new_topics(
             |&shard: &Shard| old_identities[from.home_index(shard)].as_ref() == Some(identity);
         let kept = BTreeSet::from_iter(from.shards().filter(is_here).map(|it| from.topic(it)));
         let new = &BTreeSet::from_iter(to.topics_on(home)) - &kept;
-        for topic in http.topics(home).await?.iter().filter(|it| new.contains(&it.topic_name)) {
-            let (name, backlog) = (&topic.topic_name, topic.backlog(&to.shard_channel));
+        let topics = http.topics(home).await?;
+        let (shelves, channel) = (ShelfTopics::among(&topics), &to.shard_channel);
+        for topic in topics.iter().filter(|it| new.contains(&it.topic_name)) {
+            let name = &topic.topic_name;
+            let backlog = topic.backlog(channel) + shelves.backlog(name, channel);
             ensure!(
                 backlog == 0,
                 "{name} on {home} is not in use, yet has a backlog of {backlog}; save those \
-                 messages if you need them, and delete the topic"
+                 messages if you need them, and delete the topic and any shelves of it"
             );
         }
     }

@@ -7,7 +7,6 @@ use crate::plan::RoleHolder;
 use crate::records::Capability;
 use crate::sys::clock::{millis, unix_time, uptime};
 
-#[cfg_attr(not(test), expect(dead_code, reason = "no stored form needs a capability yet"))]
 impl Cluster {
     /// Locks out every member that lacks `capability`. The role may store the form only after this
     /// has returned `Ok`. After an error the requirement may still be stored, so lift it later.

@@ -116,7 +116,9 @@ async fn serve(
         ));
     }
     if context.config().sharding().is_some() {
-        background.spawn(preflight::warn_of_spilling(Arc::clone(context)));
+        if context.handler.is_none() {
+            background.spawn(preflight::warn_of_spilling(Arc::clone(context)));
+        }
         background.spawn(activity::keep_reporting(Arc::clone(context)));
         if context.standalone {
             shutdown

@@ -19,8 +19,8 @@ use crate::telemetry::NoticeKind;
 const OTHER_CLIENT_PATIENCE: Duration = Duration::from_secs(3);
 const RECHECK: Duration = Duration::from_millis(200);
 
-/// Warns once for each nsqd whose memory queue is smaller than the backlog that a member is set to
-/// recover. Waits for those that are down.
+/// For a member with no handler: an outside consumer does not restore the order of a backlog that
+/// has spilled. Warns once for each home where that can happen, and waits for those that are down.
 pub async fn warn_of_spilling(context: Arc<MemberContext>) {
     let (config, http, notices) = (context.config(), &context.http, &context.telemetry.notices);
     let check = async |nsqd: &Nsqd| {
@@ -33,19 +33,15 @@ pub async fn warn_of_spilling(context: Arc<MemberContext>) {
             }
             backoff.pause().await;
         };
-        if (1..config.recovery.messages.get()).contains(&size) {
+        if size > 0 {
             tracing::warn!(
-                "nsqd {nsqd} has --mem-queue-size={size}: a longer backlog spills to disk, where \
-                     nsqd reorders it. Set it to 0, or above the worst backlog"
+                "nsqd {nsqd} reorders a backlog of more than {size} messages. A member's handler gets it in \
+                 order, and an outside consumer of a shard topic does not; `handler.type: nsq` serves NSQ clients in order"
             );
         }
     };
-    let (sources, _) = find_sources(&config, &config.nsq.nsqd, http).await;
-    let mut nsqds: std::collections::BTreeSet<_> =
-        sources.iter().map(|source| &source.nsqd).collect();
-    nsqds.extend(&config.nsq.nsqd);
     let mut checks = Vec::new();
-    nsqds.into_iter().for_each(|nsqd| checks.push(check(nsqd)));
+    config.nsq.nsqd.iter().for_each(|nsqd| checks.push(check(nsqd)));
     join_all(checks).await;
 }
 

@@ -8,7 +8,9 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::MemberContext;
+use crate::config::Nsqd;
 use crate::key::Shard;
+use crate::nsq::shelf::{self, ShelfTopics};
 use crate::plan::{Observation, Settling, abridged};
 use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
 use crate::stream::backlog::ShardBacklog;
@@ -168,7 +170,9 @@ impl Supervisor<'_> {
                 None => http.identity(home).await.context(unchecked)?,
             };
             let in_use = |topic: &String| used.contains(&(&identity, topic.clone()));
-            for topic in from.topics_on(home).filter(|topic| !in_use(topic)) {
+            let unused = Vec::from_iter(from.topics_on(home).filter(|topic| !in_use(topic)));
+            self.delete_empty_shelves(home, &unused).await.context(unchecked)?;
+            for topic in unused {
                 let stats = http.topic(home, &topic).await.context(unchecked)?;
                 ensure!(self.fence.holds(), unchecked);
                 match stats.worst_backlog() {
@@ -180,6 +184,19 @@ impl Supervisor<'_> {
                     )),
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// The last owner of a shard may have crashed before it could.
+    async fn delete_empty_shelves(&self, home: &Nsqd, shard_topics: &[String]) -> Result<()> {
+        let (http, channel) = (&self.context.http, &self.reshard.from.shard_channel);
+        let topics = http.topics(home).await?;
+        let shelves = ShelfTopics::among(&topics);
+        for shelf in
+            shard_topics.iter().flat_map(|it| shelves.of(it, channel)).filter(|it| it.messages == 0)
+        {
+            shelf::delete(http, &self.context.config().nsq.lookupd, home, &shelf.topic).await?;
         }
         Ok(())
     }

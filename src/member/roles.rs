@@ -13,11 +13,12 @@ use super::MemberContext;
 use crate::cluster::Session;
 use crate::key::Keys;
 use crate::nsq::Client;
-use crate::plan::{Duties, RoleCommand};
+use crate::plan::{Duties, RoleCommand, RoleHolder};
 use crate::records::{Epoch, Incarnation, Mark, Role, State};
 use crate::stream::context::RoleContext;
 use crate::stream::key_rule::KeyRule;
 use crate::stream::router;
+use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::stream::worker::{self, SharedHandler};
 
 pub struct Roles {
@@ -109,13 +110,23 @@ impl Roles {
             (Role::Leadership, _) => Arc::clone(&self.context.service)
                 .lead(self.me.clone(), epoch, drain, self.nsq.fence.clone())
                 .boxed(),
-            (Role::Router, _) => {
-                router::run(self.context(state, drain), inherited, self.sources.clone()).boxed()
-            }
+            (Role::Router, _) => router::run(
+                self.context(state, role, epoch, drain),
+                inherited,
+                self.sources.clone(),
+            )
+            .boxed(),
             (Role::Shard(shard), Some(handler)) => {
                 let paused = controls.paused.subscribe();
-                worker::run(self.context(state, drain), handler, shard, epoch, inherited, paused)
-                    .boxed()
+                worker::run(
+                    self.context(state, role, epoch, drain),
+                    handler,
+                    shard,
+                    epoch,
+                    inherited,
+                    paused,
+                )
+                .boxed()
             }
             (Role::Shard(_), None) => std::future::ready(inherited).boxed(),
         };
@@ -123,7 +134,14 @@ impl Roles {
         self.tasks.spawn(async move { (role, work.await) });
     }
 
-    fn context(&self, state: &State, drain: CancellationToken) -> RoleContext {
+    fn context(
+        &self,
+        state: &State,
+        role: Role,
+        epoch: Epoch,
+        drain: CancellationToken,
+    ) -> RoleContext {
+        let holder = RoleHolder { me: self.me.clone(), role, epoch };
         let layout = state.layout.clone().expect("these roles are needed only under a layout");
         let function = self.context.key_function.clone();
         let keys = function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function);
@@ -134,6 +152,7 @@ impl Roles {
             live: self.context.live.clone(),
             layout: Arc::new(layout),
             nsq: self.nsq.clone(),
+            shelves: Arc::new(ShelfRequirement::start(&self.context.cluster, holder, state)),
             drain,
         }
     }

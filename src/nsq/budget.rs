@@ -1,7 +1,8 @@
 //! The bound on what a member holds in memory.
 //!
 //! Each subscription has a reserved part of the steady window, so a stuck one starves no
-//! other. The recovery window is one pool, lent to whichever subscriptions are recovering.
+//! other. The recovery window is one pool, lent to whichever subscriptions are recovering or
+//! merging shelves.
 
 use std::sync::Arc;
 
@@ -12,6 +13,8 @@ use parking_lot::Mutex;
 const FORWARDING_PART: usize = 4;
 /// A forwarded message is held for only a round trip, so more than this would gain nothing.
 const FORWARDING_BYTES: usize = 6 << 20;
+/// One merge gains little from more, and the next shelf would take longer to load.
+const MAX_MERGE_BYTES: usize = 96 << 20;
 
 /// What a subscription's caller does with its messages, which decides how many it is given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +51,8 @@ struct Pool {
     /// How many subscriptions each flow has.
     shares: [usize; 2],
     lent: Load,
+    /// How many subscriptions have shelves.
+    shelving: usize,
 }
 
 impl Pool {
@@ -63,7 +68,8 @@ impl Pool {
 
 impl Budget {
     pub fn new(steady: Load, recovery: Load) -> Self {
-        Self(Arc::new(Mutex::new(Pool { steady, recovery, shares: [0; 2], lent: Load::default() })))
+        let (shares, lent, shelving) = Default::default();
+        Self(Arc::new(Mutex::new(Pool { steady, recovery, shares, lent, shelving })))
     }
 
     pub(super) fn most_messages(&self) -> usize {
@@ -73,7 +79,7 @@ impl Budget {
 
     pub(super) fn share(&self, flow: Flow) -> Share {
         self.0.lock().shares[flow as usize] += 1;
-        Share { budget: self.clone(), flow, borrowed: Load::default() }
+        Share { budget: self.clone(), flow, borrowed: Load::default(), has_shelves: false }
     }
 }
 
@@ -81,13 +87,16 @@ pub(super) struct Share {
     budget: Budget,
     flow: Flow,
     borrowed: Load,
+    has_shelves: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Limits {
     pub steady: Load,
     /// The steady part, and all of the recovery window that others have not taken.
     pub recovering: Load,
+    /// The steady bytes, and an equal part of the recovery window for each that has shelves.
+    pub merging: usize,
 }
 
 impl Share {
@@ -100,20 +109,25 @@ impl Share {
     }
 
     /// Books what is held beyond the reserved part against the recovery window.
-    pub fn account(&mut self, held: Load) -> Limits {
+    pub fn account(&mut self, held: Load, has_shelves: bool) -> Limits {
         let mut pool = self.budget.0.lock();
+        let others_shelving = pool.shelving - usize::from(self.has_shelves);
+        (pool.shelving, self.has_shelves) =
+            (others_shelving + usize::from(has_shelves), has_shelves);
         let steady = pool.reserved(self.flow);
         let by_others = pool.lent.zip(self.borrowed, usize::saturating_sub);
         self.borrowed = held.zip(steady, usize::saturating_sub);
         pool.lent = by_others.zip(self.borrowed, usize::saturating_add);
         let free = pool.recovery.zip(by_others, usize::saturating_sub);
-        Limits { steady, recovering: steady.zip(free, usize::saturating_add) }
+        let merging = steady.bytes + pool.recovery.bytes / (others_shelving + 1);
+        let recovering = steady.zip(free, usize::saturating_add);
+        Limits { steady, recovering, merging: merging.min(MAX_MERGE_BYTES) }
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.account(Load::default());
+        self.account(Load::default(), false);
         self.budget.0.lock().shares[self.flow as usize] -= 1;
     }
 }
@@ -131,10 +145,25 @@ mod tests {
         let budget = Budget::new(load(100), load(1000));
         let (mut greedy, mut other) =
             (budget.share(Flow::Handling), budget.share(Flow::Forwarding));
-        assert_eq!(greedy.account(load(1050)).recovering, load(1050));
-        assert_eq!(other.account(load(0)), Limits { steady: load(50), recovering: load(50) });
+        let limits = |share: &mut Share, held| {
+            let Limits { steady, recovering, .. } = share.account(load(held), false);
+            [steady, recovering]
+        };
+        assert_eq!(limits(&mut greedy, 1050), [load(50), load(1050)]);
+        assert_eq!(limits(&mut other, 0), [load(50), load(50)]);
         drop(greedy);
-        assert_eq!(other.account(load(0)), Limits { steady: load(100), recovering: load(1100) });
+        assert_eq!(limits(&mut other, 0), [load(100), load(1100)]);
+    }
+
+    #[test]
+    fn those_that_have_shelves_divide_the_pool_equally() {
+        let budget = Budget::new(load(0), load(1200));
+        let [mut a, mut b, mut c] = [0; 3].map(|_| budget.share(Flow::Handling));
+        let merging = |share: &mut Share, has_shelves| share.account(load(0), has_shelves).merging;
+        assert_eq!([merging(&mut a, true), merging(&mut b, true)], [12_000, 6000]);
+        assert_eq!([merging(&mut c, false), merging(&mut a, true)], [4000, 6000]);
+        drop(b);
+        assert_eq!(merging(&mut a, true), 12_000);
     }
 
     #[test]
@@ -142,7 +171,7 @@ mod tests {
         let budget = Budget::new(load(20_000), load(0));
         let mut routers = [0; 2].map(|_| budget.share(Flow::Forwarding));
         let mut workers = Vec::from_iter((0..1024).map(|_| budget.share(Flow::Handling)));
-        let reserved = |share: &mut Share| share.account(load(0)).steady.messages;
+        let reserved = |share: &mut Share| share.account(load(0), false).steady.messages;
         assert!(reserved(&mut routers[0]) > 2000 && reserved(&mut workers[0]) > 10);
         assert!(routers.iter_mut().chain(&mut workers).map(reserved).sum::<usize>() <= 20_000);
     }

@@ -10,12 +10,29 @@ pub const MAGIC: &[u8] = b"  V2";
 /// wrong port is noticed.
 const MAX_FRAME: usize = 512 << 20;
 const MESSAGE_HEADER: usize = 8 + 2 + 16;
+/// An ID is a tick of about a millisecond, 10 bits for the node, and 12 for a counter.
+pub const TICK_SHIFT: u32 = 22;
+pub const IDS_PER_TICK: u64 = 1 << 12;
 
 /// Sixteen hex digits, kept as a number that sorts as they do. IDs rise within one topic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MessageId(u128);
 
 impl MessageId {
+    /// Below every ID that nsqd gives out.
+    pub const NONE: Self = Self(u128::from_be_bytes([b'0'; 16]));
+
+    pub fn digits(self) -> [u8; 16] {
+        self.0.to_be_bytes()
+    }
+
+    /// nsqd numbers up to 4,096 messages in each tick of its clock, from 0. So two IDs of a topic
+    /// have fewer messages between them than the difference of their positions.
+    pub fn position(self) -> u64 {
+        let number = self.number();
+        (number >> TICK_SHIFT) * IDS_PER_TICK + number % IDS_PER_TICK
+    }
+
     pub fn number(self) -> u64 {
         let digits = self.0.to_be_bytes().map(|digit| char::from(digit).to_digit(16).unwrap_or(0));
         digits.into_iter().fold(0, |number, digit| number << 4 | u64::from(digit))

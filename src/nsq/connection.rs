@@ -24,6 +24,7 @@ use crate::sys::tls::TlsStream;
 /// nsqd's minimum. It drops a client after two silent intervals, which ends delivery to a frozen one.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const READ_DEADLINE: Duration = Duration::from_secs(4);
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const MIN_READ: usize = 2 << 10;
 const MAX_READ: usize = 256 << 10;
 
@@ -178,6 +179,10 @@ impl Connection {
     /// nsqd can stop writing without closing the socket, so silence until then means it is dead.
     pub fn read_deadline(&self) -> Instant {
         self.last_heard + READ_DEADLINE
+    }
+
+    pub fn close_in_background(self) {
+        tokio::spawn(timeout(CLOSE_TIMEOUT, self.close()));
     }
 
     /// Half-closes and reads to the end, which shows that nsqd has acted on every command.

@@ -70,6 +70,7 @@ pub struct ChannelStats {
     pub message_count: u64,
     pub requeue_count: u64,
     pub timeout_count: u64,
+    pub client_count: usize,
     pub paused: bool,
     #[serde(deserialize_with = "or_empty")]
     pub clients: Vec<ClientStats>,
@@ -161,21 +162,30 @@ impl Http {
 
     /// Every topic on `nsqd`, without client lists.
     pub async fn topics(&self, nsqd: &Nsqd) -> Result<Vec<TopicStats>, HttpError> {
-        Ok(self.stats(nsqd, ("include_clients", "false")).await?.topics)
+        Ok(self.stats(nsqd, &[("include_clients", "false")]).await?.topics)
     }
 
     /// Every topic on `nsqd` with its clients, and the health of its disk.
     pub async fn everything(&self, nsqd: &Nsqd) -> Result<Stats, HttpError> {
-        self.stats(nsqd, ("include_clients", "true")).await
+        self.stats(nsqd, &[("include_clients", "true")]).await
     }
 
     /// A topic that does not exist reads as empty.
     pub async fn topic(&self, nsqd: &Nsqd, topic: &str) -> Result<TopicStats, HttpError> {
-        Ok(self.stats(nsqd, ("topic", topic)).await?.topics.pop().unwrap_or_default())
+        Ok(self.stats(nsqd, &[("topic", topic)]).await?.topics.pop().unwrap_or_default())
     }
 
-    async fn stats(&self, nsqd: &Nsqd, filter: (&str, &str)) -> Result<Stats, HttpError> {
-        let query = [("format", "json"), ("include_mem", "false"), filter];
+    /// The topics that have `channel`, with only that channel and without client lists.
+    pub async fn topics_with(
+        &self,
+        nsqd: &Nsqd,
+        channel: &str,
+    ) -> Result<Vec<TopicStats>, HttpError> {
+        Ok(self.stats(nsqd, &[("channel", channel), ("include_clients", "false")]).await?.topics)
+    }
+
+    async fn stats(&self, nsqd: &Nsqd, filters: &[(&str, &str)]) -> Result<Stats, HttpError> {
+        let query = [&[("format", "json"), ("include_mem", "false")], filters].concat();
         self.get(&nsqd.http, "/stats", &query).await
     }
 
@@ -211,9 +221,28 @@ impl Http {
         Ok(())
     }
 
-    /// Whatever is in it is lost.
+    /// A paused topic takes messages, and passes none on to its channels.
+    pub async fn set_paused(
+        &self,
+        nsqd: &Nsqd,
+        topic: &str,
+        paused: bool,
+    ) -> Result<(), HttpError> {
+        let path = if paused { "/topic/pause" } else { "/topic/unpause" };
+        self.request(Method::POST, &nsqd.http, path, &[("topic", topic)]).await.map(drop)
+    }
+
+    /// Whatever is in it is lost. It is no error if the topic does not exist.
     pub async fn delete_topic(&self, nsqd: &Nsqd, topic: &str) -> Result<(), HttpError> {
-        self.request(Method::POST, &nsqd.http, "/topic/delete", &[("topic", topic)]).await.map(drop)
+        match self.request(Method::POST, &nsqd.http, "/topic/delete", &[("topic", topic)]).await {
+            Err(error) if error.status != Some(StatusCode::NOT_FOUND) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    /// A lookupd remembers a deleted topic until it is told this, or restarts.
+    pub async fn forget_topic(&self, lookupd: &Address, topic: &str) -> Result<(), HttpError> {
+        self.request(Method::POST, lookupd, "/topic/delete", &[("topic", topic)]).await.map(drop)
     }
 
     pub async fn delete_channel(

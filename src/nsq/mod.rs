@@ -5,10 +5,12 @@ pub mod codec;
 mod connection;
 pub mod http;
 pub mod publisher;
+pub mod shelf;
 pub mod subscription;
 #[cfg(test)]
 mod transcripts;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::budget::{Budget, Flow, Load};
@@ -17,7 +19,7 @@ pub use self::connection::ServerLimits;
 pub use self::http::{ChannelStats, ClientStats, Http, HttpError, Stats, TopicStats};
 pub use self::publisher::{Body, Publisher, Receipt};
 pub use self::subscription::Subscription;
-use crate::config::{Config, Nsqd};
+use crate::config::{Address, Config, Nsqd};
 use crate::sys::fence::Fence;
 use crate::sys::secret::Secret;
 use crate::sys::tls;
@@ -31,6 +33,7 @@ pub struct Client {
     pub http: Http,
     pub msg_timeout: Duration,
     budget: Budget,
+    lookupds: Arc<[Address]>,
     tls: Option<tls::Files>,
     auth_secret: Option<Secret>,
     /// Nothing is published once this has lapsed.
@@ -55,6 +58,7 @@ impl Client {
             http,
             msg_timeout: config.msg_timeout(),
             budget,
+            lookupds: config.nsq.lookupd.as_slice().into(),
             tls: config.nsq.tls.as_ref().map(|paths| tls::Files::new("nsq", Some(paths))),
             auth_secret: config.nsq.auth_secret.clone(),
             fence,
@@ -111,6 +115,8 @@ enum Error {
     Secret(anyhow::Error),
     #[error("nsq.tls is set, but nsqd offers no TLS; start it with --tls-cert and --tls-key")]
     NoTls,
+    #[error("this member's lease has ended")]
+    Fenced,
 }
 
 impl Error {

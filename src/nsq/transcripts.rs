@@ -75,6 +75,7 @@ impl Script {
             channel,
             Mark::Clean,
             Flow::Handling,
+            None,
             "test",
             metrics,
         );
@@ -97,7 +98,7 @@ fn empty_channel(subscriber: Option<&serde_json::Value>) -> String {
     let queue = r#""depth":0,"backend_depth":0,"message_count":0,"paused":false"#;
     format!(
         r#"{{"topics":[{{"topic_name":"t",{queue},"message_bytes":0,"channels":[{{"channel_name":"c",
-        {queue},"in_flight_count":0,"deferred_count":0,"requeue_count":0,"timeout_count":0,"clients":[
+        {queue},"in_flight_count":0,"deferred_count":0,"requeue_count":0,"timeout_count":0,"client_count":1,"clients":[
         {{"client_id":{id},"remote_address":"","user_agent":"","ready_count":0,"in_flight_count":0,"message_count":0}}]}}]}}]}}"#
     )
 }

@@ -27,7 +27,7 @@ pub use self::events::EventRecorder;
 pub use self::facts::Facts;
 pub use self::jobs::*;
 pub use self::leader::next_changes;
-pub use self::requirements::RoleHolder;
+pub use self::requirements::{RequirementRefusal, RoleHolder};
 pub use self::reshard::{Observation, Settling};
 pub use self::wording::{abridged, named_shards, ranges};
 use crate::records::*;

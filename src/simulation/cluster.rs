@@ -45,7 +45,8 @@ pub struct Cluster {
     pub state: State,
     config: Config,
     lease_ttl: Time,
-    window: usize,
+    window: Load,
+    recovery: Load,
     members: Vec<Member>,
     /// By [`Actor::Role`]. `None` once it has ended.
     roles: Vec<Option<RunningRole>>,
@@ -61,6 +62,7 @@ impl Cluster {
             config,
             lease_ttl: scenario.lease_ttl,
             window: scenario.window,
+            recovery: scenario.recovery,
             members: Vec::new(),
             roles: Vec::new(),
             lease_ends: BTreeMap::new(),
@@ -259,13 +261,12 @@ impl Cluster {
         let me = incarnation(id, self.leases_granted);
         let report = Report { consumes: true, ..Report::default() };
         self.state.members.insert(id.to_owned(), MemberRecord { incarnation: me.clone(), report });
-        let load = |messages| Load { messages, bytes: usize::MAX / 4 };
         Member {
             duties: Duties::new(me.clone()),
             me,
             condition: Condition::Healthy,
             leaving: false,
-            budget: Budget::new(load(self.window), load(self.config.recovery.messages.get())),
+            budget: Budget::new(self.window, self.recovery),
             fenced_at: NEVER,
             paused: BTreeMap::new(),
         }

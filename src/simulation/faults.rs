@@ -120,9 +120,9 @@ impl World {
             Fault::StopNsqd { nsqd, .. } if !self.nsqds[nsqd].is_up() => return None,
             Fault::StopNsqd { nsqd, exit, down_for } => {
                 let lost = self.nsqds[nsqd].stop(exit, env.clock.now, &mut env.rng);
-                self.destroyed.extend(lost.into_iter().map(|message| message.body));
+                lost.into_iter().for_each(|message| self.note_destroyed(message.body));
                 if self.nsqds[nsqd].is_undercounted() {
-                    self.undercounted_at = self.undercounted_at.min(env.clock.now);
+                    self.undercounted_at = self.undercounted_at.min(self.env.clock.now);
                 }
                 self.run_nsqd(nsqd);
                 (down_for, Repair::StartNsqd(nsqd))

@@ -13,10 +13,12 @@ mod handler;
 mod history;
 mod network;
 mod nsqd;
+mod opening;
 mod producer;
 mod publisher;
 mod role;
 mod scenario;
+mod shelves;
 mod socket;
 mod subscriber;
 mod world;
@@ -41,6 +43,8 @@ enum Sabotage {
     NoRecovery,
     /// The router is given each receipt as soon as it publishes.
     FinishBeforeConfirm,
+    /// Each subscription is told that nsqd has no memory queue, and so cannot spill.
+    NoSpillWatch,
 }
 
 fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Outcome {
@@ -79,12 +83,8 @@ fn check_seeds(first: u64, go_on: impl Fn(u64) -> bool + Sync) -> Totals {
 }
 
 /// Whether one of the first seeds ends in a violation that `is_expected`.
-fn finds(
-    scenario: fn(u64) -> Scenario,
-    sabotage: Option<Sabotage>,
-    is_expected: fn(&Violation) -> bool,
-) -> bool {
-    (0..SEEDS_TO_NOTICE).any(|seed| match run(scenario(seed), sabotage).failure {
+fn finds(sabotage: Sabotage, is_expected: fn(&Violation) -> bool) -> bool {
+    (0..SEEDS_TO_NOTICE).any(|seed| match run(Scenario::new(seed), Some(sabotage)).failure {
         Some(RunFailure::Violations(found)) => found.iter().any(is_expected),
         _ => false,
     })
@@ -97,7 +97,11 @@ fn nothing_is_lost_or_reordered_under_any_seed() {
     // The faults must strike while there is something to lose.
     let Totals { recoveries, spare_links, duplicates, dead_letters, destroyed, .. } = totals;
     let rarest = [recoveries, spare_links, duplicates, dead_letters, destroyed].into_iter().min();
-    assert!(rarest.min(Some(totals.clean_marks)) > Some(SEEDS as usize / 10), "{totals:?}");
+    assert!(
+        rarest.min(Some(totals.clean_marks.min(totals.shelves))) > Some(SEEDS as usize / 10),
+        "{totals:?}"
+    );
+    assert!(totals.clean_marks_with_shelves > SEEDS as usize / 300, "{totals:?}");
 }
 
 #[test]
@@ -111,24 +115,17 @@ fn a_seed_repeats_its_run_exactly() {
 
 #[test]
 fn without_recovery_a_key_is_reordered() {
-    assert!(finds(Scenario::new, Some(Sabotage::NoRecovery), |it| matches!(
-        it,
-        Violation::Overtook(_)
-    )));
+    assert!(finds(Sabotage::NoRecovery, |it| matches!(it, Violation::Overtook(_))));
 }
 
 #[test]
 fn finishing_before_the_confirmation_loses_a_message() {
-    assert!(finds(Scenario::new, Some(Sabotage::FinishBeforeConfirm), |it| matches!(
-        it,
-        Violation::Lost(_)
-    )));
+    assert!(finds(Sabotage::FinishBeforeConfirm, |it| matches!(it, Violation::Lost(_))));
 }
 
-/// A limit that `docs/guarantees.md` states.
 #[test]
-fn a_backlog_that_spills_to_disk_is_reordered_with_no_fault_at_all() {
-    assert!(finds(Scenario::spilling, None, |it| matches!(it, Violation::Overtook(_))));
+fn without_watching_for_a_spill_a_key_is_reordered() {
+    assert!(finds(Sabotage::NoSpillWatch, |it| matches!(it, Violation::Overtook(_))));
 }
 
 #[test]

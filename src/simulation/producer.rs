@@ -17,7 +17,13 @@ impl Body for Bytes {}
 
 /// Message `n` is `<n mod keys> <n>`.
 pub fn body(n: u64, keys: u64) -> Bytes {
-    format!("{} {n}", n % keys).into()
+    let width = if is_long(n) { 40 } else { 0 };
+    format!("{} {n:0width$}", n % keys).into()
+}
+
+/// These do not fit the smallest packs.
+pub fn is_long(n: u64) -> bool {
+    n % 11 == 10
 }
 
 pub fn key_of(body: &[u8]) -> Keyed {

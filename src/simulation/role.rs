@@ -129,7 +129,7 @@ impl RunningRole {
     /// Returns the mark for the next holder, once the role has ended.
     pub fn poll(&mut self, lease_holds: bool, env: &mut Environment) -> Option<Mark> {
         let (input, signals) = (&mut self.input, std::mem::take(&mut self.signals));
-        input.subscriber.receive(env);
+        input.subscriber.receive(lease_holds, env);
         let mut wake_at = input.subscriber.advance(env);
         wake_at = wake_at.min(match &mut self.driver {
             RoleDriver::Router(router) => router.poll(signals, lease_holds, input, env),
@@ -160,7 +160,7 @@ impl RunningRole {
 impl Input {
     fn close(&mut self, env: &mut Environment) {
         self.is_closed = true;
-        self.subscriber.tell(SubscriptionEvent::Close, env);
+        self.subscriber.close(env);
     }
 
     fn dead_letter(&mut self, letters: Vec<Letter>) {

@@ -5,6 +5,9 @@ use fastrand::Rng;
 use super::clock::{MILLISECOND, SECOND, Time};
 use super::faults::Fault;
 use super::nsqd::Flags;
+use crate::nsq::Load;
+
+const ROOMY: Load = Load { messages: 150_000, bytes: 256 << 20 };
 
 #[derive(Debug)]
 pub struct Scenario {
@@ -16,8 +19,8 @@ pub struct Scenario {
     pub flags: Flags,
     pub lease_ttl: Time,
     pub drain_timeout: Time,
-    /// `window.messages`.
-    pub window: usize,
+    pub window: Load,
+    pub recovery: Load,
     /// The calls that each shard may have running.
     pub concurrency: usize,
     pub keys: u64,
@@ -27,10 +30,12 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    /// Within the limits of the guarantees: no backlog spills, or outgrows the recovery window.
     pub fn new(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let mut scenario = Self::calm(seed, rng);
+        if rng.bool() {
+            scenario.cramp(rng);
+        }
         let only_planned = rng.u8(..5) == 0;
         let mut at = 0;
         for _ in 0..rng.u8(1..=3) {
@@ -42,6 +47,11 @@ impl Scenario {
             scenario
                 .bursts
                 .push((at + up_to(rng, &[MILLISECOND, scenario.lease_ttl]), rng.u64(1..15)));
+            if scenario.may_spill() {
+                // The fault then strikes at any step of a gather or a merge.
+                let before = up_to(rng, &[30 * MILLISECOND, at.min(400 * MILLISECOND)]);
+                scenario.bursts.push((at - before, rng.u64(20..120)));
+            }
             scenario.faults.push((at, Fault::random(only_planned, &scenario, rng)));
         }
         if rng.u8(..4) == 0 {
@@ -53,14 +63,19 @@ impl Scenario {
         scenario
     }
 
-    /// One burst that is larger than nsqd's memory queue, and no fault.
-    pub fn spilling(seed: u64) -> Self {
-        let calm = Self::calm(seed, &mut Rng::with_seed(seed));
-        Self {
-            flags: Flags { mem_queue_size: 20, ..calm.flags },
-            bursts: vec![(SECOND, 100)],
-            ..calm
-        }
+    /// Shrinks nsqd's memory queue and the members' memory, so that small backlogs need shelves.
+    fn cramp(&mut self, rng: &mut Rng) {
+        self.flags.mem_queue_size = one_of(rng, &[0, 3, 20, 20, 100]);
+        self.flags.max_msg_size = one_of(rng, &[75, 200, 200, self.flags.max_msg_size]);
+        let bytes = one_of(rng, &[400, 4000, 4000, 12_000, 60_000, ROOMY.bytes]);
+        self.window = Load { messages: 12, bytes };
+        self.recovery = Load { messages: one_of(rng, &[1, 10, 40, ROOMY.messages]), bytes };
+    }
+
+    /// Whether a backlog can outgrow nsqd's memory or a member's.
+    pub fn may_spill(&self) -> bool {
+        self.recovery != ROOMY
+            || (1..Flags::default().mem_queue_size).contains(&self.flags.mem_queue_size)
     }
 
     fn calm(seed: u64, rng: &mut Rng) -> Self {
@@ -82,7 +97,8 @@ impl Scenario {
             },
             lease_ttl: one_of(rng, &[2 * SECOND, 2 * SECOND, 5 * SECOND]),
             drain_timeout: one_of(rng, &[SECOND, 15 * SECOND]),
-            window: one_of(rng, &[12, 20_000]),
+            window: Load { messages: one_of(rng, &[12, 20_000]), ..ROOMY },
+            recovery: ROOMY,
             concurrency: one_of(rng, &[1, 64]),
             keys: rng.u64(1..=8),
             bursts: Vec::new(),

@@ -6,13 +6,17 @@ use std::time::Duration;
 use super::Sabotage;
 use super::clock::{Actor, SECOND, Time};
 use super::nsqd::{ConnectionId, Reply, Request};
+use super::opening::{Opened, Opening, client_id};
+use super::shelves::ShelfDriver;
 use super::socket::{Socket, SocketError};
 use super::world::Environment;
 use crate::nsq::codec::Frame;
 use crate::nsq::subscription::machine::{Action, Event, Observation, SubscriptionMachine};
+use crate::nsq::subscription::shelves::ShelfAction;
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::nsq::{Budget, Flow, Message, ServerLimits};
 use crate::records::Mark;
+use crate::records::pack::Origin;
 
 const CLOSE_TIMEOUT: Time = 2 * SECOND;
 
@@ -28,18 +32,20 @@ pub struct Subscriber {
     machine: SubscriptionMachine,
     owner: Actor,
     place: ChannelAddress,
-    client_id: String,
     inherited: Mark,
     links: Vec<Socket>,
-    opening: Option<(Socket, Option<ServerLimits>)>,
+    opening: Option<Opening>,
     reading: Option<Socket>,
+    shelves: ShelfDriver,
+    lease_holds: bool,
     /// Once it is closing: until when it waits, and whether nsqd has been quiet so far.
     closing: Option<(Time, bool)>,
-    reads_snapshot: bool,
     was_told: bool,
     hides_first_snapshot: bool,
     /// For the caller to take.
     pub delivered: Vec<Message>,
+    /// Whether it has shelved anything since it was told to drain.
+    has_handed_over: Option<bool>,
     /// Set once it has closed.
     pub final_mark: Option<Mark>,
 }
@@ -56,9 +62,11 @@ impl Subscriber {
         let skips_recovery = env.sabotage == Some(Sabotage::NoRecovery);
         let inherited = if skips_recovery { Mark::Clean } else { inherited };
         let (msg_timeout, now) = (Duration::from_nanos(env.msg_timeout), env.clock.instant());
+        let origin = Origin { nsqd: place.nsqd.to_string(), topic: place.topic.to_string() };
         Self {
-            machine: SubscriptionMachine::new(inherited, flow, budget, msg_timeout, now),
-            client_id: format!("{owner:?}"),
+            machine: SubscriptionMachine::new(origin, inherited, flow, budget, msg_timeout, now),
+            shelves: ShelfDriver::new(owner, &place),
+            lease_holds: true,
             owner,
             place,
             inherited,
@@ -66,25 +74,31 @@ impl Subscriber {
             opening: None,
             reading: None,
             closing: None,
-            reads_snapshot: false,
             was_told: false,
             hides_first_snapshot: skips_recovery,
             delivered: Vec::new(),
+            has_handed_over: None,
             final_mark: None,
         }
     }
 
     pub fn tell(&mut self, event: Event, env: &mut Environment) {
-        if matches!(event, Event::Drain) && self.owes_recovery() {
-            env.totals.interrupted_recoveries += 1;
+        if matches!(event, Event::Drain) {
+            env.totals.interrupted_recoveries += usize::from(self.owes_recovery());
+            self.has_handed_over = Some(false);
         }
         self.machine.handle(event, env.clock.instant());
         self.was_told = true;
         self.perform_all(env);
     }
 
+    pub fn close(&mut self, env: &mut Environment) {
+        self.tell(if self.lease_holds { Event::Close } else { Event::Fenced }, env);
+    }
+
     /// Passes on all that has arrived from nsqd.
-    pub fn receive(&mut self, env: &mut Environment) {
+    pub fn receive(&mut self, lease_holds: bool, env: &mut Environment) {
+        self.lease_holds = lease_holds;
         if self.closing.is_some() {
             return self.await_close(env);
         }
@@ -92,11 +106,14 @@ impl Subscriber {
             self.machine.handle(Event::Broken(format!("{error:?}")), env.clock.instant());
         }
         self.perform_all(env);
-        if let Some(opened) = self.receive_handshake(env).transpose() {
+        if let Some(opened) = self.receive_handshake(env) {
             self.tell(Event::Opened(opened.map_err(|error| format!("{error:?}"))), env);
         }
-        if let Some(answer) = self.receive_answer(env) {
-            self.tell(answer, env);
+        if let Some(snapshot) = self.receive_snapshot(env) {
+            self.tell(Event::Snapshot(snapshot), env);
+        }
+        for event in self.shelves.receive(lease_holds, env) {
+            self.machine.handle(Event::Shelf(event), env.clock.instant());
         }
     }
 
@@ -114,8 +131,9 @@ impl Subscriber {
     }
 
     pub fn connections(&self) -> impl Iterator<Item = ConnectionId> {
-        let opening = self.opening.iter().map(|(socket, _)| socket);
-        self.links.iter().chain(opening).chain(&self.reading).map(|socket| socket.connection)
+        let others =
+            self.opening.iter().flat_map(Opening::connections).chain(self.shelves.connections());
+        self.links.iter().chain(&self.reading).map(|socket| socket.connection).chain(others)
     }
 
     fn owes_recovery(&self) -> bool {
@@ -135,39 +153,31 @@ impl Subscriber {
     fn receive_handshake(
         &mut self,
         env: &mut Environment,
-    ) -> Result<Option<ServerLimits>, SocketError> {
-        let Some((mut socket, limits)) = self.opening.take() else { return Ok(None) };
-        match socket.receive(env).inspect_err(|_| socket.hang_up(env))? {
-            None => self.opening = Some((socket, limits)),
-            Some(Reply::Identified(limits)) => {
-                let ChannelAddress { topic, channel, .. } = self.place.clone();
-                socket.send(Request::Sub { topic, channel }, env);
-                self.opening = Some((socket, Some(limits)));
-            }
-            Some(_) => {
-                self.links.push(socket);
-                return Ok(limits);
-            }
-        }
-        Ok(None)
+    ) -> Option<Result<(ServerLimits, usize), SocketError>> {
+        Some(Opening::poll(&mut self.opening, env)?.map(|Opened { socket, limits, reply }| {
+            let Reply::Flags(flags) = reply else { panic!("{reply:?} for the flags") };
+            self.links.push(socket);
+            (
+                limits,
+                if env.sabotage == Some(Sabotage::NoSpillWatch) { 0 } else { flags.mem_queue_size },
+            )
+        }))
     }
 
-    fn receive_answer(&mut self, env: &mut Environment) -> Option<Event> {
+    fn receive_snapshot(
+        &mut self,
+        env: &mut Environment,
+    ) -> Option<Result<ChannelSnapshot, String>> {
         let answer = self.reading.as_mut()?.receive(env).transpose()?;
-        let was_snapshot = std::mem::replace(&mut self.reads_snapshot, false);
         self.reading = None;
         Some(match answer {
-            Ok(Reply::Stats(_)) if std::mem::take(&mut self.hides_first_snapshot) => {
-                Event::Snapshot(Ok(ChannelSnapshot::default()))
+            Ok(_) if std::mem::take(&mut self.hides_first_snapshot) => {
+                Ok(ChannelSnapshot::default())
             }
-            Ok(Reply::Stats(topic)) => Event::Snapshot(Ok(ChannelSnapshot::new(
-                &topic,
-                &self.place.channel,
-                &self.client_id,
-            ))),
-            Ok(Reply::MemQueueSize(size)) => Event::MemQueueSize(Ok(size)),
-            failure if was_snapshot => Event::Snapshot(Err(format!("{failure:?}"))),
-            failure => Event::MemQueueSize(Err(format!("{failure:?}"))),
+            Ok(Reply::Stats(topic)) => {
+                Ok(ChannelSnapshot::new(&topic, &self.place.channel, &client_id(self.owner)))
+            }
+            failure => Err(format!("{failure:?}")),
         })
     }
 
@@ -182,11 +192,9 @@ impl Subscriber {
             Action::Send(link, command) => self.links[link].send(Request::Command(command), env),
             Action::Open => {
                 env.totals.spare_links += usize::from(!self.links.is_empty());
-                self.opening = Some((Socket::tcp(owner, nsqd, self.client_id.clone(), env), None));
+                self.opening = Some(Opening::start(owner, self.place.clone(), Request::Flags, env));
             }
-            Action::CancelOpen => {
-                _ = self.opening.take().inspect(|(socket, _)| socket.hang_up(env))
-            }
+            Action::CancelOpen => Opening::cancel(&mut self.opening, env),
             Action::CloseSpare => self.links.pop().expect("there is a spare").hang_up(env),
             Action::Disconnect => {
                 self.perform(Action::CancelOpen, env);
@@ -194,14 +202,16 @@ impl Subscriber {
             }
             Action::ReadSnapshot => {
                 let request = Request::Stats { topic: Arc::clone(&self.place.topic) };
-                (self.reading, self.reads_snapshot) =
-                    (Some(Socket::http(owner, nsqd, request, env)), true);
+                self.reading = Some(Socket::http(owner, nsqd, request, env));
             }
-            Action::ReadMemQueueSize => {
-                self.reading = Some(Socket::http(owner, nsqd, Request::MemQueueSize, env))
+            Action::Shelf(action) => {
+                self.has_handed_over =
+                    self.has_handed_over.map(|it| it || matches!(action, ShelfAction::Write(..)));
+                self.shelves.perform(action, env);
             }
             Action::Close => {
                 self.perform(Action::CancelOpen, env);
+                self.links.extend(self.shelves.take_readers(env));
                 self.links.iter().for_each(|socket| socket.hang_up(env));
                 (self.closing, self.reading) = (Some((env.clock.now + CLOSE_TIMEOUT, true)), None);
                 env.clock.wake(owner, env.clock.now);
@@ -232,7 +242,11 @@ impl Subscriber {
             }
         });
         if self.links.is_empty() || *deadline <= env.clock.now {
-            self.final_mark.get_or_insert(self.machine.final_mark(*quiet && self.links.is_empty()));
+            let mark = *self
+                .final_mark
+                .get_or_insert(self.machine.final_mark(*quiet && self.links.is_empty()));
+            env.totals.clean_marks_with_shelves +=
+                usize::from(self.has_handed_over.take() == Some(true) && mark == Mark::Clean);
         }
     }
 }

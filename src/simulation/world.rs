@@ -16,11 +16,12 @@ use super::handler::{Handler, is_rejected};
 use super::history::{self, Allowed, Call, Violation};
 use super::network::Network;
 use super::nsqd::{ConnectionId, Nsqd};
-use super::producer::{Producer, body, number_of};
+use super::producer::{Producer, body, is_long, number_of};
 use super::role::{DEAD_LETTER_TOPIC, shard_place, source_place};
 use super::scenario::Scenario;
 use crate::config::Config;
 use crate::key::Shard;
+use crate::records::{ShelfNames, pack};
 use crate::testing::MINIMAL_CONFIG;
 
 /// After the last repair, every message must be finished within this time. It is less than the
@@ -63,7 +64,10 @@ pub struct Totals {
     pub risks: usize,
     pub drain_timeouts: usize,
     pub clean_marks: usize,
+    /// Those of a drain that shelved what it had left.
+    pub clean_marks_with_shelves: usize,
     pub dirty_marks: usize,
+    pub shelves: usize,
     pub duplicates: usize,
     pub dead_letters: usize,
     /// By a crash of nsqd.
@@ -80,6 +84,8 @@ impl AddAssign for Totals {
         self.risks += other.risks;
         self.drain_timeouts += other.drain_timeouts;
         self.clean_marks += other.clean_marks;
+        self.clean_marks_with_shelves += other.clean_marks_with_shelves;
+        self.shelves += other.shelves;
         self.dirty_marks += other.dirty_marks;
         self.duplicates += other.duplicates;
         self.dead_letters += other.dead_letters;
@@ -98,7 +104,7 @@ pub enum RunFailure {
     Violations(Vec<Violation>),
     /// It was finished, and is not in the dead-letter topic.
     LostLetter(Bytes),
-    /// Messages were left in nsqd.
+    /// Messages or shelves were left in nsqd.
     Stalled,
     /// A subscription gave up the proof of order, though the scenario gave it no cause.
     OrderAtRisk,
@@ -171,8 +177,7 @@ impl World {
                 Actor::Faults if self.run_faults() => {}
                 Actor::Faults => {
                     let now = self.env.clock.now;
-                    let is_drained =
-                        self.producer.is_done() && self.nsqds.iter().all(Nsqd::is_drained);
+                    let is_drained = self.producer.is_done() && self.nsqds.iter().all(is_empty);
                     if is_drained || now > *calm_since.get_or_insert(now) + PATIENCE {
                         break is_drained;
                     }
@@ -201,6 +206,16 @@ impl World {
         let next =
             self.faults.iter().map(|it| it.0).chain(self.repairs.iter().map(|it| it.0)).min();
         next.inspect(|&at| self.env.clock.wake(Actor::Faults, at)).is_some()
+    }
+
+    /// A fragment does not say which of the long messages it belongs to.
+    pub(super) fn note_destroyed(&mut self, lost: Bytes) {
+        let entries = pack::unpack(&lost).map(|(_, entries)| entries).unwrap_or_default();
+        if entries.iter().any(|entry| entry.bytes.len() < entry.size) {
+            let long = (0..self.producer.published).filter(|&n| is_long(n));
+            self.destroyed.extend(long.map(|n| body(n, self.scenario.keys)));
+        }
+        self.destroyed.extend(entries.into_iter().map(|entry| entry.bytes).chain([lost]));
     }
 
     fn serve(&mut self, connection: ConnectionId) {
@@ -261,7 +276,9 @@ impl World {
     }
 
     fn had_time_for_each_move(&self) -> bool {
-        self.scenario.only_moves() && self.env.handler.busy_for < self.scenario.drain_timeout / 2
+        self.scenario.only_moves()
+            && !self.scenario.may_spill()
+            && self.env.handler.busy_for < self.scenario.drain_timeout / 2
     }
 
     /// A message that nsqd destroyed may be missing, or come late as a duplicate of the lost one.
@@ -287,6 +304,10 @@ impl World {
         let rejected = (0..self.producer.published).filter(|&n| is_rejected(n));
         rejected.map(|n| body(n, self.scenario.keys)).chain(self.producer.keyless.iter().cloned())
     }
+}
+
+fn is_empty(nsqd: &Nsqd) -> bool {
+    nsqd.is_drained() && !nsqd.topic_names().any(ShelfNames::resembles)
 }
 
 fn config_of(scenario: &Scenario) -> Config {

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use super::stream_reading::StreamReading;
 use crate::config::Nsqd;
 use crate::nsq::TopicStats;
+use crate::nsq::shelf::ShelfTopics;
 use crate::records::Layout;
 
 pub struct Backlogs<'a> {
     pub notices: Vec<String>,
-    topics: BTreeMap<&'a Nsqd, BTreeMap<&'a str, &'a TopicStats>>,
+    topics: BTreeMap<&'a Nsqd, (BTreeMap<&'a str, &'a TopicStats>, ShelfTopics<'a>)>,
 }
 
 impl<'a> Backlogs<'a> {
@@ -20,7 +21,7 @@ impl<'a> Backlogs<'a> {
             match answer {
                 Ok(stats) => {
                     let by_name = stats.topics.iter().map(|it| (it.topic_name.as_str(), it));
-                    topics.insert(nsqd, by_name.collect());
+                    topics.insert(nsqd, (by_name.collect(), ShelfTopics::among(&stats.topics)));
                 }
                 Err(error) if layout.homes.contains(nsqd) => {
                     notices.push(format!("the home {nsqd} is down, so its shards wait: {error}"));
@@ -36,11 +37,13 @@ impl<'a> Backlogs<'a> {
     }
 
     pub fn of(&mut self, nsqd: &Nsqd, topic: &str, channel: &str) -> Option<u64> {
-        let Some(stats) = self.topics.get(nsqd)?.get(topic) else { return Some(0) };
+        let (by_name, shelves) = self.topics.get(nsqd)?;
+        let shelved = shelves.backlog(topic, channel);
+        let Some(stats) = by_name.get(topic) else { return Some(shelved) };
         if stats.paused || stats.channel(channel).is_some_and(|channel| channel.paused) {
             self.notices
                 .push(format!("topic {topic} or its channel {channel} is paused on nsqd {nsqd}"));
         }
-        Some(stats.backlog(channel))
+        Some(stats.backlog(channel) + shelved)
     }
 }

@@ -1,4 +1,4 @@
-//! One reading of what the shard topics still hold.
+//! One reading of what the shard topics and their shelves still hold.
 
 use std::collections::HashMap;
 
@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 
 use crate::config::Nsqd;
 use crate::key::Shard;
+use crate::nsq::shelf::ShelfTopics;
 use crate::nsq::{Http, HttpError};
 use crate::records::Layout;
 
@@ -33,13 +34,16 @@ impl ShardBacklog {
         let mut total = Self::default();
         for (home, topics) in homes.into_iter().zip(answers) {
             let topics = topics.map_err(|error| Self::silent_home(home, &error))?;
-            for topic in topics {
+            let shelves = ShelfTopics::among(&topics);
+            for topic in &topics {
                 let Some(&shard) = shards.get(&(home, topic.topic_name.clone())) else { continue };
-                let channel = topic
-                    .slowest_channel()
-                    .filter(|_| every_channel)
-                    .unwrap_or(&layout.shard_channel);
-                let backlog = topic.backlog(channel);
+                let backlog_of =
+                    |channel| topic.backlog(channel) + shelves.backlog(&topic.topic_name, channel);
+                let others = topic.slowest_channel().filter(|_| every_channel).into_iter();
+                let channel =
+                    others.chain([layout.shard_channel.as_str()]).max_by_key(|it| backlog_of(it));
+                let channel = channel.expect("there is the shard's own");
+                let backlog = backlog_of(channel);
                 total.backlog += backlog;
                 total.finished +=
                     topic.channel(channel).map_or(0, |it| it.message_count.saturating_sub(backlog));

@@ -11,6 +11,7 @@ use crate::config::{Config, Live};
 use crate::nsq::{Channel, Client, Flow, Subscription};
 use crate::records::{Layout, Mark};
 use crate::stream::key_rule::KeyRule;
+use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::telemetry::Hop;
 
 #[derive(Clone)]
@@ -21,6 +22,7 @@ pub struct RoleContext {
     pub layout: Arc<Layout>,
     pub key_rule: KeyRule,
     pub nsq: Client,
+    pub shelves: Arc<ShelfRequirement>,
     /// Asks for a planned handover.
     pub drain: CancellationToken,
 }
@@ -38,7 +40,8 @@ impl RoleContext {
             Hop::Worker => Flow::Handling,
         };
         let metrics = self.nsq.telemetry.subscription(hop);
-        Subscription::start(&self.nsq, channel, inherited, flow, subject, metrics)
+        let permit = Some(self.shelves.permit(&channel));
+        Subscription::start(&self.nsq, channel, inherited, flow, permit, subject, metrics)
     }
 
     /// Ready once, when a drain is asked for, with the time by which it must end.

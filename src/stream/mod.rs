@@ -5,5 +5,6 @@ pub mod context;
 pub mod dead_letter;
 pub mod key_rule;
 pub mod router;
+pub mod shelf_requirement;
 pub mod sources;
 pub mod worker;

@@ -37,16 +37,18 @@ pub enum Unproved {
     WindowFull,
     ForeignClient,
     Stranded,
+    Shelf,
 }
 
 impl Unproved {
-    const ALL: [Self; 3] = [Self::WindowFull, Self::ForeignClient, Self::Stranded];
+    const ALL: [Self; 4] = [Self::WindowFull, Self::ForeignClient, Self::Stranded, Self::Shelf];
 
     pub fn label(self) -> &'static str {
         match self {
             Self::WindowFull => "window_full",
             Self::ForeignClient => "foreign_client",
             Self::Stranded => "stranded",
+            Self::Shelf => "shelf",
         }
     }
 }
@@ -59,6 +61,7 @@ pub struct Metrics {
     pub handler_failures: IntCounterVec,
     pub skipped: IntCounter,
     pub out_of_order: IntCounterVec,
+    pub unproved: IntCounterVec,
     pub route_latency: Histogram,
     pub handle_latency: Histogram,
 
@@ -66,6 +69,10 @@ pub struct Metrics {
     pub oldest_held_age: GaugeVec,
     pub recovering: IntGaugeVec,
     pub order_at_risk: IntGaugeVec,
+    pub shelving: IntGaugeVec,
+    pub shelving_left: IntGaugeVec,
+    pub shelving_time_left: GaugeVec,
+    pub outrun: IntGaugeVec,
     pub recovery_duration: HistogramVec,
     pub inexact_recoveries: IntCounterVec,
     pub leader: IntGauge,
@@ -129,6 +136,9 @@ impl Default for Metrics {
         let gauge = |name, help| add(&registry, IntGauge::with_opts(opts(name, help)));
         let gauges =
             |name, help, label| add(&registry, IntGaugeVec::new(opts(name, help), &[label]));
+        let phase_labels = &["stage", "phase"];
+        let by_phase =
+            |name, help| add(&registry, IntGaugeVec::new(opts(name, help), phase_labels));
         let histogram = |name, help| add(&registry, Histogram::with_opts(timing(name, help)));
         // Every series starts at zero, so that `rate()` sees its first event.
         let counters = |name, help, label, values: &[&str]| {
@@ -163,6 +173,12 @@ impl Default for Metrics {
                 "stage",
                 hops,
             ),
+            unproved: counters(
+                "unproved_messages_total",
+                "Messages passed on while their order was at risk.",
+                "stage",
+                hops,
+            ),
             route_latency: histogram(
                 "route_latency_seconds",
                 "From arrival on the source topic to confirmation by the shard topic.",
@@ -183,6 +199,23 @@ impl Default for Metrics {
             order_at_risk: gauges(
                 "order_at_risk_subscriptions",
                 "Delivering now without a proof of order.",
+                "stage",
+            ),
+            shelving: by_phase("shelving_subscriptions", "Gathering or merging a backlog now."),
+            shelving_left: by_phase(
+                "shelving_messages_left",
+                "Messages that the phase has yet to get through.",
+            ),
+            shelving_time_left: add(
+                &registry,
+                GaugeVec::new(
+                    opts("shelving_seconds_left", "The longest estimate for the phase."),
+                    phase_labels,
+                ),
+            ),
+            outrun: gauges(
+                "outrun_subscriptions",
+                "Gathering more slowly than producers publish.",
                 "stage",
             ),
             recovery_duration,

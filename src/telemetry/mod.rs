@@ -12,7 +12,7 @@ pub use self::key_sampler::{KeySampler, shortened};
 use self::metrics::age;
 pub use self::metrics::{Hop, Metrics, ScrapeGauges, Unproved, observe_ages};
 pub use self::notices::{Notice, NoticeKind, NoticeSlot, Notices};
-pub use self::subscription::{SubscriptionGauges, SubscriptionMetrics};
+pub use self::subscription::{ShelfProgress, ShelfStep, SubscriptionGauges, SubscriptionMetrics};
 use self::weak_list::WeakList;
 
 /// One member's metrics and notices. Nothing is global, so members can share a process.

@@ -96,10 +96,10 @@ impl NoticeSlot {
         self.warn_with_detail(problem, "");
     }
 
-    /// The same, for a subject that has more than one kind of problem.
-    pub fn warn_of(&self, kind: NoticeKind, problem: impl Display) {
+    /// As [`Self::warn_with_detail`], for a subject that has more than one kind of problem.
+    pub fn warn_of(&self, kind: NoticeKind, problem: impl Display, detail: &str) {
         self.0.lock().kind = kind;
-        self.warn(problem);
+        self.warn_with_detail(problem, detail);
     }
 
     /// The same, with an ending such as a running time, whose changes are not logged.

@@ -15,6 +15,25 @@ pub struct SubscriptionGauges {
     pub oldest: Option<i64>,
     pub recovering: bool,
     pub order_at_risk: bool,
+    pub progress: Option<ShelfProgress>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ShelfStep {
+    Gathering,
+    Merging,
+}
+
+/// How far a subscription has come with a backlog that needs shelves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShelfProgress {
+    pub step: ShelfStep,
+    /// The messages that this step has yet to get through.
+    pub left: u64,
+    /// `None` while it gains no ground.
+    pub time_left: Option<Duration>,
+    /// Whether producers publish faster than it gathers.
+    pub is_outrun: bool,
 }
 
 /// Its gauges count towards its hop's until it is dropped.
@@ -31,6 +50,10 @@ impl SubscriptionMetrics {
 
     pub fn count_out_of_order(&self, messages: usize) {
         self.metrics.out_of_order.with_label_values(&self.hop.label()).inc_by(messages as u64);
+    }
+
+    pub fn count_unproved(&self, messages: usize) {
+        self.metrics.unproved.with_label_values(&self.hop.label()).inc_by(messages as u64);
     }
 
     pub fn count_recovery(&self, took: Duration) {
@@ -65,6 +88,26 @@ impl Telemetry {
             metrics.held.with_label_values(&label).set(sum(|it| it.held as i64));
             metrics.recovering.with_label_values(&label).set(sum(|it| it.recovering.into()));
             metrics.order_at_risk.with_label_values(&label).set(sum(|it| it.order_at_risk.into()));
+            self.sum_progress(hop, own.iter().filter_map(|it| it.progress));
         }
+    }
+
+    fn sum_progress(&self, hop: Hop, all: impl Iterator<Item = ShelfProgress> + Clone) {
+        let (metrics, [stage]) = (&self.metrics, hop.label());
+        for (step, phase) in [(ShelfStep::Gathering, "gathering"), (ShelfStep::Merging, "merging")]
+        {
+            let (own, labels) = (all.clone().filter(|it| it.step == step), [stage, phase]);
+            let time_left = own.clone().filter_map(|it| it.time_left).max().unwrap_or_default();
+            metrics.shelving.with_label_values(&labels).set(own.clone().count() as i64);
+            metrics
+                .shelving_left
+                .with_label_values(&labels)
+                .set(own.map(|it| it.left as i64).sum());
+            metrics.shelving_time_left.with_label_values(&labels).set(time_left.as_secs_f64());
+        }
+        metrics
+            .outrun
+            .with_label_values(&[stage])
+            .set(all.filter(|it| it.is_outrun).count() as i64);
     }
 }

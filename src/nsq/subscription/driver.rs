@@ -4,23 +4,23 @@ use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::pin::pin;
 use std::task::{Context, Poll};
-use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep_until, timeout};
 
 use super::machine::{Action, Event, SubscriptionMachine};
 use super::reporter::Reporter;
+use super::shelves::{ShelfDriver, ShelfEvent, ShelfPermit};
 use super::snapshot::ChannelSnapshot;
 use crate::nsq::codec::Command;
-use crate::nsq::connection::Connection;
+use crate::nsq::connection::{CLOSE_TIMEOUT, Connection};
 use crate::nsq::{Channel, Client, Error, Message, ServerLimits};
 use crate::records::Mark;
 use crate::sys::slot::completion;
 
-const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// With nsqd's `--mem-queue-size`.
+type Opened = (Connection, (ServerLimits, usize));
 
 pub struct Driver {
     machine: SubscriptionMachine,
@@ -31,7 +31,8 @@ pub struct Driver {
     caller: UnboundedSender<Vec<Message>>,
     reporter: Reporter,
     links: Vec<Connection>,
-    opening: Option<BoxFuture<'static, Result<(Connection, ServerLimits), Error>>>,
+    shelves: ShelfDriver,
+    opening: Option<BoxFuture<'static, Result<Opened, Error>>>,
     reading: Option<BoxFuture<'static, Event>>,
 }
 
@@ -40,12 +41,14 @@ impl Driver {
         machine: SubscriptionMachine,
         client: &Client,
         channel: Channel,
+        permit: Option<Box<dyn ShelfPermit>>,
         caller: UnboundedSender<Vec<Message>>,
         reporter: Reporter,
     ) -> Self {
         let client_id = format!("{}/{:08x}", client.name, fastrand::u32(..));
         let (client, links) = (client.clone(), Vec::new());
         Self {
+            shelves: ShelfDriver::new(&client, &channel, &client_id, permit),
             machine,
             client,
             channel,
@@ -60,6 +63,7 @@ impl Driver {
 
     pub async fn run(mut self, mut inbox: UnboundedReceiver<Event>) -> Mark {
         let (mut alarm, mut requests) = (pin!(sleep_until(Instant::now())), Vec::new());
+        let (mut shelf_events, mut has_caller) = (Vec::new(), true);
         loop {
             let wake_at = self.machine.advance(Instant::now());
             self.reporter.metrics.set(self.machine.gauges());
@@ -77,10 +81,16 @@ impl Driver {
                 alarm.as_mut().reset(wake_at);
             }
             tokio::select! {
-                count = inbox.recv_many(&mut requests, usize::MAX) => match count {
-                    0 => self.tell(Event::Close),
-                    _ => requests.drain(..).for_each(|request| self.tell(request)),
-                },
+                count = inbox.recv_many(&mut requests, usize::MAX), if has_caller => {
+                    requests.drain(..).for_each(|request| self.tell(request));
+                    has_caller = count > 0;
+                    if !has_caller {
+                        self.tell(if self.client.fence.holds() { Event::Close } else { Event::Fenced });
+                    }
+                }
+                () = poll_fn(|cx| self.shelves.poll(cx, &mut shelf_events)) => {
+                    self.tell_of_shelves(shelf_events.drain(..));
+                }
                 read = poll_fn(|cx| poll_exchange(&mut self.links, cx)) => {
                     if let Err(error) = read.and_then(|()| self.take_frames()) {
                         self.tell(Event::Broken(error.to_string()));
@@ -98,17 +108,24 @@ impl Driver {
                     if self.links.iter().any(|link| link.read_deadline() <= Instant::now()) {
                         self.tell(Event::Broken(Error::Silent.to_string()));
                     }
+                    self.tell_of_shelves(self.shelves.silent_readers(Instant::now()));
                 }
             }
         }
         (self.opening, self.reading) = (None, None);
-        let closing = join_all(self.links.drain(..).map(Connection::close));
+        let connections = self.links.into_iter().chain(self.shelves.into_connections());
+        let closing = join_all(connections.map(Connection::close));
         let closed = timeout(CLOSE_TIMEOUT, closing).await;
         self.machine.final_mark(closed.is_ok_and(|all| all.iter().all(|it| matches!(it, Ok(true)))))
     }
 
     fn tell(&mut self, event: Event) {
         self.machine.handle(event, Instant::now());
+    }
+
+    fn tell_of_shelves(&mut self, events: impl IntoIterator<Item = ShelfEvent>) {
+        let now = Instant::now();
+        events.into_iter().for_each(|event| self.machine.handle(Event::Shelf(event), now));
     }
 
     fn take_frames(&mut self) -> Result<(), Error> {
@@ -128,24 +145,26 @@ impl Driver {
             Action::Open => self.opening = Some(self.open()),
             Action::CancelOpen => self.opening = None,
             Action::CloseSpare => {
-                let spare = self.links.pop().expect("the machine counts the links");
-                tokio::spawn(timeout(CLOSE_TIMEOUT, spare.close()));
+                self.links.pop().expect("the machine counts the links").close_in_background()
             }
             Action::Disconnect => (self.links, self.opening) = (Vec::new(), None),
             Action::ReadSnapshot => self.reading = Some(self.read_snapshot()),
-            Action::ReadMemQueueSize => self.reading = Some(self.read_mem_queue_size()),
+            Action::Shelf(action) => self.shelves.perform(action),
             Action::Report(report) => self.reporter.publish(report, &self.channel),
             Action::Close => return ControlFlow::Break(()),
         }
         ControlFlow::Continue(())
     }
 
-    fn open(&self) -> BoxFuture<'static, Result<(Connection, ServerLimits), Error>> {
+    fn open(&self) -> BoxFuture<'static, Result<Opened, Error>> {
         let (client, channel, me) =
             (self.client.clone(), self.channel.clone(), self.client_id.clone());
         Box::pin(async move {
             let sub = Command::Sub { topic: &channel.topic, channel: &channel.name };
-            Connection::open(&client, &channel.nsqd.tcp, &me, Some((sub, client.msg_timeout))).await
+            let (connection, limits) =
+                Connection::open(&client, &channel.nsqd.tcp, &me, Some((sub, client.msg_timeout)))
+                    .await?;
+            Ok((connection, (limits, client.http.mem_queue_size(&channel.nsqd).await?)))
         })
     }
 
@@ -157,12 +176,6 @@ impl Driver {
                 http.topic(&channel.nsqd, &channel.topic).await.map_err(|it| it.to_string());
             Event::Snapshot(topic.map(|topic| ChannelSnapshot::new(&topic, &channel.name, &me)))
         })
-    }
-
-    fn read_mem_queue_size(&self) -> BoxFuture<'static, Event> {
-        let (http, nsqd) = (self.client.http.clone(), self.channel.nsqd.clone());
-        let size = async move { http.mem_queue_size(&nsqd).await.map_err(|it| it.to_string()) };
-        size.map(Event::MemQueueSize).boxed()
     }
 }
 

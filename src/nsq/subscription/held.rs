@@ -39,7 +39,7 @@ pub struct Held {
     max_tombstones: usize,
     in_flight: Vec<usize>,
     bytes: usize,
-    /// Stands in for the mean size while nothing is held.
+    /// Stands in for the mean size while nothing is held. At first it is nsqd's default maximum.
     last_size: usize,
 }
 
@@ -53,7 +53,7 @@ impl Held {
             max_tombstones,
             in_flight: Vec::new(),
             bytes: 0,
-            last_size: 0,
+            last_size: 1 << 20,
         }
     }
 
@@ -125,12 +125,15 @@ impl Held {
         self.in_flight.clear();
     }
 
-    /// Marks as touched, and yields, what has not been for `age`.
+    /// Marks as touched, and yields, what is due for it. nsqd leaves a message out of its count
+    /// while touching it, which could hide a stranded one. So while verifying only urgent ones are
+    /// due, and the verifying must then start over.
     pub fn touch(
         &mut self,
-        age: Duration,
+        is_verifying: bool,
         now: Instant,
     ) -> impl Iterator<Item = (Link, MessageId)> {
+        let age = self.msg_timeout * if is_verifying { 3 } else { 2 } / 4;
         self.entries.iter_mut().filter_map(move |(&id, entry)| {
             let link = entry.link.filter(|_| entry.touched + age <= now)?;
             entry.touched = now;
@@ -150,12 +153,20 @@ impl Held {
         self.in_flight.iter().sum()
     }
 
+    pub fn contains(&self, id: MessageId) -> bool {
+        self.entries.contains_key(&id)
+    }
+
     pub fn len(&self) -> usize {
         self.entries.len()
     }
 
     pub fn load(&self) -> Load {
         Load { messages: self.len(), bytes: self.bytes }
+    }
+
+    pub fn expect_size(&mut self, size: usize) {
+        self.last_size = size;
     }
 
     pub fn mean_size(&self) -> usize {

@@ -34,27 +34,30 @@ struct LinkState {
     rdy: usize,
     /// Messages, redeliveries included.
     received: u64,
+    /// Whether it has had a `RDY` above 0 since its last barrier.
+    needs_barrier: bool,
+    unanswered_barriers: u32,
 }
 
 #[derive(Default)]
 pub struct Links {
     all: Vec<LinkState>,
-    /// nsqd's `--max-rdy-count`.
+    /// nsqd's `--max-rdy-count`, as of the latest connection.
     pub max_rdy: usize,
     failed_spares: u32,
 }
 
 impl Links {
-    pub fn first(max_rdy: usize) -> Self {
-        Self { all: vec![LinkState::default()], max_rdy, failed_spares: 0 }
-    }
-
     pub fn len(&self) -> usize {
         self.all.len()
     }
 
-    pub fn add_spare(&mut self) {
+    pub fn add(&mut self) {
         self.all.push(LinkState::default());
+    }
+
+    pub fn lose_all(&mut self) {
+        (self.all, self.failed_spares) = Default::default();
     }
 
     pub fn note_message(&mut self, link: Link) {
@@ -63,6 +66,26 @@ impl Links {
 
     pub fn received(&self) -> u64 {
         self.all.iter().map(|link| link.received).sum()
+    }
+
+    /// The spares that must answer a barrier before `RDY 0` in `/stats` can be believed. Until
+    /// then, an earlier `RDY` may still be on its way to nsqd.
+    pub fn start_barriers(&mut self) -> Vec<Link> {
+        let spares = self.all.iter_mut().enumerate().skip(1).filter(|(_, it)| it.needs_barrier);
+        let start = |(link, state): (Link, &mut LinkState)| {
+            state.needs_barrier = false;
+            state.unanswered_barriers += 1;
+            link
+        };
+        spares.map(start).collect()
+    }
+
+    pub fn note_barrier(&mut self, link: Link) {
+        self.all[link].unanswered_barriers = self.all[link].unanswered_barriers.saturating_sub(1);
+    }
+
+    pub fn awaits_barrier(&self) -> bool {
+        self.all.iter().any(|link| link.unanswered_barriers > 0)
     }
 
     /// Returns when to try again. nsqd may cap a channel's clients, so after a few tries the
@@ -105,7 +128,7 @@ impl Links {
             Demand::Steady(limit) | Demand::Gather(limit) => limit.saturating_sub(held.len()),
         };
         let max_rdy = self.max_rdy;
-        self.all.iter_mut().enumerate().filter_map(move |(link, LinkState { rdy, .. })| {
+        self.all.iter_mut().enumerate().filter_map(move |(link, state)| {
             let in_flight = held.in_flight_on(link);
             let wanted = match demand {
                 Demand::Steady(limit) | Demand::Flush(limit) if link == 0 => {
@@ -117,7 +140,8 @@ impl Links {
             };
             let wanted = wanted.min(max_rdy);
             room = room.saturating_sub(wanted.saturating_sub(in_flight));
-            (std::mem::replace(rdy, wanted) != wanted).then_some((link, wanted))
+            state.needs_barrier |= wanted > 0;
+            (std::mem::replace(&mut state.rdy, wanted) != wanted).then_some((link, wanted))
         })
     }
 }

@@ -8,10 +8,14 @@ mod held;
 mod links;
 pub mod machine;
 mod overcount;
+mod pending;
+mod progress;
 mod recovery;
 mod reporter;
+pub mod shelves;
 pub mod snapshot;
 mod sorter;
+mod spill;
 
 use std::fmt::Display;
 
@@ -22,8 +26,10 @@ use tokio_util::task::AbortOnDropHandle;
 use self::driver::Driver;
 use self::machine::{Event, SubscriptionMachine};
 use self::reporter::Reporter;
+pub use self::shelves::{ShelfFailure, ShelfPermit};
 use super::{Channel, Client, Flow, Message, MessageId};
 use crate::records::Mark;
+use crate::records::pack::Origin;
 use crate::telemetry::SubscriptionMetrics;
 
 pub struct Subscription {
@@ -34,16 +40,19 @@ pub struct Subscription {
 
 impl Subscription {
     /// `inherited` is how the channel's last consumer left it. `subject` names it in notices.
+    /// With no `permit` it keeps no shelves, and sorts only a backlog that fits in memory.
     pub fn start(
         client: &Client,
         channel: Channel,
         inherited: Mark,
         flow: Flow,
+        permit: Option<Box<dyn ShelfPermit>>,
         subject: impl Display,
         metrics: SubscriptionMetrics,
     ) -> Self {
         let ((caller, batches), (requests, inbox)) = (unbounded_channel(), unbounded_channel());
         let machine = SubscriptionMachine::new(
+            Origin { nsqd: channel.nsqd.tcp.to_string(), topic: channel.topic.clone() },
             inherited,
             flow,
             &client.budget,
@@ -51,7 +60,7 @@ impl Subscription {
             Instant::now(),
         );
         let reporter = Reporter::new(subject.to_string(), &client.telemetry.notices, metrics);
-        let driver = Driver::new(machine, client, channel, caller, reporter);
+        let driver = Driver::new(machine, client, channel, permit, caller, reporter);
         Self { batches, requests, task: AbortOnDropHandle::new(tokio::spawn(driver.run(inbox))) }
     }
 
@@ -71,7 +80,7 @@ impl Subscription {
         let _ = self.requests.send(Event::Drain);
     }
 
-    /// Requeues what is unfinished. Returns the mark for the next consumer.
+    /// Gives what is unfinished back to nsqd. Returns the mark for the next consumer.
     pub async fn close(self) -> Mark {
         drop(self.requests);
         match self.task.await {

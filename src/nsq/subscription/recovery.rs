@@ -1,17 +1,23 @@
 //! Decides when a subscription holds its whole backlog, so that sorting by ID restores the order.
 //!
 //! nsqd puts a dead client's messages behind everything else once they time out. So the new
-//! consumer first *gathers*: it takes messages in flight until `/stats` shows an empty queue. Then
+//! consumer first *gathers*: it takes messages until `/stats` twice shows an empty queue. Then
 //! it *verifies*: at `RDY 0`, two readings must show that it has received all that was sent, that
 //! nothing else is in flight, and that nothing was requeued meanwhile. One reading is not enough,
 //! as `/stats` is not an atomic snapshot.
+//!
+//! That proves that nothing is left which was published before the first of the empty readings.
 
 use std::ops::Range;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::held::Held;
+use super::links::Links;
 use super::snapshot::ChannelSnapshot;
+use crate::nsq::MessageId;
+use crate::records::pack::BadPack;
 
 /// nsqd drops a frozen client after two heartbeats, so one that stays for longer is alive.
 const FOREIGN_CLIENT_PATIENCE: Duration = Duration::from_secs(5);
@@ -22,16 +28,22 @@ const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
 /// The pause between readings is this part of the time waited so far, within [`POLL_PAUSE`].
 const POLL_PART: u32 = 20;
 const POLL_PAUSE: Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
+/// Between the two empty readings, for a message that nsqd was moving from topic to channel.
+const SETTLING: Duration = Duration::from_millis(5);
 
 /// Why messages are passed on with no proof of their order.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Risk {
-    #[error("the backlog is larger than the recovery window")]
-    WindowFull,
+    #[error("the backlog is larger than the recovery window, and cannot be shelved: {0}")]
+    WindowFull(String),
     #[error("another client, at {0}, consumes the same channel")]
     ForeignClient(String),
     #[error("another client's messages have not come back")]
     Stranded,
+    #[error("shelves were found that an older version may have passed over: {0}")]
+    UnguardedShelves(String),
+    #[error("a message on a shelf is passed on as it is, since {0}")]
+    BadPack(BadPack),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -50,7 +62,8 @@ pub enum Wait {
 pub enum Verdict {
     Gather(Wait),
     Verify,
-    Whole,
+    /// Every message up to this ID has been received.
+    Whole(Option<MessageId>),
     GiveUp(Risk),
 }
 
@@ -61,6 +74,13 @@ pub struct OwnCounts {
     /// Can be too high: a late `FIN` also finishes a redelivery that is still on its way here.
     pub in_flight: usize,
     pub received: u64,
+    pub highest: Option<MessageId>,
+}
+
+impl OwnCounts {
+    pub fn new(held: &Held, links: &Links, highest: Option<MessageId>) -> Self {
+        Self { in_flight: held.in_flight(), received: links.received(), highest }
+    }
 }
 
 pub struct Recovery {
@@ -69,6 +89,10 @@ pub struct Recovery {
     stranded_patience: Duration,
     /// At the latest reading.
     returned: Option<u64>,
+    /// Whether the latest reading was the first to show an empty queue.
+    was_empty: bool,
+    /// The highest ID that had arrived before that reading.
+    highest: Option<MessageId>,
     /// How many readings have agreed so far. `None` while gathering.
     agreed: Option<u8>,
     other_client_since: Option<Instant>,
@@ -82,6 +106,8 @@ impl Recovery {
             wait: Wait::Backlog,
             stranded_patience: STRANDED_PATIENCE + msg_timeout,
             returned: None,
+            was_empty: false,
+            highest: None,
             agreed: None,
             other_client_since: None,
             stranded_since: None,
@@ -95,13 +121,19 @@ impl Recovery {
 
     /// The same recovery, back at gathering, for when a reading or a connection has failed.
     pub fn restarted(&self) -> Self {
-        Self { returned: None, agreed: None, ..*self }
+        Self { returned: None, was_empty: false, agreed: None, ..*self }
+    }
+
+    /// Takes back a [`Verdict::Whole`], until two more readings agree.
+    pub fn verify_again(&mut self) {
+        self.verify(0);
     }
 
     /// How long to wait before the next reading.
     pub fn next_reading(&self, now: Instant) -> Duration {
         match self.is_verifying() {
             true => POLL_PAUSE.start,
+            false if self.was_empty && self.wait == Wait::Backlog => SETTLING,
             false => ((now - self.started) / POLL_PART).clamp(POLL_PAUSE.start, POLL_PAUSE.end),
         }
     }
@@ -113,8 +145,9 @@ impl Recovery {
 
     pub fn observe(&mut self, snapshot: &ChannelSnapshot, own: OwnCounts, now: Instant) -> Verdict {
         let verdict = self.judge(snapshot, own, now);
+        self.was_empty = false;
         if let Verdict::Gather(wait) = verdict {
-            self.wait = wait;
+            (self.wait, self.was_empty, self.highest) = (wait, snapshot.queued == 0, own.highest);
         }
         verdict
     }
@@ -133,8 +166,9 @@ impl Recovery {
 
         let Some(agreed) = agreed else {
             return match snapshot.queued {
-                0 if none_returned => self.verify(0),
+                _ if self.was_empty && snapshot.in_channel == 0 && none_returned => self.verify(0),
                 1.. if snapshot.paused => Verdict::Gather(Wait::Paused),
+                _ if self.wait != Wait::Stranded => Verdict::Gather(Wait::Backlog),
                 _ => Verdict::Gather(self.wait),
             };
         };
@@ -148,7 +182,7 @@ impl Recovery {
             // nsqd has yet to read our commands, or we its last messages.
             self.verify(0)
         } else if snapshot.in_flight == own.in_flight {
-            if agreed == 0 { self.verify(1) } else { Verdict::Whole }
+            if agreed == 0 { self.verify(1) } else { Verdict::Whole(self.highest) }
         } else if now - *self.stranded_since.get_or_insert(now) > self.stranded_patience {
             Verdict::GiveUp(Risk::Stranded)
         } else {
@@ -174,8 +208,14 @@ mod tests {
         let observe = |&(queued, in_flight, returned): &_| {
             now += Duration::from_secs(gap);
             recovery.observe(
-                &ChannelSnapshot { queued, in_flight, returned, ..ChannelSnapshot::default() },
-                OwnCounts { in_flight: 10, received: 10 },
+                &ChannelSnapshot {
+                    queued,
+                    in_channel: queued,
+                    in_flight,
+                    returned,
+                    ..Default::default()
+                },
+                OwnCounts { in_flight: 10, received: 10, highest: None },
                 now,
             )
         };
@@ -184,13 +224,13 @@ mod tests {
 
     #[test]
     fn an_empty_queue_must_be_confirmed_twice() {
-        assert_eq!(verdicts(0, &[(0, 10, 0); 4]), [Verify, Verify, Whole]);
+        assert_eq!(verdicts(0, &[(0, 10, 0); 4]), [Verify, Verify, Whole(None)]);
     }
 
     #[test]
     fn newer_messages_may_queue_while_verifying() {
-        let readings = [(5, 5, 0), (0, 10, 0), (3, 10, 0), (9, 10, 0)];
-        assert_eq!(verdicts(0, &readings), [Verify, Verify, Whole]);
+        let readings = [(5, 5, 0), (0, 10, 0), (0, 10, 0), (3, 10, 0), (9, 10, 0)];
+        assert_eq!(verdicts(0, &readings), [Gather(Wait::Backlog), Verify, Verify, Whole(None)]);
     }
 
     #[test]

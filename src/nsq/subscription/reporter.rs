@@ -1,9 +1,15 @@
 //! Turns a subscription's reports into log lines, metrics and a notice.
 
+use std::time::Duration;
+
 use super::machine::{Observation, Obstacle};
 use super::recovery::Risk;
 use crate::nsq::Channel;
-use crate::telemetry::{NoticeKind, NoticeSlot, Notices, SubscriptionMetrics, Unproved};
+use crate::telemetry::{
+    NoticeKind, NoticeSlot, Notices, ShelfProgress, ShelfStep, SubscriptionMetrics, Unproved,
+};
+
+const BRIEF: Duration = Duration::from_millis(250);
 
 pub struct Reporter {
     subject: String,
@@ -24,22 +30,27 @@ impl Reporter {
             Observation::NoSpareLink(error) => {
                 tracing::warn!("{}: no further connection for recovery: {error}", channel.topic);
             }
-            Observation::Recovered { took, messages, exact } => {
+            Observation::Recovered { took, messages, exact, after_fault } => {
                 let seconds = took.as_secs_f64();
-                tracing::info!(messages, seconds, exact, "{}: order recovered", self.subject);
+                // With a small memory queue, brief ones are how every message is passed on.
+                if after_fault || !exact || took > BRIEF {
+                    tracing::info!(messages, seconds, exact, "{}: order recovered", self.subject);
+                }
                 self.metrics.count_recovery(took);
             }
             Observation::GaveUpRecovery { took } => self.metrics.count_recovery(took),
             Observation::AtRisk(risk) => self.metrics.count_inexact_recovery(match risk {
-                Risk::WindowFull => Unproved::WindowFull,
+                Risk::WindowFull(_) => Unproved::WindowFull,
                 Risk::ForeignClient(_) => Unproved::ForeignClient,
                 Risk::Stranded => Unproved::Stranded,
+                Risk::UnguardedShelves(_) | Risk::BadPack(_) => Unproved::Shelf,
             }),
             Observation::TakenBack => tracing::info!(
                 "{}: nsqd may have taken a message back, so the next consumer recovers the order",
                 self.subject
             ),
             Observation::OutOfOrder(messages) => self.metrics.count_out_of_order(messages),
+            Observation::Unproved(messages) => self.metrics.count_unproved(messages),
         }
     }
 
@@ -50,9 +61,25 @@ impl Reporter {
                 (Nsqd, format!("waiting for nsqd {}: {error}", channel.nsqd))
             }
             Obstacle::NoSnapshot(error) => (Nsqd, format!("waiting: {error}")),
+            Obstacle::NoShelf(error) => (Nsqd, format!("waiting to use a shelf: {error}")),
+            Obstacle::Shelves(progress) => return self.show_progress(progress),
             Obstacle::SlowRecovery(wait) => (Order, format!("recovering order: {wait}")),
             Obstacle::OrderAtRisk(risk) => (Order, format!("order is not guaranteed: {risk}")),
         };
-        self.notice.warn_of(kind, problem);
+        self.notice.warn_of(kind, problem, "");
+    }
+
+    fn show_progress(&self, ShelfProgress { step, left, time_left, is_outrun }: ShelfProgress) {
+        let problem = match step {
+            ShelfStep::Gathering if is_outrun => {
+                "gathering a backlog that producers add to faster than it can be read, so new \
+                 messages wait until they slow down"
+            }
+            ShelfStep::Gathering => "gathering a backlog to put it in order",
+            ShelfStep::Merging => "merging a backlog from its shelves",
+        };
+        let estimate = time_left.map(|it| format!(", about {} s", it.as_secs() + 1));
+        let detail = format!(": {left} messages left{}", estimate.unwrap_or_default());
+        self.notice.warn_of(NoticeKind::Order, problem, &detail);
     }
 }

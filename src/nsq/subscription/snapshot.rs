@@ -1,12 +1,19 @@
 //! What a subscription needs of one reading of `/stats`.
 
+use super::spill::has_room;
 use crate::nsq::{ChannelStats, TopicStats};
 use crate::records::Mark;
 
 /// A channel, as the client called `me` sees it. nsqd reads these figures one after the other.
 #[derive(Clone, Debug, Default)]
 pub struct ChannelSnapshot {
+    /// In the queues of the topic and the channel.
     pub queued: u64,
+    pub in_channel: u64,
+    pub deferred: u64,
+    /// What the topic and the channel have each been given since nsqd started.
+    pub topic_count: u64,
+    pub channel_count: u64,
     pub on_disk: bool,
     /// nsqd has restarted under this backlog, which puts what was in flight at its tail.
     pub older_than_nsqd: bool,
@@ -29,6 +36,10 @@ impl ChannelSnapshot {
         let others = channel.clients.iter().filter(|client| client.client_id != me);
         Self {
             queued,
+            in_channel: channel.depth.max(channel.backend_depth),
+            deferred: channel.deferred_count,
+            topic_count: topic.message_count,
+            channel_count: channel.message_count,
             on_disk: topic.backend_depth + channel.backend_depth > 0,
             older_than_nsqd: channel.depth > channel.message_count,
             paused: topic.paused || channel.paused,
@@ -42,30 +53,19 @@ impl ChannelSnapshot {
         }
     }
 
-    /// `inherited` is how the channel's last consumer left it.
-    pub fn start(&self, inherited: Mark) -> StartMode {
-        let disturbed = match inherited {
+    /// Whether an earlier consumer may have left the backlog in another order than its depth
+    /// shows. `inherited` is how that consumer left the channel.
+    pub fn is_disturbed(&self, inherited: Mark, mem_queue_size: usize) -> bool {
+        let by_mark = match inherited {
             Mark::Clean => false,
             Mark::Dirty => true,
-            Mark::Fresh => self.older_than_nsqd || (self.returned > 0 && self.queued > 0),
+            Mark::Fresh => {
+                let may_have_spilled = !has_room(mem_queue_size as u64, self.channel_count);
+                self.older_than_nsqd || (self.queued > 0 && (self.returned > 0 || may_have_spilled))
+            }
         };
-        if disturbed || self.in_flight > 0 || self.other_client.is_some() {
-            StartMode::Recover
-        } else if self.on_disk {
-            StartMode::RecoverIfMemoryQueue
-        } else {
-            StartMode::Pass
-        }
+        by_mark || self.in_flight > 0 || self.other_client.is_some()
     }
-}
-
-/// How a new subscription must begin.
-#[derive(Debug, PartialEq, Eq)]
-pub enum StartMode {
-    Pass,
-    Recover,
-    /// There is a backlog on disk. With `--mem-queue-size=0` that is the only queue, and in order.
-    RecoverIfMemoryQueue,
 }
 
 #[cfg(test)]
@@ -81,17 +81,20 @@ mod tests {
     }
 
     #[test]
-    fn a_clean_start_recovers_only_from_what_nsqd_shows() {
-        let backlog = ChannelSnapshot { queued: 5, returned: 3, ..ChannelSnapshot::default() };
-        assert_eq!(backlog.start(Mark::Clean), StartMode::Pass);
-        assert_eq!(backlog.start(Mark::Fresh), StartMode::Recover);
-        let on_disk = ChannelSnapshot { on_disk: true, returned: 0, ..backlog.clone() };
-        assert_eq!(on_disk.start(Mark::Clean), StartMode::RecoverIfMemoryQueue);
-        let restarted = ChannelSnapshot { older_than_nsqd: true, ..on_disk };
-        assert_eq!(restarted.start(Mark::Fresh), StartMode::Recover);
+    fn with_no_mark_on_record_the_counters_of_nsqd_decide() {
+        let backlog = ChannelSnapshot { queued: 5, ..ChannelSnapshot::default() };
+        let is_disturbed =
+            |it: ChannelSnapshot| [Mark::Clean, Mark::Fresh].map(|mark| it.is_disturbed(mark, 100));
+        assert_eq!(is_disturbed(backlog.clone()), [false, false]);
+        assert_eq!(is_disturbed(ChannelSnapshot { returned: 3, ..backlog.clone() }), [false, true]);
         assert_eq!(
-            ChannelSnapshot { in_flight: 1, ..backlog }.start(Mark::Clean),
-            StartMode::Recover
+            is_disturbed(ChannelSnapshot { older_than_nsqd: true, ..backlog.clone() }),
+            [false, true]
         );
+        assert_eq!(
+            is_disturbed(ChannelSnapshot { channel_count: 200, ..backlog.clone() }),
+            [false, true]
+        );
+        assert_eq!(is_disturbed(ChannelSnapshot { in_flight: 1, ..backlog }), [true, true]);
     }
 }

@@ -1,7 +1,7 @@
 //! A model of nsqd 1.3.0, written from its source. `scripts` holds it to the real one.
 //!
 //! Each of nsqd's goroutines is a series of small steps, and [`Nsqd::run`] interleaves them at
-//! random. It leaves out deferred messages, pauses, size limits and a full disk.
+//! random. It leaves out deferred messages, paused channels and a full disk.
 
 mod client;
 mod queue;
@@ -21,7 +21,6 @@ use self::topic::{Channel, Counters, Topic};
 use super::clock::{MILLISECOND, NEVER, SECOND, Time};
 use crate::nsq::codec::{Command, Frame};
 use crate::nsq::{Message, ServerLimits, TopicStats};
-use crate::testing::id;
 
 /// How often nsqd renews the list of channels in which it looks for timeouts.
 const SCAN_REFRESH: Time = 5 * SECOND;
@@ -33,6 +32,7 @@ type Output = Vec<(ConnectionId, Reply)>;
 pub struct Flags {
     pub mem_queue_size: usize,
     pub max_rdy_count: usize,
+    pub max_msg_size: usize,
     pub max_msg_timeout: Time,
     pub sync_timeout: Time,
 }
@@ -42,6 +42,7 @@ impl Default for Flags {
         Self {
             mem_queue_size: 10_000,
             max_rdy_count: 2500,
+            max_msg_size: 1 << 20,
             max_msg_timeout: 900 * SECOND,
             sync_timeout: 2 * SECOND,
         }
@@ -67,8 +68,21 @@ pub enum Request {
     Stats {
         topic: Arc<str>,
     },
-    /// `GET /config/mem_queue_size`.
-    MemQueueSize,
+    /// `GET /stats?channel=`.
+    TopicsWith {
+        channel: Arc<str>,
+    },
+    /// `GET /config/`, for any option.
+    Flags,
+    /// `POST /topic/pause` or `/topic/unpause`.
+    SetPaused {
+        topic: Arc<str>,
+        paused: bool,
+    },
+    /// `POST /topic/delete`.
+    Delete {
+        topic: Arc<str>,
+    },
     /// The end of the client's stream.
     HangUp,
 }
@@ -78,7 +92,9 @@ pub enum Reply {
     Identified(ServerLimits),
     Frame(Frame),
     Stats(TopicStats),
-    MemQueueSize(usize),
+    Topics(Vec<TopicStats>),
+    Flags(Flags),
+    Done,
     Closed,
 }
 
@@ -96,8 +112,6 @@ pub struct Nsqd {
     clients: Vec<Client>,
     stats_requests: Vec<StatsRequest>,
     sync_at: Time,
-    /// Stands in for the clock in IDs, so they also rise across a restart.
-    last_id: u64,
     output: Output,
 }
 
@@ -105,16 +119,8 @@ impl Nsqd {
     /// One that is down, with these (topic, channel) pairs in its metadata file.
     pub fn new<'a>(flags: Flags, channels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let (topics, clients, stats_requests, output) = Default::default();
-        let mut nsqd = Self {
-            flags,
-            started: None,
-            topics,
-            clients,
-            stats_requests,
-            sync_at: NEVER,
-            last_id: 0,
-            output,
-        };
+        let mut nsqd =
+            Self { flags, started: None, topics, clients, stats_requests, sync_at: NEVER, output };
         channels.into_iter().for_each(|(topic, channel)| _ = nsqd.channel(topic, channel, 0));
         nsqd
     }
@@ -183,8 +189,17 @@ impl Nsqd {
                 Some(topic) => self.stats_requests.push(StatsRequest::new(connection, topic)),
                 None => self.output.push((connection, Reply::Stats(TopicStats::default()))),
             },
-            (Request::MemQueueSize, _) => {
-                self.output.push((connection, Reply::MemQueueSize(self.flags.mem_queue_size)));
+            (Request::TopicsWith { channel }, _) => {
+                self.output.push((connection, Reply::Topics(self.topics_with(&channel))))
+            }
+            (Request::Flags, _) => self.output.push((connection, Reply::Flags(self.flags))),
+            (Request::SetPaused { topic, paused }, _) => {
+                let topic = self.find_topic(&topic).inspect(|&it| self.topics[it].paused = paused);
+                self.output.push((connection, topic.map_or(Reply::Closed, |_| Reply::Done)));
+            }
+            (Request::Delete { topic }, _) => {
+                self.find_topic(&topic).into_iter().for_each(|topic| self.delete(topic, now, rng));
+                self.output.push((connection, Reply::Done));
             }
             // nsqd has hung up on it, or has restarted since.
             (_, None) => self.output.push((connection, Reply::Closed)),
@@ -230,6 +245,10 @@ impl Nsqd {
     pub fn is_drained(&self) -> bool {
         self.topics.iter().all(|it| !it.can_pump() && it.channels.iter().all(Channel::is_empty))
             && self.clients.iter().all(|client| client.chosen.is_none())
+    }
+
+    pub fn topic_names(&self) -> impl Iterator<Item = &str> {
+        self.topics.iter().map(|topic| topic.name.as_str())
     }
 
     /// Whether a crash has left it with a queue that holds more than `/stats` says.
@@ -284,16 +303,28 @@ impl Nsqd {
     }
 
     fn publish(&mut self, topic: &str, bodies: Vec<Bytes>, now: Time) {
+        assert!(
+            bodies.iter().all(|it| it.len() <= self.flags.max_msg_size),
+            "a body that is too large is fatal"
+        );
         let topic = self.topic(topic);
-        for body in bodies {
-            self.last_id += 1;
-            self.topics[topic].queue.put(Message {
-                id: id(self.last_id),
-                timestamp: now as i64,
-                body,
-            });
-            self.topics[topic].message_count += 1;
+        bodies.into_iter().for_each(|body| self.topics[topic].publish(body, now));
+    }
+
+    /// It keeps its index, with no name.
+    fn delete(&mut self, topic: usize, now: Time, rng: &mut Rng) {
+        while let Some(client) =
+            self.clients.iter().find(|it| it.subscribed.is_some_and(|(of, _)| of == topic))
+        {
+            self.hang_up(client.connection, now, rng);
         }
+        self.topics[topic] = Topic::new("", &self.flags);
+    }
+
+    fn topics_with(&self, channel: &str) -> Vec<TopicStats> {
+        let topics = self.topics.iter().enumerate();
+        let chosen = topics.filter(|(_, topic)| topic.channels.iter().any(|it| it.name == channel));
+        chosen.map(|(index, topic)| StatsRequest::at_once(index, topic, &self.clients)).collect()
     }
 
     /// What the client has in flight stays there until it times out.

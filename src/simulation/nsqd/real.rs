@@ -6,6 +6,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
+use reqwest::Method;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 use tempfile::TempDir;
@@ -97,7 +98,7 @@ impl Server for RealNsqd {
             Request::Command(command) => command.encode(&mut out),
             Request::Publish { topic, bodies } => codec::encode_publish(&topic, &bodies, &mut out),
             Request::HangUp => return stream.shutdown(Shutdown::Write).unwrap(),
-            Request::Stats { .. } | Request::MemQueueSize => panic!("that is not for the TCP port"),
+            other => panic!("{other:?} is not for the TCP port"),
         }
         // A closed connection shows in what is read.
         let _ = stream.write_all(&out);
@@ -120,13 +121,32 @@ impl Server for RealNsqd {
         }
     }
 
-    fn stats(&mut self, topic: &str) -> TopicStats {
+    fn ask(&mut self, request: Request) -> Vec<TopicStats> {
+        let (method, path) = match request {
+            Request::Stats { topic } => {
+                (Method::GET, format!("stats?format=json&include_mem=false&topic={topic}"))
+            }
+            Request::TopicsWith { channel } => {
+                (Method::GET, format!("stats?format=json&include_mem=false&channel={channel}"))
+            }
+            Request::SetPaused { topic, paused: true } => {
+                (Method::POST, format!("topic/pause?topic={topic}"))
+            }
+            Request::SetPaused { topic, paused: false } => {
+                (Method::POST, format!("topic/unpause?topic={topic}"))
+            }
+            Request::Delete { topic } => (Method::POST, format!("topic/delete?topic={topic}")),
+            other => panic!("no script asks for {other:?}"),
+        };
         let client = crate::sys::tls::http_client(&Default::default()).build().unwrap();
-        let url = format!("http://{}/stats?format=json&include_mem=false&topic={topic}", self.http);
+        let request = client.request(method, format!("http://{}/{path}", self.http));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let answer = runtime.block_on(async { client.get(url).send().await?.bytes().await });
-        let mut stats: Stats = serde_json::from_slice(&answer.unwrap()).unwrap();
-        stats.topics.pop().unwrap_or_default()
+        let answer =
+            runtime.block_on(async { request.send().await?.error_for_status()?.bytes().await });
+        match answer.unwrap() {
+            answer if answer.is_empty() => Vec::new(),
+            answer => serde_json::from_slice::<Stats>(&answer).unwrap().topics,
+        }
     }
 
     fn restart(&mut self, exit: Exit) {

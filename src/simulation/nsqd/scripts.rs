@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 use super::real::RealNsqd;
 use super::{ConnectionId, Exit, Flags, Nsqd, Reply, Request};
-use crate::nsq::codec::{Command, Frame};
+use crate::nsq::codec::{Command, Frame, IDS_PER_TICK};
 use crate::nsq::{MessageId, TopicStats};
 use crate::simulation::clock::{MILLISECOND, SECOND, Time};
 
@@ -26,8 +26,13 @@ pub trait Server {
     fn send(&mut self, connection: ConnectionId, request: Request);
     /// The next reply, if it has come.
     fn receive(&mut self, connection: ConnectionId) -> Option<Reply>;
-    fn stats(&mut self, topic: &str) -> TopicStats;
+    /// An HTTP request. Returns the topics in its answer.
+    fn ask(&mut self, request: Request) -> Vec<TopicStats>;
     fn restart(&mut self, exit: Exit);
+
+    fn stats(&mut self, topic: &str) -> TopicStats {
+        self.ask(Request::Stats { topic: topic.into() }).pop().unwrap_or_default()
+    }
 }
 
 struct Model {
@@ -78,12 +83,16 @@ impl Server for Model {
         self.replies[connection].pop_front()
     }
 
-    fn stats(&mut self, topic: &str) -> TopicStats {
+    fn ask(&mut self, request: Request) -> Vec<TopicStats> {
         let connection = self.connect();
-        self.send(connection, Request::Stats { topic: topic.into() });
+        self.send(connection, request);
         self.run(usize::MAX);
-        let Some(Reply::Stats(stats)) = self.receive(connection) else { panic!("no answer") };
-        stats
+        match self.receive(connection) {
+            Some(Reply::Stats(stats)) => vec![stats],
+            Some(Reply::Topics(topics)) => topics,
+            Some(Reply::Done) => Vec::new(),
+            other => panic!("the answer was {other:?}"),
+        }
     }
 
     fn restart(&mut self, exit: Exit) {
@@ -277,6 +286,50 @@ fn a_topic_keeps_its_messages_until_it_has_a_channel() {
         nsqd.expect_stats(Figures { topic_depth: 3, ..Figures::default() });
         nsqd.subscribe(LONG_TIMEOUT, 0);
         nsqd.expect_stats(Figures { clients: vec![(0, 0)], ..figures(3, 0, 3) });
+    });
+}
+
+#[test]
+fn a_paused_topic_keeps_its_messages_even_across_a_restart() {
+    on_both(mem_queue_size(2), |nsqd| {
+        let pause = |paused| Request::SetPaused { topic: "t".into(), paused };
+        nsqd.subscribe(LONG_TIMEOUT, 9);
+        nsqd.server.ask(pause(true));
+        nsqd.publish(1..=3);
+        nsqd.restart(Exit::Clean);
+        let client = nsqd.subscribe(LONG_TIMEOUT, 9);
+        nsqd.expect_stats(Figures { topic_depth: 3, clients: vec![(9, 0)], ..Figures::default() });
+        nsqd.server.ask(pause(false));
+        assert_eq!(nsqd.take(client, 3).len(), 3);
+    });
+}
+
+#[test]
+fn a_topic_is_found_by_its_channel_until_it_is_deleted_with_its_clients() {
+    on_both(Flags::default(), |nsqd| {
+        let clients = |nsqd: &mut Script, channel: &str| {
+            let topics = nsqd.server.ask(Request::TopicsWith { channel: channel.into() });
+            Vec::from_iter(topics.iter().map(|topic| topic.channels[0].client_count))
+        };
+        let client = nsqd.subscribe(LONG_TIMEOUT, 0);
+        assert_eq!([clients(nsqd, "c"), clients(nsqd, "other")], [vec![1], vec![]]);
+        nsqd.server.ask(Request::Delete { topic: "t".into() });
+        nsqd.expect(client, "closed");
+        assert_eq!(clients(nsqd, "c"), [0; 0]);
+    });
+}
+
+#[test]
+fn the_ids_of_a_topic_leave_room_for_every_message_between_them() {
+    on_both(Flags::default(), |nsqd| {
+        let client = nsqd.subscribe(LONG_TIMEOUT, 100);
+        (0..10).for_each(|n| nsqd.publish(n * 10..n * 10 + 10));
+        let numbers = nsqd.take(client, 100);
+        let positions = Vec::from_iter(numbers.iter().map(|n| nsqd.ids[n].position()));
+        let follows = |pair: &[u64]| {
+            pair[1] == pair[0] + 1 || (pair[1] > pair[0] && pair[1].is_multiple_of(IDS_PER_TICK))
+        };
+        assert!(positions.windows(2).all(follows), "{positions:?}");
     });
 }
 

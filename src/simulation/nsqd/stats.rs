@@ -29,6 +29,16 @@ impl StatsRequest {
         Self { connection, topic, next: Figure::Clients, stats }
     }
 
+    /// With nothing moving meanwhile.
+    pub fn at_once(index: usize, topic: &Topic, clients: &[Client]) -> TopicStats {
+        let mut request = Self::new(0, index);
+        loop {
+            if let Some(Reply::Stats(stats)) = request.step(topic, clients) {
+                return stats;
+            }
+        }
+    }
+
     /// Reads one figure. Returns the reply after the last.
     pub fn step(&mut self, topic: &Topic, clients: &[Client]) -> Option<Reply> {
         let index = self.stats.channels.len() - usize::from(!matches!(self.next, Figure::Clients));
@@ -36,9 +46,11 @@ impl StatsRequest {
         self.next = match self.next {
             Figure::Clients => {
                 let own = clients.iter().filter(|it| it.subscribed == Some((self.topic, index)));
-                let (channel_name, clients) = (channel.name.clone(), own.map(describe).collect());
+                let (channel_name, clients) =
+                    (channel.name.clone(), Vec::from_iter(own.map(describe)));
                 self.stats.channels.push(ChannelStats {
                     channel_name,
+                    client_count: clients.len(),
                     clients,
                     ..Default::default()
                 });
@@ -65,8 +77,8 @@ impl StatsRequest {
 
     fn finish(&mut self, topic: &Topic) -> Reply {
         (self.stats.depth, self.stats.backend_depth) = depths(&topic.queue);
-        (self.stats.topic_name, self.stats.message_count) =
-            (topic.name.clone(), topic.message_count);
+        (self.stats.topic_name, self.stats.message_count, self.stats.paused) =
+            (topic.name.clone(), topic.message_count, topic.paused);
         Reply::Stats(std::mem::take(&mut self.stats))
     }
 }

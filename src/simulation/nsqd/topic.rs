@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use bytes::Bytes;
 use fastrand::Rng;
 
 use super::queue::Queue;
 use super::{ConnectionId, Flags};
+use crate::nsq::codec::TICK_SHIFT;
 use crate::nsq::{Message, MessageId};
 use crate::simulation::clock::{MILLISECOND, NEVER, Time};
+use crate::testing::id;
 
 const SCAN_INTERVAL: Time = 100 * MILLISECOND;
 
@@ -18,6 +21,8 @@ pub struct Topic {
     pub moving: Option<Message>,
     pub channels: Vec<Channel>,
     pub message_count: u64,
+    pub paused: bool,
+    last_id: u64,
 }
 
 pub struct Channel {
@@ -50,12 +55,28 @@ pub struct InFlight {
 impl Topic {
     pub fn new(name: &str, flags: &Flags) -> Self {
         let queue = Queue::new(flags.mem_queue_size);
-        Self { name: name.to_owned(), queue, moving: None, channels: Vec::new(), message_count: 0 }
+        Self {
+            name: name.to_owned(),
+            queue,
+            moving: None,
+            channels: Vec::new(),
+            message_count: 0,
+            paused: false,
+            last_id: 0,
+        }
+    }
+
+    /// No run publishes more in one tick than an ID can count.
+    pub fn publish(&mut self, body: Bytes, now: Time) {
+        self.last_id = (self.last_id + 1).max(((now >> 20) + 1) << TICK_SHIFT);
+        self.queue.put(Message { id: id(self.last_id), timestamp: now as i64, body });
+        self.message_count += 1;
     }
 
     /// A topic with no channel keeps its messages.
     pub fn can_pump(&self) -> bool {
-        self.moving.is_some() || (!self.channels.is_empty() && !self.queue.is_empty())
+        self.moving.is_some()
+            || (!self.paused && !self.channels.is_empty() && !self.queue.is_empty())
     }
 
     pub fn pump(&mut self, rng: &mut Rng) {

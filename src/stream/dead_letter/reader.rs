@@ -208,7 +208,15 @@ impl<'a> DeadLetterReader<'a> {
         Ok((backlog > 0).then(|| {
             let metrics = client.telemetry.subscription(Hop::Worker);
             (
-                Subscription::start(&client, channel, Mark::Dirty, Flow::Handling, topic, metrics),
+                Subscription::start(
+                    &client,
+                    channel,
+                    Mark::Dirty,
+                    Flow::Handling,
+                    None,
+                    topic,
+                    metrics,
+                ),
                 backlog,
             )
         }))

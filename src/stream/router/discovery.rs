@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::nsq::shelf::whole_backlog;
 use crate::stream::context::RoleContext;
 use crate::stream::sources::{Sources, ask, on_each, possible_leftovers};
 use crate::telemetry::NoticeKind;
@@ -84,10 +85,9 @@ async fn poll(context: RoleContext, index: usize, known: Sources, report: Findin
             // Absence from lookupd proves nothing, so a source is read until it is empty or gone.
             let unlisted: Vec<_> =
                 last_seen.keys().filter(|it| !listed.contains(it)).cloned().collect();
-            let readings =
-                join_all(unlisted.iter().map(|it| http.topic(&it.nsqd, &it.topic))).await;
+            let readings = join_all(unlisted.iter().map(|it| whole_backlog(http, it))).await;
             for (channel, reading) in unlisted.into_iter().zip(readings) {
-                match reading.map(|topic| topic.backlog(&channel.name)) {
+                match reading {
                     Ok(1..) => last_seen.insert(channel, Instant::now()),
                     Err(_) if last_seen[&channel].elapsed() < UNREACHABLE_PATIENCE => None,
                     Ok(0) | Err(_) => last_seen.remove(&channel),

@@ -10,7 +10,7 @@ use crate::records::Mark;
 
 /// An nsqd can be missing from a restarted lookupd for its 15 s ping. A router that stops sooner
 /// than this cannot vouch for sources that it never saw.
-const REGISTRATION_LAG: Duration = Duration::from_secs(30);
+pub const REGISTRATION_LAG: Duration = Duration::from_secs(30);
 
 pub struct SourceMarks<S> {
     inherited: Mark,

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
 pub use self::discovery::KnownSources;
+pub use self::marks::REGISTRATION_LAG;
 use self::marks::SourceMarks;
 use crate::nsq::{Channel, Client, Message, Publisher};
 use crate::records::{Layout, Mark};

@@ -4,34 +4,26 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, Observation, Obstacle, Pending, Phase, SubscriptionMachine};
+use super::{Action, Observation, Obstacle, Order, Pending, Phase, SubscriptionMachine};
 use crate::nsq::ServerLimits;
 use crate::nsq::codec::Command;
-use crate::nsq::subscription::links::Links;
-use crate::nsq::subscription::snapshot::ChannelSnapshot;
+use crate::nsq::subscription::recovery::OwnCounts;
+use crate::nsq::subscription::spill::{Pauses, SpillWatch};
 use crate::records::Mark;
 
-impl SubscriptionMachine {
-    pub(super) fn subscribe(&mut self, must_recover: bool, now: Instant) {
-        if let Phase::Inspecting { inherited } = self.phase {
-            self.phase = Phase::Subscribing { inherited, must_recover };
-            self.opening = Pending::Due(now);
-        }
-    }
+/// How long a handover may go on once the caller has gone.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
 
-    pub(super) fn on_opened(&mut self, opened: Result<ServerLimits, String>, now: Instant) {
+impl SubscriptionMachine {
+    pub(super) fn on_opened(
+        &mut self,
+        opened: Result<(ServerLimits, usize), String>,
+        now: Instant,
+    ) {
         self.opening = Pending::Idle;
         match opened {
-            Ok(_) if self.links.len() > 0 => self.links.add_spare(),
-            Ok(limits) => {
-                self.links = Links::first(limits.max_rdy_count);
-                self.held.max_hold = Duration::from_millis(limits.max_msg_timeout);
-                self.failure = None;
-                match self.phase {
-                    Phase::Subscribing { must_recover: false, .. } => self.phase = Phase::Passing,
-                    _ => self.phase = Phase::Recovering(self.recovery_at_gathering(now)),
-                }
-            }
+            Ok(_) if self.links.len() > 0 => self.links.add(),
+            Ok((limits, mem_queue_size)) => self.on_first_link(limits, mem_queue_size, now),
             Err(error) if self.links.len() == 0 => self.reconnect(error, now),
             Err(error) => match self.links.spare_failed() {
                 Some(pause) => self.opening = Pending::Due(now + pause),
@@ -40,43 +32,64 @@ impl SubscriptionMachine {
         }
     }
 
+    fn on_first_link(&mut self, limits: ServerLimits, mem_queue_size: usize, now: Instant) {
+        self.links.add();
+        self.links.max_rdy = limits.max_rdy_count;
+        self.held.max_hold = Duration::from_millis(limits.max_msg_timeout);
+        (self.watch, self.failure) = (SpillWatch::new(Pauses::of(self.flow), mem_queue_size), None);
+        match self.phase {
+            Phase::Subscribing { inherited }
+                if !self.latest.is_disturbed(inherited, mem_queue_size) =>
+            {
+                self.watch.begin(&self.latest);
+                self.phase = Phase::Merging;
+            }
+            _ => self.disturb(now),
+        }
+    }
+
     /// What the caller already has stays valid: it is older than anything that the links stranded.
     pub(super) fn reconnect(&mut self, error: String, now: Instant) {
         self.report(Observation::Reconnecting);
         self.actions.push(Action::Disconnect);
-        (self.links, self.overcount) = Default::default();
+        self.links.lose_all();
         self.held.lose_links();
+        (self.overcount, self.opening) = (Default::default(), Pending::Idle);
         (self.failure, self.tick_at) = (Some(Obstacle::NoConnection(error)), now);
         let retry_at = now + self.backoff.next_pause();
-        match self.phase {
-            Phase::Inspecting { inherited } | Phase::Subscribing { inherited, .. } => {
-                self.phase = Phase::Inspecting { inherited };
-                (self.reading, self.opening) = (Pending::Due(retry_at), Pending::Idle);
-            }
-            Phase::Passing | Phase::Recovering(_) | Phase::Reconnecting(_) => {
-                self.phase = Phase::Reconnecting(self.recovery_at_gathering(now));
-                (self.reading, self.opening) = (Pending::Idle, Pending::Due(retry_at));
-            }
+        if let Phase::Inspecting { inherited } | Phase::Subscribing { inherited } = self.phase {
+            (self.phase, self.reading) = (Phase::Inspecting { inherited }, Pending::Due(retry_at));
+            return;
+        }
+        self.disturb(now);
+        if let Phase::Recovering(recovery) = &self.phase {
+            (self.phase, self.opening) =
+                (Phase::Reconnecting(recovery.restarted()), Pending::Due(retry_at));
+        } else if matches!(self.phase, Phase::Draining { .. }) {
             // With no link, nothing can be finished any more.
-            Phase::Draining { .. } | Phase::Closing { .. } => {
-                self.report(Observation::Obstacle(self.failure.clone()));
-                self.close(Mark::Dirty, now);
-            }
+            self.report(Observation::Obstacle(self.failure.clone()));
+            self.hand_over(Mark::Dirty, now);
         }
     }
 
     pub(super) fn drain(&mut self, now: Instant) {
-        match self.phase {
-            Phase::Passing | Phase::Recovering(_) => {
-                self.phase =
-                    Phase::Draining { disturbed: self.holds_back(), unanswered: self.links.len() };
-                (self.reading, self.opening) = (Pending::Idle, Pending::Idle);
-                self.actions.push(Action::CancelOpen);
-                self.send_to_all(Command::Cls);
-            }
-            Phase::Draining { .. } => {}
-            _ => self.close(Mark::Dirty, now),
+        let order = match self.phase {
+            Phase::Passing => Order::Watched,
+            Phase::Merging => Order::Proved,
+            Phase::Recovering(_) => Order::Disturbed,
+            Phase::Draining { .. } | Phase::HandingOver { .. } => return,
+            _ => return self.hand_over(Mark::Dirty, now),
+        };
+        self.stop_taking();
+        self.phase = Phase::Draining { order, unanswered: self.links.len() };
+    }
+
+    fn stop_taking(&mut self) {
+        if !matches!(self.phase, Phase::Draining { .. } | Phase::HandingOver { .. }) {
+            self.actions.push(Action::CancelOpen);
+            self.actions.extend((0..self.links.len()).map(|link| Action::Send(link, Command::Cls)));
         }
+        (self.reading, self.opening) = (Pending::Idle, Pending::Idle);
     }
 
     /// After `SUB`, only `CLS` gets a response.
@@ -87,39 +100,75 @@ impl SubscriptionMachine {
     }
 
     /// A message can follow `CLOSE_WAIT`, so only nsqd's own count ends a drain.
-    pub(super) fn end_drain_if_done(&mut self, snapshot: &ChannelSnapshot, now: Instant) {
-        let is_done =
-            snapshot.my_in_flight <= self.sorter.held_back() as i64 && self.with_caller() == 0;
-        if is_done {
-            // If nsqd has dropped us, or has counted a new timeout or requeue, a message that we
-            // never received may now be behind newer ones.
-            let all_finished = snapshot.lists_me && snapshot.returned == self.returned;
-            if !all_finished {
-                self.report(Observation::TakenBack);
-            }
-            let in_order = all_finished && !self.holds_back() && self.risk.is_none();
-            self.close(if in_order { Mark::Clean } else { Mark::Dirty }, now);
+    pub(super) fn end_drain_if_done(&mut self, own: OwnCounts, now: Instant) {
+        self.deliver();
+        let (Phase::Draining { order, .. }, snapshot) = (&self.phase, &self.latest) else { return };
+        let has_all = snapshot.my_in_flight <= own.in_flight.min(self.held.in_flight()) as i64;
+        if !has_all || self.with_caller > 0 || self.watch.waiting() > 0 {
+            return;
+        }
+        // If nsqd has dropped us, or has counted a new timeout or requeue, a message that we never
+        // received may now be behind newer ones.
+        let all_finished = snapshot.lists_me && snapshot.returned == self.returned;
+        let in_order = match order {
+            Order::Watched => self.watch.is_clear() || snapshot.queued == 0,
+            Order::Proved => self.shelves.are_proved(),
+            Order::Disturbed => false,
+        };
+        if !all_finished {
+            self.report(Observation::TakenBack);
+        }
+        let is_clean =
+            all_finished && in_order && self.sorter.is_all_proved() && self.risk.is_none();
+        self.hand_over(if is_clean { Mark::Clean } else { Mark::Dirty }, now);
+    }
+
+    pub(super) fn on_caller_gone(&mut self, now: Instant) {
+        self.with_caller = 0;
+        if !matches!(self.phase, Phase::HandingOver { .. }) {
+            self.hand_over(Mark::Dirty, now);
+        }
+        if let Phase::HandingOver { deadline, .. } = &mut self.phase {
+            deadline.get_or_insert(now + HANDOVER_TIMEOUT);
         }
     }
 
-    pub(super) fn close(&mut self, mark: Mark, now: Instant) {
-        if !matches!(self.phase, Phase::Draining { .. }) {
-            self.send_to_all(Command::Cls);
+    fn hand_over(&mut self, mark: Mark, now: Instant) {
+        if matches!(self.phase, Phase::Inspecting { .. } | Phase::Subscribing { .. }) {
+            return self.close(mark, now);
         }
+        self.stop_taking();
+        self.watch.abandon().for_each(|message| self.sorter.hold_back(message));
+        self.phase = Phase::HandingOver { mark, deadline: None };
+    }
+
+    /// Returns when it gives up.
+    pub(super) fn end_handover_if_done(&mut self, now: Instant) -> Option<Instant> {
+        let Phase::HandingOver { mark, deadline } = self.phase else { return None };
+        if self.shelves.is_at_rest() && !self.must_hand_over(mark) {
+            let is_clean = self.sorter.is_all_proved() && self.risk.is_none();
+            self.close(if is_clean { mark } else { Mark::Dirty }, now);
+        } else if self.shelves.has_failed() || deadline.is_some_and(|at| at <= now) {
+            self.close(Mark::Dirty, now);
+        }
+        deadline
+    }
+
+    /// Gives back to nsqd whatever is still held.
+    pub(super) fn close(&mut self, mark: Mark, now: Instant) {
+        self.stop_taking();
         self.send_finishes(now);
         let unfinished = self.held.all_in_flight();
         self.actions.extend(unfinished.map(|(link, id)| Action::Send(link, Command::Req(id))));
+        self.shelves.close(now);
+        self.actions.extend(self.shelves.take_actions().map(Action::Shelf));
         self.actions.push(Action::Close);
         self.phase = match self.phase {
             // One that never connected leaves the channel as it found it.
-            Phase::Inspecting { inherited } | Phase::Subscribing { inherited, .. } => {
+            Phase::Inspecting { inherited } | Phase::Subscribing { inherited } => {
                 Phase::Closing { mark: inherited }
             }
             _ => Phase::Closing { mark },
         };
-    }
-
-    fn send_to_all(&mut self, command: Command<'static>) {
-        self.actions.extend((0..self.links.len()).map(|link| Action::Send(link, command)));
     }
 }

@@ -1,15 +1,19 @@
 //! Every decision of a subscription. Events and the time go in, and actions come out.
 //!
 //! ```text
-//! Inspecting ──► Subscribing ──► Passing ◄──► Recovering ◄──► Reconnecting
-//!                                   └──► Draining ◄──┘
+//!                                   ┌───────────────────────────┐
+//!                                   ▼                           │
+//! Inspecting ──► Subscribing ──► Merging ──► Passing ──► Recovering ◄──► Reconnecting
 //! ```
 //!
-//! A lost connection also takes `Passing` to `Reconnecting`, and any phase can end in `Closing`.
+//! `Subscribing` and `Merging` can also go straight to `Recovering`, and a lost connection always
+//! leads to `Reconnecting`. The way out is `Draining`, `HandingOver` and `Closing`.
 
 mod lifecycle;
 mod ordering;
 mod pacing;
+mod reporting;
+mod shelving;
 #[cfg(test)]
 mod tests;
 
@@ -17,18 +21,23 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub use self::reporting::{Observation, Obstacle};
 use super::held::Held;
 use super::links::{Link, Links};
 use super::overcount::Overcount;
-use super::recovery::{OwnCounts, Recovery, Risk, Wait};
+use super::pending::Pending;
+use super::progress::Estimator;
+use super::recovery::{OwnCounts, Recovery, Risk};
+use super::shelves::{ShelfAction, ShelfEvent, Shelves};
 use super::snapshot::ChannelSnapshot;
 use super::sorter::Sorter;
-use crate::nsq::budget::{Budget, Flow, Share};
+use super::spill::{Pauses, SpillWatch};
+use crate::nsq::budget::{Budget, Flow, Limits, Share};
 use crate::nsq::codec::{Command, Frame};
 use crate::nsq::{Message, MessageId, ServerLimits};
 use crate::records::Mark;
+use crate::records::pack::Origin;
 use crate::sys::backoff::Backoff;
-use crate::telemetry::SubscriptionGauges;
 
 /// After this long with no message, nsqd is made to flush whatever it has buffered.
 const FLUSH_AFTER: Duration = Duration::from_millis(1);
@@ -40,15 +49,17 @@ pub enum Event {
     Finish(Vec<MessageId>),
     /// The caller wants no more messages, and will finish those that it has.
     Drain,
-    /// The caller has gone. What it has not finished is requeued.
+    /// The caller has gone. What it has not finished goes back to nsqd.
     Close,
+    /// The same, once the lease has ended and so nothing can be shelved.
+    Fenced,
     Frame(Link, Frame),
     /// A connection failed or went silent.
     Broken(String),
-    /// The new connection is the last link.
-    Opened(Result<ServerLimits, String>),
+    /// The new connection is the last link. With nsqd's `--mem-queue-size`, read after connecting.
+    Opened(Result<(ServerLimits, usize), String>),
     Snapshot(Result<ChannelSnapshot, String>),
-    MemQueueSize(Result<usize, String>),
+    Shelf(ShelfEvent),
 }
 
 #[derive(Debug, PartialEq)]
@@ -63,44 +74,13 @@ pub enum Action {
     CloseSpare,
     /// Drops every link, and any that is being opened.
     Disconnect,
-    /// Reads `/stats`, and cancels any HTTP request that is still under way.
+    /// Reads `/stats`, in place of any reading that is still under way.
     ReadSnapshot,
-    /// Reads nsqd's `--mem-queue-size`, in place of any such request too.
-    ReadMemQueueSize,
-    /// The last action: closes every link, and then asks for [`SubscriptionMachine::final_mark`].
+    Shelf(ShelfAction),
+    /// The last action: closes every connection, and then asks for
+    /// [`SubscriptionMachine::final_mark`].
     Close,
     Report(Observation),
-}
-
-/// For the log, the metrics and the notices.
-#[derive(Debug, PartialEq)]
-pub enum Observation {
-    /// What holds the subscription up now, if anything.
-    Obstacle(Option<Obstacle>),
-    Reconnecting,
-    NoSpareLink(String),
-    /// `exact` is false if some messages were passed on before the recovery ended.
-    Recovered {
-        took: Duration,
-        messages: usize,
-        exact: bool,
-    },
-    GaveUpRecovery {
-        took: Duration,
-    },
-    AtRisk(Risk),
-    /// A drain ends dirty, because nsqd may have put a message back in its queue.
-    TakenBack,
-    /// This many were passed on after a message with a higher ID.
-    OutOfOrder(usize),
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Obstacle {
-    NoConnection(String),
-    NoSnapshot(String),
-    SlowRecovery(Wait),
-    OrderAtRisk(Risk),
 }
 
 enum Phase {
@@ -110,51 +90,63 @@ enum Phase {
     },
     Subscribing {
         inherited: Mark,
-        must_recover: bool,
     },
-    /// Messages go to the caller as they come.
+    /// What is proved goes to the caller, from memory and from shelves. The channel waits.
+    Merging,
+    /// Messages go to the caller as they come, once they cannot have overtaken another.
     Passing,
-    /// Messages are held back until the whole backlog is here, and can be sorted.
+    /// New messages are held back, or shelved, until the whole backlog has been taken.
     Recovering(Recovery),
     Reconnecting(Recovery),
     Draining {
-        /// Once this is set, messages are held back for the next consumer to sort.
-        disturbed: bool,
+        order: Order,
         /// The links that have yet to answer `CLS`.
         unanswered: usize,
+    },
+    /// Shelves what is left in memory, so that the next consumer repeats nothing.
+    HandingOver {
+        mark: Mark,
+        /// Set once the caller has gone.
+        deadline: Option<Instant>,
     },
     Closing {
         mark: Mark,
     },
 }
 
-/// Something that the driver is asked for, one at a time.
-enum Pending<T> {
-    Idle,
-    Due(Instant),
-    Sent(T),
-}
-
-impl<T> Pending<T> {
-    fn due_at(&self) -> Option<Instant> {
-        if let Self::Due(at) = self { Some(*at) } else { None }
-    }
-
-    fn is_due(&self, now: Instant) -> bool {
-        self.due_at().is_some_and(|at| at <= now)
-    }
+/// What a drain knows of the order of what it leaves.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    /// It was passing, and still does.
+    Watched,
+    /// It was merging.
+    Proved,
+    /// The next consumer must recover it.
+    Disturbed,
 }
 
 pub struct SubscriptionMachine {
     phase: Phase,
+    flow: Flow,
     share: Share,
+    limits: Limits,
+    /// What has come from the channel, wherever it is now.
     held: Held,
+    watch: SpillWatch,
     sorter: Sorter,
+    shelves: Shelves,
+    /// While the highest messages are moved back to a shelf to make room: how far that has come.
+    evicting_from: Option<MessageId>,
     links: Links,
     overcount: Overcount,
+    /// How many messages the caller has yet to finish.
+    with_caller: usize,
     /// Finished by the caller, and not yet in nsqd.
     finished: Vec<MessageId>,
     risk: Option<Risk>,
+    /// Whether the next recovery has a fault as its cause, and not only a spill.
+    had_fault: bool,
+    latest: ChannelSnapshot,
     /// nsqd's count of requeues and timeouts, at the last reading while inspecting or recovering.
     returned: u64,
     /// The latest failure of nsqd, until it answers again.
@@ -163,6 +155,7 @@ pub struct SubscriptionMachine {
     opening: Pending<()>,
     /// The `/stats` request.
     reading: Pending<OwnCounts>,
+    estimator: Estimator,
     tick_at: Instant,
     flush_at: Option<Instant>,
     actions: Vec<Action>,
@@ -171,6 +164,7 @@ pub struct SubscriptionMachine {
 impl SubscriptionMachine {
     /// `inherited` is how the channel's last consumer left it.
     pub fn new(
+        origin: Origin,
         inherited: Mark,
         flow: Flow,
         budget: &Budget,
@@ -179,18 +173,27 @@ impl SubscriptionMachine {
     ) -> Self {
         Self {
             phase: Phase::Inspecting { inherited },
+            flow,
             share: budget.share(flow),
+            limits: Limits::default(),
             held: Held::new(msg_timeout, budget.most_messages()),
+            watch: SpillWatch::new(Pauses::of(flow), 0),
             sorter: Sorter::default(),
+            shelves: Shelves::new(origin, inherited == Mark::Clean, msg_timeout, now),
+            evicting_from: None,
             links: Links::default(),
             overcount: Overcount::default(),
+            with_caller: 0,
             finished: Vec::new(),
             risk: None,
+            had_fault: false,
+            latest: ChannelSnapshot::default(),
             returned: 0,
             failure: None,
             backoff: Backoff::RECONNECT,
             opening: Pending::Idle,
             reading: Pending::Due(now),
+            estimator: Estimator::default(),
             tick_at: now,
             flush_at: None,
             actions: Vec::new(),
@@ -199,14 +202,21 @@ impl SubscriptionMachine {
 
     /// Call [`Self::advance`] after each event, or each run of them.
     pub fn handle(&mut self, event: Event, now: Instant) {
-        if matches!(self.phase, Phase::Closing { .. }) {
+        if self.is_closing() {
             return;
         }
         match event {
-            Event::Finish(mut ids) => self.finished.append(&mut ids),
+            Event::Finish(mut ids) => {
+                self.with_caller = self.with_caller.saturating_sub(ids.len());
+                self.finished.append(&mut ids);
+            }
             Event::Drain => self.drain(now),
-            Event::Close => self.close(Mark::Dirty, now),
+            Event::Close => self.on_caller_gone(now),
+            Event::Fenced => self.close(Mark::Dirty, now),
             Event::Frame(link, Frame::Message(message)) => self.on_message(link, message, now),
+            Event::Frame(link, Frame::NotInFlight(MessageId::NONE)) => {
+                self.links.note_barrier(link)
+            }
             Event::Frame(link, Frame::NotInFlight(id)) => {
                 self.held.expired(id, link);
                 self.disturb(now);
@@ -216,14 +226,13 @@ impl SubscriptionMachine {
             Event::Broken(error) => self.reconnect(error, now),
             Event::Opened(opened) => self.on_opened(opened, now),
             Event::Snapshot(snapshot) => self.on_snapshot(snapshot, now),
-            Event::MemQueueSize(Ok(size)) => self.subscribe(size > 0, now),
-            Event::MemQueueSize(Err(error)) => self.reconnect(error, now),
+            Event::Shelf(event) => self.on_shelf_event(event, now),
         }
     }
 
     /// Does whatever is due, and returns when something will be due next.
     pub fn advance(&mut self, now: Instant) -> Instant {
-        if matches!(self.phase, Phase::Closing { .. }) {
+        if self.is_closing() {
             return now + IDLE_TICK;
         }
         if self.tick_at <= now {
@@ -233,14 +242,20 @@ impl SubscriptionMachine {
         if !self.is_verifying() {
             self.send_finishes(now);
         }
-        self.control_flow(now);
+        let window = self.account();
+        self.deliver();
+        self.keep_order(window, now);
+        self.control_flow(window, now);
+        let shelves_at = self.tend_shelves(window, now);
         self.deliver();
         self.send_requests(now);
-        if self.held.len() > 0 {
+        let handover_at = self.end_handover_if_done(now);
+        if self.held.len() > 0 || self.shelves.any() {
             self.tick_at = self.tick_at.min(now + self.held.msg_timeout / 8);
         }
-        let timers = [self.flush_at, self.reading.due_at(), self.opening.due_at()];
-        timers.into_iter().flatten().fold(self.tick_at, Instant::min)
+        let requests = [self.reading.due_at(), self.opening.due_at()];
+        let timers = requests.into_iter().chain([self.flush_at, shelves_at, handover_at]);
+        timers.flatten().fold(self.tick_at, Instant::min)
     }
 
     /// What the driver must do, in this order, before the next event.
@@ -249,7 +264,7 @@ impl SubscriptionMachine {
     }
 
     /// The mark for the next consumer. `quiet` is whether nsqd acted on every command before it
-    /// closed the links, and sent nothing more.
+    /// closed the connections, and sent nothing more.
     pub fn final_mark(&self, quiet: bool) -> Mark {
         match self.phase {
             Phase::Closing { mark } if quiet => mark,
@@ -257,30 +272,15 @@ impl SubscriptionMachine {
         }
     }
 
-    pub fn gauges(&self) -> SubscriptionGauges {
-        SubscriptionGauges {
-            held: self.held.len(),
-            oldest: self.held.oldest_timestamp(),
-            recovering: self.holds_back(),
-            order_at_risk: self.risk.is_some(),
-        }
-    }
-
-    fn holds_back(&self) -> bool {
-        use Phase::*;
-        matches!(self.phase, Recovering(_) | Reconnecting(_) | Draining { disturbed: true, .. })
+    fn is_passing(&self) -> bool {
+        matches!(self.phase, Phase::Passing | Phase::Draining { order: Order::Watched, .. })
     }
 
     fn is_verifying(&self) -> bool {
         matches!(&self.phase, Phase::Recovering(recovery) if recovery.is_verifying())
     }
 
-    /// How many messages the caller has yet to finish.
-    fn with_caller(&self) -> usize {
-        self.held.len() - self.sorter.held_back()
-    }
-
-    fn report(&mut self, report: Observation) {
-        self.actions.push(Action::Report(report));
+    fn is_closing(&self) -> bool {
+        matches!(self.phase, Phase::Closing { .. })
     }
 }

@@ -4,45 +4,65 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, FLUSH_AFTER, Observation, Obstacle, Pending, Phase, SubscriptionMachine};
-use crate::nsq::Message;
+use super::{
+    Action, FLUSH_AFTER, Observation, Obstacle, Order, Pending, Phase, SubscriptionMachine,
+};
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::held::Arrival;
 use crate::nsq::subscription::links::Link;
 use crate::nsq::subscription::recovery::{Recovery, Risk, Verdict};
-use crate::nsq::subscription::snapshot::{ChannelSnapshot, StartMode};
+use crate::nsq::subscription::snapshot::ChannelSnapshot;
+use crate::nsq::{Message, MessageId};
+use crate::records::Mark;
+
+/// `RDY` counts messages, so larger ones than expected can exceed the limit on bytes. Beyond this
+/// part of it, they are given back.
+const OVERSHOOT_PART: usize = 8;
 
 impl SubscriptionMachine {
     pub(super) fn on_message(&mut self, link: Link, message: Message, now: Instant) {
         self.flush_at = Some(now + FLUSH_AFTER);
         self.links.note_message(link);
         self.overcount.note_arrival();
+        let (id, limit) = (message.id, self.limits.recovering.bytes);
+        if self.held.load().bytes > limit.saturating_add(limit / OVERSHOOT_PART)
+            && !self.held.contains(id)
+        {
+            self.actions.push(Action::Send(link, Command::Req(id)));
+            return self.disturb(now);
+        }
         match self.held.arrive(&message, link, now) {
-            Arrival::New if self.holds_back() => self.sorter.hold_back(message),
-            Arrival::New => self.sorter.pass(message),
             Arrival::Redelivery => {}
-            Arrival::AlreadyFinished => {
-                self.actions.push(Action::Send(link, Command::Fin(message.id)));
-            }
+            Arrival::New if self.shelves.holds(id) => {}
+            Arrival::New if self.is_passing() => self.watch.arrive(message, now),
+            Arrival::New => self.sorter.hold_back(message),
+            Arrival::AlreadyFinished => self.actions.push(Action::Send(link, Command::Fin(id))),
         }
     }
 
-    /// Something may have put an older message behind newer ones.
+    /// A fault may have put an older message behind newer ones.
     pub(super) fn disturb(&mut self, now: Instant) {
+        self.had_fault = true;
+        self.recover(now);
+    }
+
+    /// Passes nothing more from the channel until the order has been proved.
+    pub(super) fn recover(&mut self, now: Instant) {
         // A reading that was asked for before now says nothing about it.
         self.reading = Pending::Idle;
-        self.phase = match self.phase {
-            Phase::Draining { unanswered, .. } => Phase::Draining { disturbed: true, unanswered },
-            _ => Phase::Recovering(self.recovery_at_gathering(now)),
+        self.watch.abandon().for_each(|message| self.sorter.hold_back(message));
+        self.phase = match &self.phase {
+            &Phase::Draining { unanswered, .. } => {
+                Phase::Draining { order: Order::Disturbed, unanswered }
+            }
+            &Phase::HandingOver { deadline, .. } => {
+                Phase::HandingOver { mark: Mark::Dirty, deadline }
+            }
+            Phase::Recovering(recovery) | Phase::Reconnecting(recovery) => {
+                Phase::Recovering(recovery.restarted())
+            }
+            _ => Phase::Recovering(Recovery::new(self.held.msg_timeout, now)),
         };
-    }
-
-    /// The recovery that is under way, taken back to gathering, or else a new one.
-    pub(super) fn recovery_at_gathering(&self, now: Instant) -> Recovery {
-        match &self.phase {
-            Phase::Recovering(recovery) | Phase::Reconnecting(recovery) => recovery.restarted(),
-            _ => Recovery::new(self.held.msg_timeout, now),
-        }
     }
 
     pub(super) fn on_snapshot(&mut self, snapshot: Result<ChannelSnapshot, String>, now: Instant) {
@@ -52,8 +72,8 @@ impl SubscriptionMachine {
             (Ok(snapshot), _) => snapshot,
             (Err(error), Phase::Inspecting { .. }) => return self.reconnect(error, now),
             (Err(error), _) => {
-                if self.holds_back() {
-                    self.disturb(now);
+                if matches!(self.phase, Phase::Recovering(_)) {
+                    self.recover(now);
                 }
                 self.failure = Some(Obstacle::NoSnapshot(error));
                 self.reading = Pending::Due(now + self.backoff.next_pause());
@@ -70,53 +90,91 @@ impl SubscriptionMachine {
         if matches!(self.phase, Phase::Inspecting { .. } | Phase::Recovering(_)) {
             self.returned = snapshot.returned;
         }
+        self.watch.observe(&snapshot);
+        self.latest = snapshot;
         match &mut self.phase {
-            Phase::Inspecting { inherited } => match snapshot.start(*inherited) {
-                StartMode::Pass => self.subscribe(false, now),
-                StartMode::Recover => self.subscribe(true, now),
-                StartMode::RecoverIfMemoryQueue => self.actions.push(Action::ReadMemQueueSize),
-            },
-            Phase::Passing => self.watch_for_other_clients(&snapshot, now),
+            &mut Phase::Inspecting { inherited } => {
+                (self.phase, self.opening) = (Phase::Subscribing { inherited }, Pending::Due(now));
+            }
+            Phase::Merging | Phase::Passing => self.watch_for_other_clients(now),
             Phase::Recovering(recovery) => {
-                let took = now - recovery.started;
-                let verdict = recovery.observe(&snapshot, own, now);
-                self.on_verdict(verdict, took);
+                let (took, verdict) =
+                    (now - recovery.started, recovery.observe(&self.latest, own, now));
+                self.on_verdict(verdict, took, now);
             }
-            Phase::Draining { .. } => self.end_drain_if_done(&snapshot, now),
-            Phase::Subscribing { .. } | Phase::Reconnecting(_) | Phase::Closing { .. } => {}
+            Phase::Draining { .. } => self.end_drain_if_done(own, now),
+            _ => {}
         }
     }
 
-    fn watch_for_other_clients(&mut self, snapshot: &ChannelSnapshot, now: Instant) {
-        match (&snapshot.other_client, &self.risk) {
-            (Some(address), _) => self.mark_at_risk(Risk::ForeignClient(address.clone())),
-            // It may have stranded messages as it left.
-            (None, Some(Risk::ForeignClient(_))) => {
-                self.risk = None;
-                self.disturb(now);
-            }
-            (None, Some(Risk::Stranded)) if snapshot.in_flight as i64 <= snapshot.my_in_flight => {
-                self.risk = None;
-            }
-            (None, _) => {}
+    fn watch_for_other_clients(&mut self, now: Instant) {
+        let snapshot = &self.latest;
+        let is_over = match (&snapshot.other_client, &self.risk) {
+            (Some(address), _) => return self.mark_at_risk(Risk::ForeignClient(address.clone())),
+            (None, Some(Risk::ForeignClient(_))) => true,
+            (None, Some(Risk::Stranded)) => snapshot.in_flight as i64 <= snapshot.my_in_flight,
+            (None, _) => false,
+        };
+        // The other client's messages may now be behind newer ones.
+        if is_over {
+            self.risk = None;
+            self.disturb(now);
         }
     }
 
-    fn on_verdict(&mut self, verdict: Verdict, took: Duration) {
-        match verdict {
+    fn on_verdict(&mut self, verdict: Verdict, took: Duration, now: Instant) {
+        let proved = match verdict {
+            Verdict::Gather(_) if self.latest.queued == 0 && !self.watch.is_clear() => {
+                return self.watch.begin(&self.latest);
+            }
             Verdict::Gather(_) | Verdict::Verify => return,
             Verdict::GiveUp(risk) => {
                 self.mark_at_risk(risk);
                 self.report(Observation::GaveUpRecovery { took });
+                self.sorter.highest()
             }
-            Verdict::Whole => {
-                let (messages, exact) = (self.sorter.held_back(), self.risk.take().is_none());
-                self.report(Observation::Recovered { took, messages, exact });
+            Verdict::Whole(_) if self.send_barriers() => return,
+            Verdict::Whole(proved) => {
+                let messages = self.sorter.len() as u64 + self.shelves.unread_messages();
+                let (exact, after_fault) =
+                    (self.risk.take().is_none(), std::mem::take(&mut self.had_fault));
+                self.report(Observation::Recovered { took, messages, exact, after_fault });
                 self.held.forget_finished();
+                // With no spill since the channel was empty, what came after that is in order too.
+                if self.watch.is_clear() { self.sorter.highest() } else { proved }
+            }
+        };
+        self.sorter.prove_through(proved);
+        self.shelves.note_proof(now);
+        self.phase = Phase::Merging;
+    }
+
+    /// Returns whether any spare link needs one, in which case the verifying starts over.
+    fn send_barriers(&mut self) -> bool {
+        let links = self.links.start_barriers();
+        // nsqd answers no `RDY`, but it refuses this `TOUCH` only after all that was sent before.
+        let barrier = |&link| Action::Send(link, Command::Touch(MessageId::NONE));
+        self.actions.extend(links.iter().map(barrier));
+        if let (Phase::Recovering(recovery), false) = (&mut self.phase, links.is_empty()) {
+            recovery.verify_again();
+        }
+        !links.is_empty()
+    }
+
+    /// Passes on what is proved, and goes to the phase that the rest needs.
+    pub(super) fn keep_order(&mut self, window: usize, now: Instant) {
+        if self.is_passing() {
+            let may_have_spilled = !self.watch.is_clear() && self.watch.waiting() > 0;
+            if may_have_spilled || self.shelves.unread_starts().next().is_some() {
+                self.recover(now);
             }
         }
-        self.sorter.release_all();
-        self.phase = Phase::Passing;
+        if self.is_sorting() {
+            self.release_proved(window);
+        }
+        if matches!(self.phase, Phase::Merging) {
+            self.end_merge_if_done(now);
+        }
     }
 
     pub(super) fn mark_at_risk(&mut self, risk: Risk) {
@@ -127,12 +185,22 @@ impl SubscriptionMachine {
     }
 
     pub(super) fn deliver(&mut self) {
+        match self.risk {
+            None => self.sorter.pass(self.watch.take_in_order()),
+            // With another client on the channel, no reading could vouch for them.
+            Some(_) => self.sorter.pass(self.watch.abandon()),
+        }
         let (messages, late) = self.sorter.take();
+        if messages.is_empty() {
+            return;
+        }
         if late > 0 {
             self.report(Observation::OutOfOrder(late));
         }
-        if !messages.is_empty() {
-            self.actions.push(Action::Deliver(messages));
+        if self.risk.is_some() {
+            self.report(Observation::Unproved(messages.len()));
         }
+        self.with_caller += messages.len();
+        self.actions.push(Action::Deliver(messages));
     }
 }

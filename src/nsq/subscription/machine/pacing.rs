@@ -4,29 +4,49 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, IDLE_TICK, Observation, Obstacle, Pending, Phase, SubscriptionMachine};
+use super::shelving::GATHER_WINDOW;
+use super::{Action, IDLE_TICK, Pending, Phase, SubscriptionMachine};
+use crate::nsq::Load;
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::links::Demand;
-use crate::nsq::subscription::recovery::{OwnCounts, Risk, Wait};
+use crate::nsq::subscription::recovery::{OwnCounts, Risk};
 
-/// Outside recovery, readings only look for a foreign client or an overcount.
+/// While nothing waits for them, readings look for a foreign client or an overcount.
 const STEADY_POLL: Duration = Duration::from_secs(5);
+/// A merge looks for the next backlog.
+const MERGE_POLL: Duration = Duration::from_secs(1);
 const DRAIN_POLL: Duration = Duration::from_millis(1);
 
 impl SubscriptionMachine {
-    pub(super) fn control_flow(&mut self, now: Instant) {
-        let limits = self.share.account(self.held.load());
+    /// Books what is held against the member's budget. Returns how many the caller may have.
+    pub(super) fn account(&mut self) -> usize {
+        let Load { messages, bytes } = self.held.load();
+        let load = Load { messages, bytes: bytes + self.shelves.memory() };
+        self.limits = self.share.account(load, self.shelves.any());
         let size = self.held.mean_size();
-        let window = limits.steady.fits(size).min(self.share.useful(size));
-        let window = window.min(self.links.max_rdy).max(1);
+        let window = self.limits.steady.fits(size).min(self.share.useful(size));
+        window.min(self.links.max_rdy).max(1)
+    }
+
+    /// How many messages of the channel a recovery may hold.
+    pub(super) fn recovery_limit(&self) -> usize {
+        let Load { messages, bytes } = self.limits.recovering;
+        let bytes = bytes.saturating_sub(self.shelves.memory()).max(self.limits.steady.bytes);
+        Load { messages, bytes }.fits(self.held.mean_size()).min(self.links.most_in_flight()).max(1)
+    }
+
+    pub(super) fn control_flow(&mut self, window: usize, now: Instant) {
+        if self.held.len() >= window {
+            self.watch.note_full_window();
+        }
         let demand = match self.phase {
             Phase::Passing if self.flush_at.is_some() => Demand::Steady(window),
             Phase::Passing => Demand::Flush(window),
             // A caller that is stuck could not use the backlog, and others may need the memory.
-            Phase::Recovering(_) if !self.is_verifying() && self.with_caller() < window => {
-                let limit = limits.recovering.fits(size).min(self.links.most_in_flight()).max(1);
-                self.make_room(limit, window, now);
-                Demand::Gather(limit)
+            Phase::Recovering(_)
+                if !self.is_verifying() && (self.with_caller < window || self.has_proved()) =>
+            {
+                Demand::Gather(self.recovery_demand(window, now))
             }
             _ => Demand::None,
         };
@@ -34,19 +54,31 @@ impl SubscriptionMachine {
         self.actions.extend(changes.map(|(link, rdy)| Action::Send(link, Command::Rdy(rdy))));
     }
 
-    /// Lets a gather go on: over one more link, or at `limit` by giving up the proof of order.
-    fn make_room(&mut self, limit: usize, window: usize, now: Instant) {
-        if self.held.len() >= limit {
-            if self.sorter.release_lowest(window - self.with_caller()) > 0 {
-                self.mark_at_risk(Risk::WindowFull);
+    /// How many to hold in all. If shelves are refused, a full window gives up the proof of order.
+    fn recovery_demand(&mut self, window: usize, now: Instant) -> usize {
+        let (limit, held) = (self.recovery_limit(), self.held.len());
+        let mut wanted = limit;
+        match self.shelf_refusal().map(str::to_owned) {
+            Some(reason) if held >= limit => {
+                if self.sorter.release_lowest(window.saturating_sub(self.with_caller)) > 0 {
+                    self.mark_at_risk(Risk::WindowFull(reason));
+                }
             }
-        } else if matches!(self.opening, Pending::Idle) && self.links.need_spare(limit, &self.held)
-        {
+            None if self.must_gather(limit) => {
+                let on_their_way = self.sorter.unproved() + self.shelves.unconfirmed();
+                wanted = limit.min(held + self.gather_window().saturating_sub(on_their_way));
+            }
+            _ => {}
+        }
+        if held < wanted && self.opening.is_idle() && self.links.need_spare(wanted, &self.held) {
             self.opening = Pending::Due(now);
         }
+        // Other recoveries see the same free memory, so each asks for only a little at a time.
+        wanted.min(held + (GATHER_WINDOW.bytes / self.held.mean_size().max(1)).max(1))
     }
 
     pub(super) fn send_finishes(&mut self, now: Instant) {
+        self.shelves.settle(&self.finished);
         self.actions.reserve(self.finished.len());
         for id in self.finished.drain(..) {
             if let Some(link) = self.held.finish(id, now) {
@@ -56,65 +88,62 @@ impl SubscriptionMachine {
     }
 
     pub(super) fn send_requests(&mut self, now: Instant) {
-        if self.opening.is_due(now) {
-            self.opening = Pending::Sent(());
+        if self.opening.send_if_due(now, || ()) {
             self.actions.push(Action::Open);
         }
-        if matches!(self.reading, Pending::Idle) {
-            let pause = match &self.phase {
-                Phase::Passing => Some(STEADY_POLL),
-                Phase::Recovering(recovery) => Some(recovery.next_reading(now)),
-                // Before `CLOSE_WAIT`, a `RDY` that is still on its way could bring more messages.
-                Phase::Draining { unanswered: 0, .. } => {
-                    (self.with_caller() == 0).then_some(DRAIN_POLL)
-                }
-                _ => None,
-            };
-            let pause = pause.map(|pause| self.overcount.limit_pause(pause));
-            self.reading = pause.map_or(Pending::Idle, |pause| Pending::Due(now + pause));
+        let is_urgent = matches!(self.phase, Phase::Passing)
+            && self.watch.needs_reading()
+            && self.failure.is_none();
+        match self.reading {
+            Pending::Idle | Pending::Due(_) if is_urgent => self.reading = Pending::Due(now),
+            Pending::Idle => {
+                let pause = self.pause_before_reading(now).map(|it| self.overcount.limit_pause(it));
+                self.reading = pause.map_or(Pending::Idle, |pause| Pending::Due(now + pause));
+            }
+            _ => {}
         }
-        if self.reading.is_due(now) {
-            let (in_flight, received) = (self.held.in_flight(), self.links.received());
-            self.reading = Pending::Sent(OwnCounts { in_flight, received });
+        let own = || OwnCounts::new(&self.held, &self.links, self.sorter.highest());
+        if self.reading.send_if_due(now, own) {
+            self.watch.note_request();
             self.actions.push(Action::ReadSnapshot);
+        }
+    }
+
+    fn pause_before_reading(&self, now: Instant) -> Option<Duration> {
+        match &self.phase {
+            Phase::Passing => Some(STEADY_POLL),
+            Phase::Merging => Some(MERGE_POLL),
+            Phase::Recovering(recovery) if !self.links.awaits_barrier() => {
+                Some(recovery.next_reading(now))
+            }
+            // Before `CLOSE_WAIT`, a `RDY` that is still on its way could bring more messages.
+            Phase::Draining { unanswered: 0, .. } => {
+                (self.with_caller == 0 || self.watch.waiting() > 0).then_some(DRAIN_POLL)
+            }
+            _ => None,
         }
     }
 
     pub(super) fn tick(&mut self, now: Instant) {
         self.touch(now);
-        if matches!(self.phase, Phase::Passing) {
+        self.shelves.touch(now);
+        if matches!(self.phase, Phase::Passing | Phase::Merging) {
             let closed = self.links.shed_spares(&self.held);
             self.actions.extend((0..closed).map(|_| Action::CloseSpare));
         }
-        self.report(Observation::Obstacle(self.obstacle(now)));
+        self.report_obstacle(now);
         if self.links.len() > 0 && self.failure.is_none() {
             self.backoff.reset();
         }
         self.tick_at = now + IDLE_TICK;
     }
 
-    /// nsqd leaves a message out of its count while touching it, which could hide a stranded one.
-    /// So while verifying only urgent touches are sent, and they start the verifying over.
     fn touch(&mut self, now: Instant) {
-        let (verifying, before) = (self.is_verifying(), self.actions.len());
-        let age = self.held.msg_timeout * if verifying { 3 } else { 2 } / 4;
-        let due = self.held.touch(age, now);
+        let (is_verifying, before) = (self.is_verifying(), self.actions.len());
+        let due = self.held.touch(is_verifying, now);
         self.actions.extend(due.map(|(link, id)| Action::Send(link, Command::Touch(id))));
-        if verifying && self.actions.len() > before {
-            self.disturb(now);
+        if is_verifying && self.actions.len() > before {
+            self.recover(now);
         }
-    }
-
-    fn obstacle(&self, now: Instant) -> Option<Obstacle> {
-        let wait = match &self.phase {
-            Phase::Recovering(recovery) => recovery.long_wait(now),
-            _ => None,
-        };
-        // A pause is what the operator must hear of, even with the order at risk.
-        let risk = self.risk.clone().filter(|_| wait != Some(Wait::Paused));
-        self.failure
-            .clone()
-            .or(risk.map(Obstacle::OrderAtRisk))
-            .or(wait.map(Obstacle::SlowRecovery))
     }
 }

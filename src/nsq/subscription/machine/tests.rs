@@ -1,5 +1,6 @@
 use super::*;
 use crate::nsq::Load;
+use crate::nsq::subscription::ShelfFailure;
 use crate::testing::{id, message};
 
 const MSG_TIMEOUT: Duration = Duration::from_secs(3);
@@ -15,12 +16,14 @@ struct Script {
 }
 
 impl Script {
-    /// The steady window holds 4 messages, the recovery window 6 more, and a link 5.
+    /// The steady window holds 4 messages, the recovery window 6 more, and a link 5. nsqd has no
+    /// memory queue.
     fn inspecting(inherited: Mark) -> Self {
-        let load = |messages| Load { messages, bytes: 1 << 20 };
+        let load = |messages| Load { messages, bytes: 1 << 30 };
         let (budget, now) = (Budget::new(load(4), load(6)), Instant::now());
+        let origin = Origin { nsqd: "n".to_owned(), topic: "t".to_owned() };
         let machine =
-            SubscriptionMachine::new(inherited, Flow::Handling, &budget, MSG_TIMEOUT, now);
+            SubscriptionMachine::new(origin, inherited, Flow::Handling, &budget, MSG_TIMEOUT, now);
         Self { machine, now, actions: Vec::new(), received: 0, on_their_way: 0 }
     }
 
@@ -33,8 +36,22 @@ impl Script {
 
     fn tell(&mut self, event: Event) {
         self.machine.handle(event, self.now);
-        self.machine.advance(self.now);
+        self.advance();
+    }
+
+    /// There are no shelves, and none may be created.
+    fn advance(&mut self) -> Instant {
+        let wake_at = self.machine.advance(self.now);
         self.actions.extend(self.machine.take_actions());
+        if self.take(&Action::Shelf(ShelfAction::List)) {
+            self.tell(Event::Shelf(ShelfEvent::Listed(Ok(Vec::new()))));
+        }
+        if self.take(&Action::Shelf(ShelfAction::Require)) {
+            self.tell(Event::Shelf(ShelfEvent::Required(Err(ShelfFailure::Refused(
+                "no".to_owned(),
+            )))));
+        }
+        wake_at
     }
 
     fn receive(&mut self, link: Link, numbers: &[u64]) {
@@ -51,8 +68,7 @@ impl Script {
     fn await_action(&mut self, action: Action) {
         let deadline = self.now + Duration::from_secs(10);
         while !self.take(&action) {
-            let wake_at = self.machine.advance(self.now);
-            self.actions.extend(self.machine.take_actions());
+            let wake_at = self.advance();
             if !self.actions.contains(&action) {
                 self.now = wake_at;
             }
@@ -73,8 +89,16 @@ impl Script {
 
     #[track_caller]
     fn answer_open(&mut self) {
+        self.answer_open_with(0);
+    }
+
+    #[track_caller]
+    fn answer_open_with(&mut self, mem_queue_size: usize) {
         self.await_action(Action::Open);
-        self.tell(Event::Opened(Ok(ServerLimits { max_rdy_count: 5, max_msg_timeout: 900_000 })));
+        self.tell(Event::Opened(Ok((
+            ServerLimits { max_rdy_count: 5, max_msg_timeout: 900_000 },
+            mem_queue_size,
+        ))));
     }
 
     /// The four readings that prove that `held` messages are the whole backlog.
@@ -131,9 +155,8 @@ fn a_backlog_on_disk_is_recovered_only_if_nsqd_also_has_a_memory_queue() {
     for (mem_queue_size, recovers) in [(0, false), (10_000, true)] {
         let mut script = Script::inspecting(Mark::Clean);
         script.answer_reading(ChannelSnapshot { on_disk: true, ..ChannelSnapshot::default() });
-        script.await_action(Action::ReadMemQueueSize);
-        script.tell(Event::MemQueueSize(Ok(mem_queue_size)));
-        script.answer_open();
+        script.answer_open_with(mem_queue_size);
+        script.receive(0, &[1]);
         assert_eq!(script.machine.gauges().recovering, recovers);
     }
 }
@@ -203,19 +226,27 @@ fn a_recovery_opens_spare_links_and_closes_them_once_they_are_empty() {
     assert!(script.take(&Action::Send(1, Command::Rdy(5))));
     script.receive(1, &[1]);
     script.prove_whole(6);
+    // A `RDY` could still be on its way over the spare.
+    assert!(script.take(&Action::Send(1, Command::Touch(MessageId::NONE))));
+    script.now += Duration::from_millis(100);
+    script.advance();
+    assert!(!script.take(&Action::ReadSnapshot) && script.delivered().is_empty());
+    script.tell(Event::Frame(1, Frame::NotInFlight(MessageId::NONE)));
+    (0..2).for_each(|_| script.answer_reading(only_mine(6)));
+    assert_eq!(script.delivered(), [1, 3, 4, 5, 6, 7]);
     script.finish(&[1]);
     assert!(script.take(&Action::Send(1, Command::Fin(id(1)))));
     script.await_action(Action::CloseSpare);
 }
 
 #[test]
-fn a_full_recovery_window_passes_on_the_lowest_ids_and_says_so() {
+fn with_shelves_refused_a_full_recovery_window_passes_on_the_lowest_ids_and_says_so() {
     let mut script = Script::subscribed(Mark::Dirty);
     script.receive(0, &[10, 9, 8, 7, 6]);
     script.answer_open();
     script.receive(1, &[5, 4, 3, 2, 1]);
     assert_eq!(script.delivered(), [1, 2, 3, 4]);
-    let obstacle = Obstacle::OrderAtRisk(Risk::WindowFull);
+    let obstacle = Obstacle::OrderAtRisk(Risk::WindowFull("no".to_owned()));
     script.await_action(Action::Report(Observation::Obstacle(Some(obstacle))));
 }
 

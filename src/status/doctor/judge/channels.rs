@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::cluster::has_outside_consumers;
 use crate::config::{Config, Nsqd};
 use crate::nsq::{ChannelStats, ClientStats, TopicStats};
+use crate::records::Capability;
 use crate::status::Status;
 use crate::status::doctor::examine::{NsqdFacts, Stream};
 use crate::status::doctor::finding::{Code, Finding, listed};
@@ -63,7 +64,7 @@ pub fn judge(config: &Config, stream: &Stream, status: Option<&Status>) -> Vec<F
         unread(&queues),
         unread_outside(&queues),
         spilled(&queues),
-        beyond_recovery(config, &queues),
+        beyond_recovery(config, &queues, status),
     ];
     findings.into_iter().flatten().collect()
 }
@@ -204,16 +205,25 @@ fn spilled(queues: &[Queue<'_>]) -> Option<Finding> {
         let on_disk = it.topic.map_or(0, |it| it.backend_depth)
             + it.channel().map_or(0, |it| it.backend_depth);
         // With no memory queue the disk is the only one, and keeps the order.
-        on_disk > 0 && it.node.mem_queue_size > 0
+        on_disk > 0 && it.node.mem_queue_size > 0 && it.consumer == Consumer::Outside
     })?;
     Some(Finding::warning(
         Code::Spilled,
-        format!("a backlog has spilled to disk, where nsqd reorders it: {spilled}"),
-        "Start nsqd with a --mem-queue-size above the worst backlog, or of 0",
+        format!(
+            "an outside consumer gets a backlog that has spilled to disk, where nsqd reorders it: {spilled}"
+        ),
+        "Use handler.type nsq, with which members restore the order for your NSQ consumers",
     ))
 }
 
-fn beyond_recovery(config: &Config, queues: &[Queue<'_>]) -> Option<Finding> {
+fn beyond_recovery(
+    config: &Config,
+    queues: &[Queue<'_>],
+    status: Option<&Status>,
+) -> Option<Finding> {
+    let lacking =
+        status?.members.iter().filter(|it| !it.capabilities.contains(&Capability::shelves()));
+    let lacking = listed(lacking.map(|it| it.id.clone()), ", ")?;
     // One member recovers all the sources, and may be given all of another's shards.
     let mut groups = BTreeMap::<_, (u64, u64)>::new();
     for queue in queues {
@@ -234,9 +244,9 @@ fn beyond_recovery(config: &Config, queues: &[Queue<'_>]) -> Option<Finding> {
     Some(Finding::warning(
         Code::BeyondRecovery,
         format!(
-            "a backlog has outgrown the recovery window, so a crash now would cost its order: {}",
+            "a backlog has outgrown the recovery window, and would lose its order, since the version of {lacking} allows no shelves: {}",
             listed(beyond, ", ")?
         ),
-        "Work it off, or raise recovery.messages and recovery.bytes and restart each member in turn",
+        "Finish the upgrade, or work the backlog off",
     ))
 }

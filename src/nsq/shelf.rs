@@ -1,0 +1,125 @@
+//! A channel's shelves as others see them: listing, counting and deleting.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::timeout;
+
+use super::{Channel, Http, HttpError, TopicStats};
+use crate::config::{Address, Nsqd};
+use crate::records::{Shelf, ShelfNames};
+
+/// A lookupd that is down forgets everything anyway, so it must not hold up a handover.
+const LOOKUPD_TIMEOUT: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct ListedShelf {
+    pub topic: String,
+    pub shelf: Shelf,
+    /// An estimate, since nsqd counts packs and ballast. It is 0 only if the shelf is empty.
+    pub messages: u64,
+    pub has_client: bool,
+}
+
+impl ListedShelf {
+    /// `None` if `topic` is not one of the shelves that `names` stands for.
+    fn new(names: &ShelfNames, topic: &TopicStats) -> Option<Self> {
+        let (shelf, channel) = (names.parse(&topic.topic_name)?, topic.channel(&names.channel)?);
+        // A reader finishes the ballast before any pack. A restart of nsqd forgets how much.
+        let finished =
+            channel.message_count.saturating_sub(channel.depth + channel.in_flight_count as u64);
+        let (left, ballast) = (topic.backlog(&names.channel), u64::from(shelf.ballast));
+        let packs = left.checked_sub(ballast.saturating_sub(finished)).unwrap_or(left);
+        let messages = (packs * u64::from(shelf.messages_per_pack)).max(left.min(1));
+        Some(Self {
+            topic: topic.topic_name.clone(),
+            shelf,
+            messages,
+            has_client: channel.client_count > 0,
+        })
+    }
+}
+
+/// The topics of one nsqd that may be shelves.
+pub struct ShelfTopics<'a>(Vec<&'a TopicStats>);
+
+impl<'a> ShelfTopics<'a> {
+    pub fn among(topics: &'a [TopicStats]) -> Self {
+        Self(topics.iter().filter(|it| ShelfNames::resembles(&it.topic_name)).collect())
+    }
+
+    pub fn of(&self, topic: &str, channel: &str) -> Vec<ListedShelf> {
+        let names = ShelfNames::new(topic, channel);
+        self.0.iter().filter_map(|topic| ListedShelf::new(&names, topic)).collect()
+    }
+
+    /// What belongs to the backlog of `channel`, beyond what nsqd shows for it.
+    pub fn backlog(&self, topic: &str, channel: &str) -> u64 {
+        self.of(topic, channel).iter().map(|shelf| shelf.messages).sum()
+    }
+}
+
+pub async fn list(http: &Http, channel: &Channel) -> Result<Vec<ListedShelf>, HttpError> {
+    let names = ShelfNames::new(&channel.topic, &channel.name);
+    let topics = http.topics_with(&channel.nsqd, &names.channel).await?;
+    Ok(ShelfTopics::among(&topics).of(&channel.topic, &channel.name))
+}
+
+/// Everything that the consumer of `channel` has yet to finish, on its shelves too.
+pub async fn whole_backlog(http: &Http, channel: &Channel) -> Result<u64, HttpError> {
+    let in_channel = http.topic(&channel.nsqd, &channel.topic).await?.backlog(&channel.name);
+    Ok(in_channel + list(http, channel).await?.iter().map(|shelf| shelf.messages).sum::<u64>())
+}
+
+/// The lookupds are told first, so that a crash leaves the shelf where its next reader finds it.
+/// They are told again in case nsqd was just registering it.
+pub async fn delete(
+    http: &Http,
+    lookupds: &[Address],
+    nsqd: &Nsqd,
+    topic: &str,
+) -> Result<(), HttpError> {
+    let forget = || {
+        join_all(lookupds.iter().map(|it| timeout(LOOKUPD_TIMEOUT, http.forget_topic(it, topic))))
+    };
+    forget().await;
+    http.delete_topic(nsqd, topic).await?;
+    forget().await;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nsq::ChannelStats;
+
+    /// For a shelf with 100 of ballast and 7 messages in a pack.
+    fn estimate(in_topic: u64, in_flight_count: usize, message_count: u64) -> u64 {
+        let names = ShelfNames::new("t", "c");
+        let channel_name = names.channel.clone();
+        let channel =
+            ChannelStats { channel_name, in_flight_count, message_count, ..Default::default() };
+        let topic_name = names.topic(Shelf::new([b'0'; 16], 7, 100));
+        let topic = TopicStats {
+            topic_name,
+            depth: in_topic,
+            channels: vec![channel],
+            ..Default::default()
+        };
+        ShelfTopics::among(&[topic]).backlog("t", "c")
+    }
+
+    #[test]
+    fn ballast_is_not_counted_at_any_stage() {
+        let (unread, half_read, read, restarted) =
+            ((103, 0, 0), (50, 3, 53), (0, 3, 103), (3, 0, 0));
+        for (in_topic, in_flight, given) in [unread, half_read, read, restarted] {
+            assert_eq!(estimate(in_topic, in_flight, given), 21);
+        }
+    }
+
+    #[test]
+    fn only_an_empty_shelf_counts_as_nothing() {
+        assert_eq!([estimate(100, 0, 0), estimate(0, 0, 103)], [1, 0]);
+    }
+}

@@ -1,0 +1,331 @@
+//! Owns the connections and requests of a subscription's shelves, and does what the machine says.
+
+use std::collections::BTreeMap;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::{Instant, timeout_at};
+
+use super::{ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure};
+use crate::nsq::codec::{self, Command, Frame};
+use crate::nsq::connection::Connection;
+use crate::nsq::subscription::snapshot::ChannelSnapshot;
+use crate::nsq::{Channel, Client, Error, ServerLimits, shelf};
+use crate::records::{Shelf, ShelfNames};
+
+/// Leave to keep shelves, which members of an older version would not see.
+pub trait ShelfPermit: Send + Sync {
+    /// No shelf is created before this has returned `Ok`.
+    fn require(&self) -> BoxFuture<'static, Result<(), ShelfFailure>>;
+    /// The channel has no shelves.
+    fn lift(&self);
+}
+
+/// What every request about one channel's shelves needs.
+struct Place {
+    client: Client,
+    channel: Channel,
+    names: ShelfNames,
+    client_id: String,
+}
+
+enum Answer {
+    Opened(Connection, ServerLimits),
+    Snapshot(ChannelSnapshot),
+}
+
+#[derive(Default)]
+struct ReaderLink {
+    connection: Option<Connection>,
+    request: Option<BoxFuture<'static, Result<Answer, Error>>>,
+}
+
+/// The task that writes one shelf, with the way to it and back.
+struct WriterLink {
+    shelf: Shelf,
+    writes: UnboundedSender<Vec<Bytes>>,
+    results: UnboundedReceiver<Result<(), Error>>,
+    _task: tokio_util::task::AbortOnDropHandle<()>,
+}
+
+pub struct ShelfDriver {
+    place: Arc<Place>,
+    /// With none, no shelf is looked for or created.
+    permit: Option<Box<dyn ShelfPermit>>,
+    listing: Option<BoxFuture<'static, ShelfEvent>>,
+    requests: FuturesUnordered<BoxFuture<'static, ShelfEvent>>,
+    writer: Option<WriterLink>,
+    readers: BTreeMap<Shelf, ReaderLink>,
+}
+
+impl ShelfDriver {
+    pub fn new(
+        client: &Client,
+        channel: &Channel,
+        client_id: &str,
+        permit: Option<Box<dyn ShelfPermit>>,
+    ) -> Self {
+        let names = ShelfNames::new(&channel.topic, &channel.name);
+        let (client, channel, client_id) = (client.clone(), channel.clone(), client_id.to_owned());
+        let place = Arc::new(Place { client, channel, names, client_id });
+        let (requests, readers) = Default::default();
+        Self { place, permit, listing: None, requests, writer: None, readers }
+    }
+
+    pub fn perform(&mut self, action: ShelfAction) {
+        let place = Arc::clone(&self.place);
+        match action {
+            ShelfAction::List => self.listing = Some(place.list(self.permit.is_some()).boxed()),
+            ShelfAction::Require => {
+                let required = self.permit.as_ref().map(|permit| permit.require());
+                self.requests.push(place.require(required).map(ShelfEvent::Required).boxed());
+            }
+            ShelfAction::Lift => self.permit.iter().for_each(|permit| permit.lift()),
+            ShelfAction::Write(shelf, bodies) => {
+                self.writer.take_if(|writer| writer.shelf != shelf);
+                let _ = self
+                    .writer
+                    .get_or_insert_with(|| WriterLink::start(place, shelf))
+                    .writes
+                    .send(bodies);
+            }
+            ShelfAction::CloseWriter => self.writer = None,
+            ShelfAction::Reader(shelf, ReaderAction::Disconnect) => {
+                if let Some(connection) = self.readers.remove(&shelf).and_then(|it| it.connection) {
+                    connection.close_in_background();
+                }
+            }
+            ShelfAction::Reader(shelf, action) => {
+                let reader = self.readers.entry(shelf).or_default();
+                match action {
+                    ReaderAction::Send(command) => {
+                        reader.connection.iter_mut().for_each(|it| it.send(command))
+                    }
+                    ReaderAction::Open => reader.request = Some(place.open_reader(shelf).boxed()),
+                    _ => reader.request = Some(place.read_snapshot(shelf).boxed()),
+                }
+            }
+            ShelfAction::Delete(shelf) => self.requests.push(place.delete(shelf).boxed()),
+        }
+    }
+
+    /// Ready once it has added to `events`. It adds at most one read of each connection.
+    pub fn poll(&mut self, cx: &mut Context<'_>, events: &mut Vec<ShelfEvent>) -> Poll<()> {
+        if let Some(Poll::Ready(listed)) = self.listing.as_mut().map(|it| it.poll_unpin(cx)) {
+            self.listing = None;
+            events.push(listed);
+        }
+        while let Poll::Ready(Some(event)) = self.requests.poll_next_unpin(cx) {
+            events.push(event);
+        }
+        if let Some(Poll::Ready(Some(result))) =
+            self.writer.as_mut().map(|it| it.results.poll_recv(cx))
+        {
+            events.push(ShelfEvent::Written(result.map_err(failure)));
+        }
+        let mut has_read = false;
+        for (&shelf, reader) in &mut self.readers {
+            let mut tell = |event| events.push(ShelfEvent::Reader(shelf, event));
+            match reader.poll(cx, &mut tell) {
+                Ok(read) => has_read |= read,
+                Err(error) => tell(ReaderEvent::Failed(error.to_string())),
+            }
+        }
+        if has_read || !events.is_empty() { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    pub fn silent_readers(&self, now: Instant) -> Vec<ShelfEvent> {
+        let is_silent =
+            |it: &ReaderLink| it.connection.as_ref().is_some_and(|it| it.read_deadline() <= now);
+        let silent = self.readers.iter().filter(|(_, reader)| is_silent(reader));
+        silent
+            .map(|(&shelf, _)| {
+                ShelfEvent::Reader(shelf, ReaderEvent::Failed(Error::Silent.to_string()))
+            })
+            .collect()
+    }
+
+    /// Cancels everything else.
+    pub fn into_connections(self) -> impl Iterator<Item = Connection> {
+        self.readers.into_values().filter_map(|reader| reader.connection)
+    }
+}
+
+impl ReaderLink {
+    /// Returns whether it read from the socket.
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        tell: &mut impl FnMut(ReaderEvent),
+    ) -> Result<bool, Error> {
+        if let Some(Poll::Ready(answer)) = self.request.as_mut().map(|it| it.poll_unpin(cx)) {
+            self.request = None;
+            tell(match answer? {
+                Answer::Snapshot(snapshot) => ReaderEvent::Snapshot(snapshot),
+                Answer::Opened(connection, limits) => {
+                    self.connection = Some(connection);
+                    ReaderEvent::Opened(limits)
+                }
+            });
+        }
+        let Some(connection) = &mut self.connection else { return Ok(false) };
+        let has_read = connection.poll_exchange(cx)?.is_ready();
+        while let Some(frame) = connection.next_frame()? {
+            tell(ReaderEvent::Frame(frame));
+        }
+        Ok(has_read)
+    }
+}
+
+impl WriterLink {
+    fn start(place: Arc<Place>, shelf: Shelf) -> Self {
+        let ((writes, inbox), (report, results)) = (unbounded_channel(), unbounded_channel());
+        let task = tokio::spawn(place.keep_writing(shelf, inbox, report));
+        Self { shelf, writes, results, _task: tokio_util::task::AbortOnDropHandle::new(task) }
+    }
+}
+
+impl Place {
+    async fn list(self: Arc<Self>, may_have_shelves: bool) -> ShelfEvent {
+        let listed = match may_have_shelves {
+            true => shelf::list(&self.client.http, &self.channel).await,
+            false => Ok(Vec::new()),
+        };
+        ShelfEvent::Listed(listed.map_err(|error| error.to_string()))
+    }
+
+    async fn require(
+        self: Arc<Self>,
+        required: Option<BoxFuture<'static, Result<(), ShelfFailure>>>,
+    ) -> Result<usize, ShelfFailure> {
+        self.check_fence().map_err(failure)?;
+        required
+            .ok_or_else(|| ShelfFailure::Refused("a command keeps no shelves".to_owned()))?
+            .await?;
+        self.client
+            .http
+            .max_msg_size(&self.channel.nsqd)
+            .await
+            .map_err(|error| failure(error.into()))
+    }
+
+    async fn delete(self: Arc<Self>, shelf: Shelf) -> ShelfEvent {
+        let (client, topic) = (&self.client, self.names.topic(shelf));
+        let deleted =
+            shelf::delete(&client.http, &client.lookupds, &self.channel.nsqd, &topic).await;
+        ShelfEvent::Deleted(shelf, deleted.map_err(|error| error.to_string()))
+    }
+
+    async fn read_snapshot(self: Arc<Self>, shelf: Shelf) -> Result<Answer, Error> {
+        let topic = self.client.http.topic(&self.channel.nsqd, &self.names.topic(shelf)).await?;
+        Ok(Answer::Snapshot(ChannelSnapshot::new(&topic, &self.names.channel, &self.client_id)))
+    }
+
+    async fn open_reader(self: Arc<Self>, shelf: Shelf) -> Result<Answer, Error> {
+        let (connection, limits) = self.subscribe(&self.names.topic(shelf), false).await?;
+        Ok(Answer::Opened(connection, limits))
+    }
+
+    async fn subscribe(
+        &self,
+        topic: &str,
+        paused: bool,
+    ) -> Result<(Connection, ServerLimits), Error> {
+        let (client, nsqd) = (&self.client, &self.channel.nsqd);
+        self.check_fence()?;
+        let sub = (Command::Sub { topic, channel: &self.names.channel }, client.msg_timeout);
+        let opened = Connection::open(client, &nsqd.tcp, &self.client_id, Some(sub)).await?;
+        client.http.set_paused(nsqd, topic, paused).await?;
+        Ok(opened)
+    }
+
+    /// Answers each write. The connection is kept between them, with nsqd's `--max-body-size`.
+    async fn keep_writing(
+        self: Arc<Self>,
+        shelf: Shelf,
+        mut writes: UnboundedReceiver<Vec<Bytes>>,
+        results: UnboundedSender<Result<(), Error>>,
+    ) {
+        let (topic, mut link) = (self.names.topic(shelf), None::<(Connection, usize)>);
+        loop {
+            let bodies = match &mut link {
+                None => writes.recv().await,
+                Some((connection, _)) => tokio::select! {
+                    bodies = writes.recv() => bodies,
+                    _ = self.next_answer(connection) => {
+                        link = None;
+                        continue;
+                    }
+                },
+            };
+            let Some(bodies) = bodies else { return };
+            let _ = results.send(self.write(&topic, &bodies, &mut link).await);
+        }
+    }
+
+    /// Leaves `link` empty if it fails.
+    async fn write(
+        &self,
+        topic: &str,
+        mut bodies: &[Bytes],
+        link: &mut Option<(Connection, usize)>,
+    ) -> Result<(), Error> {
+        let (mut connection, max_size) = match link.take() {
+            Some(link) => link,
+            None => {
+                let max_size = self.client.http.max_body_size(&self.channel.nsqd).await?;
+                (self.subscribe(topic, true).await?.0, max_size)
+            }
+        };
+        let mut unconfirmed = 0;
+        while !bodies.is_empty() {
+            let publish;
+            (publish, bodies) = bodies.split_at(codec::fitting_in_one_publish(bodies, max_size));
+            codec::encode_publish(topic, publish, &mut connection.output);
+            unconfirmed += 1;
+        }
+        for _ in 0..unconfirmed {
+            match self.next_answer(&mut connection).await? {
+                Frame::Response(answer) if answer == "OK" => {}
+                other => return Err(Error::Refused(format!("{other:?}"))),
+            }
+        }
+        *link = Some((connection, max_size));
+        Ok(())
+    }
+
+    /// Sends what is queued, but only while the fence holds.
+    async fn next_answer(&self, connection: &mut Connection) -> Result<Frame, Error> {
+        loop {
+            if let Some(frame) = connection.next_frame()? {
+                return Ok(frame);
+            }
+            let deadline = connection.read_deadline();
+            let exchange = poll_fn(|cx| {
+                self.check_fence()?;
+                connection.poll_exchange(cx)
+            });
+            timeout_at(deadline, exchange).await.map_err(|_| Error::Silent)??;
+        }
+    }
+
+    fn check_fence(&self) -> Result<(), Error> {
+        self.client.fence.holds().then_some(()).ok_or(Error::Fenced)
+    }
+}
+
+fn failure(error: Error) -> ShelfFailure {
+    match &error {
+        // `E_AUTH_FAILED` is the auth server not answering, which may pass.
+        Error::Unauthorized(answer) if answer.starts_with("E_UNAUTHORIZED") => {
+            ShelfFailure::Refused(error.to_string())
+        }
+        _ => ShelfFailure::Failed(error.to_string()),
+    }
+}
