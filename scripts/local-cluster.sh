@@ -96,7 +96,7 @@ YAML
     --listen-peer-urls="$peer" --initial-advertise-peer-urls="$peer" --initial-cluster="default=$peer"
   # nsqd would try a missing lookupd again only after 15 s.
   wait_for nsqlookupd grep -q "TCP: listening" "$dir/nsqlookupd.log"
-  start nsqd "$bin/nsqd" --broadcast-address=127.0.0.1 --data-path="$dir" --mem-queue-size=200000 \
+  start nsqd "$bin/nsqd" --broadcast-address=127.0.0.1 --data-path="$dir" \
     --tcp-address="$nsqd_tcp" --http-address="$nsqd_http" --lookupd-tcp-address="$lookupd_tcp"
   wait_for nsqd grep -q "HTTP: listening" "$dir/nsqd.log"
   wait_for etcd nsqshard status

@@ -1,6 +1,5 @@
 //! Handlers that do real calls, each beside a stock consumer that keeps no order.
 
-use std::process::Command;
 use std::time::Duration;
 
 use nsqshard::{Config, Member};
@@ -58,14 +57,7 @@ fn race<A, B>(
 }
 
 pub fn rates() {
-    let sleeper = |stand: &Stand| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command
-            .arg(SLEEPER)
-            .arg(stand.scratch.path("config.yaml"))
-            .env("NSQSHARD_HANDLER__CONCURRENCY", "256");
-        Process::start(&mut command, stand.scratch.path("member.log"))
-    };
+    let sleeper = |stand: &Stand| stand.own_program(SLEEPER, &[("CONCURRENCY", "256")]);
     let (ours, peer) = race(80_000, sleeper, |stand| {
         go_peer(stand, &["-nsqd", &stand.nsqd.tcp, "-handlers=256", "-work=10ms"])
     });

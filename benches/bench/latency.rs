@@ -6,7 +6,7 @@ use std::thread;
 
 use serde_json::Value;
 
-use crate::stand::{IN_MEMORY, Stand};
+use crate::stand::{DEFAULT_QUEUE, Stand};
 use crate::support::{DEADLINE, let_pass, unix_nanos};
 use crate::{Target, quantile, row};
 
@@ -14,7 +14,7 @@ const SECONDS: usize = 10;
 
 pub fn publish_to_handler() {
     for rate in [100, 1000] {
-        let stand = Stand::new(IN_MEMORY);
+        let stand = Stand::new(DEFAULT_QUEUE);
         let mut member = stand.member(&[("TYPE", "stdout")]);
         stand.wait_for_shards();
         let body = |line: String| {
@@ -29,7 +29,7 @@ pub fn publish_to_handler() {
         );
         drop((member, stand));
 
-        let stand = Stand::new(IN_MEMORY);
+        let stand = Stand::new(DEFAULT_QUEUE);
         let _peer = stand.peer();
         let peer = p99(&stand, rate, unbuffered_consumer(&stand.nsqd.tcp));
         row(
@@ -95,7 +95,7 @@ fn send(nsqd: &mut TcpStream, command: &str, body: &str) {
 }
 
 pub fn idle() {
-    let stand = Stand::new(IN_MEMORY);
+    let stand = Stand::new(DEFAULT_QUEUE);
     let member = stand.member(&[("TYPE", "discard")]);
     stand.wait_for_shards();
     let before = member.cpu_seconds();

@@ -2,6 +2,7 @@
 //!
 //! `cargo bench -- WORD` runs only the sections whose name contains WORD.
 
+mod backlog;
 mod failover;
 mod handlers;
 mod jobs;
@@ -14,16 +15,19 @@ mod support;
 mod throughput;
 
 fn main() {
-    if let [_, first, config] = &Vec::from_iter(std::env::args())[..]
-        && first == handlers::SLEEPER
-    {
-        return handlers::sleeper(config);
+    match &Vec::from_iter(std::env::args())[..] {
+        [_, first, config] if first == handlers::SLEEPER => return handlers::sleeper(config),
+        [_, first, config] if first == backlog::CHECKER => return backlog::checker(config),
+        _ => {}
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
     let sections: [(&str, fn()); _] = [
         ("routing", throughput::routing),
         ("variations", throughput::variations),
         ("memory", throughput::memory),
+        ("backlog, cold", backlog::cold_starts),
+        ("backlog, producers", backlog::racing_producers),
+        ("backlog, large bodies", backlog::large_bodies),
         ("latency", latency::publish_to_handler),
         ("idle", latency::idle),
         ("handlers", handlers::rates),

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use crate::stand::{CHANNEL, IN_MEMORY, Stand};
+use crate::stand::{CHANNEL, DEFAULT_QUEUE, IN_MEMORY, Stand};
 use crate::support::crowd::{Crowd, moved};
 use crate::support::metrics::metric;
 use crate::support::rig::{Rig, Setup};
@@ -82,8 +82,8 @@ fn route(shards: Option<usize>) -> (f64, f64) {
     let count = shards.unwrap_or(1);
     let home = servers::home_of(&stand.scratch, count, &[&queue(3 * BACKLOG as usize / count)]);
     let homes = format!("{}], lookupd: ['{}'", home.as_yaml(), lookupd.http);
-    reconfigure(&stand, &first.as_yaml(), &homes);
-    reconfigure(&stand, "count: 6", &format!("count: {count}"));
+    stand.reconfigure(&first.as_yaml(), &homes);
+    stand.reconfigure("count: 6", &format!("count: {count}"));
     drop(first);
 
     let to_home = ["--destination-nsqd-tcp-address", &home.tcp, "--destination-topic=test.shard.0"];
@@ -93,12 +93,6 @@ fn route(shards: Option<usize>) -> (f64, f64) {
     };
     stand.fill(BACKLOG, 200);
     (stand.time(BACKLOG, || BACKLOG - stand.nsqd.backlog("in")), process.memory("VmHWM"))
-}
-
-fn reconfigure(stand: &Stand, old: &str, new: &str) {
-    let config = std::fs::read_to_string(stand.scratch.path("config.yaml")).unwrap();
-    assert!(config.contains(old));
-    stand.scratch.write("config.yaml", config.replace(old, new));
 }
 
 pub fn routing() {
@@ -119,10 +113,10 @@ pub fn routing() {
 }
 
 pub fn idle() {
-    let mut stand = Stand::new(0);
+    let mut stand = Stand::new(DEFAULT_QUEUE);
     let first = std::mem::replace(&mut stand.nsqd, servers::home_of(&stand.scratch, SHARDS, &[]));
-    reconfigure(&stand, &first.as_yaml(), &stand.nsqd.as_yaml());
-    reconfigure(&stand, "count: 6", &format!("count: {SHARDS}"));
+    stand.reconfigure(&first.as_yaml(), &stand.nsqd.as_yaml());
+    stand.reconfigure("count: 6", &format!("count: {SHARDS}"));
     let member = stand.member(&[("TYPE", "discard")]);
     wait_until("the shards", || metric(&stand.admin, "shards_owned") == SHARDS as f64);
     let_pass(2.0);

@@ -5,10 +5,13 @@ use std::time::Instant;
 
 use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address, tool};
+use crate::support::producer::Producer;
 use crate::support::servers::{self, Etcd, Server};
 use crate::support::{let_pass, wait_until};
 
 pub const CHANNEL: &str = "test.router";
+pub const KEYS: u64 = 10_000;
+pub const DEFAULT_QUEUE: usize = 10_000;
 pub const IN_MEMORY: usize = 1_000_000;
 
 pub struct Stand {
@@ -45,9 +48,7 @@ impl Stand {
     pub fn member(&self, handler: &[(&str, &str)]) -> Process {
         let mut command = self.nsqshard();
         command.args(["run", "--id", "a"]).stdout(Stdio::piped());
-        command
-            .envs(handler.iter().map(|(name, value)| (format!("NSQSHARD_HANDLER__{name}"), value)));
-        let member = Process::start(&mut command, self.scratch.path("member.log"));
+        let member = self.start(&mut command, handler);
         self.wait_for_reader();
         member
     }
@@ -84,13 +85,49 @@ impl Stand {
         wait_until("a reader", || self.nsqd.total("in", "client_count") == 1);
     }
 
-    /// Publishes a backlog over 10,000 keys, with the channel paused.
+    pub fn reconfigure(&self, old: &str, new: &str) {
+        let config = std::fs::read_to_string(self.scratch.path("config.yaml")).unwrap();
+        assert!(config.contains(old));
+        self.scratch.write("config.yaml", config.replace(old, new));
+    }
+
+    /// The benchmark's own program, as the member that `argument` names.
+    pub fn own_program(&self, argument: &str, handler: &[(&str, &str)]) -> Process {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.arg(argument).arg(self.scratch.path("config.yaml"));
+        self.start(&mut command, handler)
+    }
+
+    fn start(&self, member: &mut Command, handler: &[(&str, &str)]) -> Process {
+        member
+            .envs(handler.iter().map(|(name, value)| (format!("NSQSHARD_HANDLER__{name}"), value)));
+        Process::start(member, self.scratch.path("member.log"))
+    }
+
+    pub fn load(&self, flags: &[&str]) {
+        let mut load = self.nsqshard();
+        assert!(
+            load.args(["load", &format!("--keys={KEYS}")])
+                .args(flags)
+                .output()
+                .unwrap()
+                .status
+                .success()
+        );
+    }
+
+    /// Publishes a backlog, with the channel paused.
     pub fn fill(&self, count: u64, size: usize) {
         self.nsqd.order(&format!("/channel/pause?topic=in&channel={CHANNEL}"));
-        let mut load = self.nsqshard();
-        load.args(["load", "--keys=10000", &format!("--count={count}"), &format!("--size={size}")]);
-        assert!(load.output().unwrap().status.success());
+        self.load(&[&format!("--count={count}"), &format!("--size={size}")]);
         wait_until("the backlog", || self.nsqd.total("in", "depth") == count);
+    }
+
+    /// Goes on where `load` would after `from` messages, until the result is dropped.
+    pub fn keep_publishing(&self, from: u64, rate: u64) -> Producer {
+        let body =
+            |n| format!(r#"{{"ID":"key-{}","seq":{},"pad":"{:x<164}"}}"#, n % KEYS, n / KEYS, "");
+        Producer::start_with(&self.nsqd.tcp, from..u64::MAX, rate, body)
     }
 
     /// Releases the backlog, and returns the rate over its middle 80%, as `done` counts it.

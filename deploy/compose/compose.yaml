@@ -52,7 +52,6 @@ services:
       - --http-address=0.0.0.0:4151
       - --broadcast-address=nsqd
       - --lookupd-tcp-address=nsqlookupd:4160
-      - --mem-queue-size=200000           # a backlog that spills to disk is reordered
     volumes: ["nsqd:/data"]
     ports: ["127.0.0.1:4150:4150", "127.0.0.1:4151:4151"]
 

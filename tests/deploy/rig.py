@@ -64,7 +64,6 @@ class Rig(Processes):
             f"--http-address={ip}:4151",
             f"--broadcast-address={name}.nsqd",
             f"--lookupd-tcp-address={ip}:4160",
-            "--mem-queue-size=200000",
         )
         wait_until_up(f"http://{ip}:4151/ping")
         return process

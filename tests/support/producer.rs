@@ -26,6 +26,18 @@ pub struct Producer {
 
 impl Producer {
     pub fn start(nsqd: &str, numbers: Range<u64>, rate: u64) -> Self {
+        let body = |n| {
+            format!(
+                r#"{{"ID":"k{}","n":{n},"at":{},"pad":"{:x<140}"}}"#,
+                n % KEYS,
+                unix_nanos(),
+                ""
+            )
+        };
+        Self::start_with(nsqd, numbers, rate, body)
+    }
+
+    pub fn start_with(nsqd: &str, numbers: Range<u64>, rate: u64, body: fn(u64) -> String) -> Self {
         let (next, end) =
             (Arc::new(AtomicU64::new(numbers.start)), Arc::new(AtomicU64::new(numbers.end)));
         let config = NSQProducerConfig::new(nsqd).set_shared(prompt());
@@ -35,7 +47,7 @@ impl Producer {
             assert!(matches!(producer.consume().await, Some(NSQEvent::Healthy())));
             let started = Instant::now();
             while position.load(SeqCst) < limit.load(SeqCst) {
-                let (from, at) = (position.load(SeqCst), unix_nanos());
+                let from = position.load(SeqCst);
                 let due = numbers.start + (started.elapsed().as_secs_f64() * rate as f64) as u64;
                 let batch = from..due.min(from + 1000).min(limit.load(SeqCst));
                 if batch.is_empty() {
@@ -43,11 +55,8 @@ impl Producer {
                     continue;
                 }
                 position.store(batch.end, SeqCst);
-                let body = |n| {
-                    format!(r#"{{"ID":"k{}","n":{n},"at":{at},"pad":"{:x<140}"}}"#, n % KEYS, "")
-                        .into_bytes()
-                };
-                producer.publish_multiple(&topic, batch.map(body).collect()).await.unwrap();
+                let bodies = batch.map(|n| body(n).into_bytes()).collect();
+                producer.publish_multiple(&topic, bodies).await.unwrap();
                 let answer = timeout(DEADLINE, producer.consume()).await;
                 assert!(
                     matches!(answer, Ok(Some(NSQEvent::Ok()))),
@@ -77,6 +86,8 @@ impl Producer {
 impl Drop for Producer {
     fn drop(&mut self) {
         self.end.store(0, SeqCst);
+        // A failure shows in `finish`. A test that drops it instead does not depend on it.
+        self.thread.take().map(JoinHandle::join);
     }
 }
 

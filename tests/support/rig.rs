@@ -18,7 +18,6 @@ use super::servers::{self, Etcd, NO_FSYNC, Server};
 use super::{unix_nanos, wait_for, wait_until};
 
 pub const SHARD_TOPICS: &str = "test.shard.";
-pub const ROOMY: &str = "--mem-queue-size=200000";
 
 #[derive(Clone, Copy)]
 pub struct Setup {
@@ -26,6 +25,7 @@ pub struct Setup {
     pub ttl: u64,
     pub etcd_nodes: usize,
     pub etcd_flags: &'static [&'static str],
+    pub source_flags: &'static [&'static str],
     pub home_flags: &'static [&'static str],
     /// More lines for the config file.
     pub settings: &'static str,
@@ -40,6 +40,7 @@ impl Setup {
         ttl: 2,
         etcd_nodes: 1,
         etcd_flags: &[NO_FSYNC],
+        source_flags: &[],
         home_flags: &[],
         settings: "",
         proxied_home: false,
@@ -104,9 +105,12 @@ impl Rig {
         let scratch = Scratch::new();
         let etcd = Etcd::start_with(&scratch, setup.etcd_nodes, setup.etcd_flags);
         let lookupd = servers::lookupd(&scratch, "lookupd");
-        let source =
-            servers::nsqd(&scratch, "source", &[ROOMY, "--lookupd-tcp-address", &lookupd.tcp]);
-        let home = servers::nsqd(&scratch, "home", &[&[ROOMY], setup.home_flags].concat());
+        let source = servers::nsqd(
+            &scratch,
+            "source",
+            &[&["--lookupd-tcp-address", &lookupd.tcp], setup.source_flags].concat(),
+        );
+        let home = servers::nsqd(&scratch, "home", setup.home_flags);
         let home_proxy = Proxy::to(&home.tcp);
         let config = format!(
             "cluster: test\netcd: {{endpoints: {:?}, lease_ttl: {}s}}\n\
@@ -163,7 +167,7 @@ impl Rig {
     /// Starts an nsqd and lists it last in the file.
     pub fn add_home(&mut self) {
         let name = format!("home{}", self.more_homes.len() + 1);
-        let home = servers::nsqd(&self.scratch, &name, &[ROOMY]);
+        let home = servers::nsqd(&self.scratch, &name, &[]);
         self.edit_config("], lookupd", &format!(", {}], lookupd", home.as_yaml()));
         self.more_homes.push(home);
     }
@@ -417,7 +421,7 @@ impl Rig {
             .collect()
     }
 
-    /// Stops the load, and waits for nsqd to be empty.
+    /// Stops the load, and waits for nsqd to be empty and to have no shelf left.
     #[track_caller]
     pub fn run_dry(&mut self) {
         self.stop_producing();
@@ -426,6 +430,9 @@ impl Rig {
             self.source.backlog("in") == 0 && self.homes().all(|it| it.backlog(SHARD_TOPICS) == 0)
         };
         wait_until("every message to be finished", || is_empty() && is_empty());
+        wait_until("the shelves to go", || {
+            self.homes().chain([&self.source]).all(|it| it.shelves().is_empty())
+        });
     }
 
     /// Waits for the cluster to converge and run dry, then judges the whole history.

@@ -107,6 +107,11 @@ impl Server {
         topics
     }
 
+    pub fn shelves(&self) -> Vec<Value> {
+        let is_shelf = |topic: &Value| topic["topic_name"].as_str().unwrap().contains(".shelf.");
+        self.topics("").into_iter().filter(is_shelf).collect()
+    }
+
     /// The sum of a counter over the channels of those topics.
     pub fn total(&self, prefix: &str, counter: &str) -> u64 {
         self.topics(prefix).iter().map(|topic| over_channels(topic, counter)).sum()

@@ -30,9 +30,25 @@ fn random_faults() {
 
 fn round(rng: &mut Rng) {
     let (shards, ttl) = ([2, 6, 16][rng.usize(..3)], rng.u64(2..=3));
+    let nsqd_flags: &[&str] = match rng.u8(..8) {
+        0 => &["--mem-queue-size=0"],
+        1 => &["--mem-queue-size=200000"],
+        _ => &[],
+    };
+    // With less memory, a burst needs shelves.
+    let settings = if rng.u8(..4) == 0 { "" } else { "recovery: {messages: 2000}" };
+    println!("  {shards} shards, nsqd flags {nsqd_flags:?}, settings {settings:?}");
     // With no flags etcd syncs each write, as it does in production.
-    let setup =
-        Setup { shards, ttl, etcd_nodes: 3, etcd_flags: &[], proxied_home: true, ..Setup::QUICK };
+    let setup = Setup {
+        shards,
+        ttl,
+        etcd_nodes: 3,
+        etcd_flags: &[],
+        source_flags: nsqd_flags,
+        home_flags: nsqd_flags,
+        settings,
+        proxied_home: true,
+    };
     let mut rig = Rig::running(setup, 4);
     rig.allowed.duplicates = true;
     for _ in 0..FAULTS_PER_ROUND {
@@ -59,7 +75,7 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
     let announce = |fault: &str| {
         println!("  {fault} (member {id}, etcd node {node}, {link:?}, {seconds:.1} s)")
     };
-    match rng.u8(..14) {
+    match rng.u8(..17) {
         0 => {
             announce("kill a member that holds messages");
             rig.block(&id);
@@ -131,6 +147,18 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
             announce("transfer the leadership");
             attempt(rig, &["transfer-leader", &id]);
         }
+        12 | 13 => {
+            announce("publish a burst");
+            burst(rig, rng);
+            strike(rig, rng);
+        }
+        14 => {
+            announce("stop every handler during a burst");
+            rig.members.keys().for_each(|id| rig.block(id));
+            burst(rig, rng);
+            let_pass(seconds);
+            rig.members.keys().for_each(|id| rig.unblock(id));
+        }
         _ => {
             let shards = rng.usize(1..=16);
             announce(&format!("reshard to {shards}"));
@@ -140,6 +168,11 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
             strike(rig, rng);
         }
     }
+}
+
+fn burst(rig: &mut Rig, rng: &mut Rng) {
+    rig.publish(rng.u64(12_000..if cfg!(debug_assertions) { 25_000 } else { 80_000 }));
+    rig.produce(1000);
 }
 
 /// A command may be refused, as when the last fault has left no leader.

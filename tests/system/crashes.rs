@@ -121,29 +121,20 @@ fn a_thawed_leader_publishes_nothing_and_assigns_nothing() {
 }
 
 #[test]
-fn a_backlog_beyond_the_recovery_window_flows_and_says_so() {
-    let settings = "window: {messages: 400}\nrecovery: {messages: 500}";
-    let mut rig = Rig::running(Setup { shards: 1, settings, ..Setup::QUICK }, 2);
+fn recoveries_that_together_outgrow_the_recovery_window_are_each_exact() {
+    let settings = "window: {messages: 400}\nrecovery: {messages: 1500}";
+    let mut rig = Rig::running(Setup { settings, ..Setup::QUICK }, 2);
     rig.block("b");
-    rig.publish(5000);
+    rig.publish(6000);
     wait_until("the backlog to be routed", || rig.source.backlog("in") == 0);
-    rig.block("a");
     rig.kill("b");
-    rig.wait_for_notice("the backlog is larger than the recovery window");
+    rig.verify();
     let owner = &rig.members["a"];
-    owner.process.wait_for_log("order is not guaranteed");
-    assert_eq!(owner.metric("order_at_risk_subscriptions"), 1.0);
-    assert!(owner.metric("held_messages") <= 900.0);
-
-    rig.unblock("a");
-    rig.run_dry();
-    let handled: std::collections::BTreeSet<_> =
-        rig.calls().iter().filter(|it| it.end.is_some()).map(|it| it.n).collect();
-    assert_eq!(handled.len() as u64, rig.position());
-    let owner = &rig.members["a"];
-    assert!(owner.metric("out_of_order_messages_total") > 0.0);
-    assert_eq!(owner.metric("inexact_recoveries_total{reason=\"window_full\"}"), 1.0);
-    wait_until("the risk to end", || owner.metric("order_at_risk_subscriptions") == 0.0);
+    owner.process.wait_for_log("shelved=true");
+    assert_eq!(
+        owner.metric("inexact_recoveries_total") + owner.metric("unproved_messages_total"),
+        0.0
+    );
 }
 
 #[test]

@@ -157,9 +157,8 @@ fn trouble_with_a_topic_or_channel_is_named() {
 }
 
 #[test]
-fn a_backlog_that_has_spilled_or_outgrown_the_recovery_window_is_a_warning() {
-    let home_flags = &["--mem-queue-size=50"];
-    let settings = "window: {messages: 10}";
+fn a_backlog_that_has_spilled_is_a_warning_only_for_an_outside_consumer() {
+    let (home_flags, settings) = (&["--mem-queue-size=50"], "window: {messages: 10}");
     let mut rig = Rig::new(Setup { shards: 1, home_flags, settings, ..Setup::PLANNED });
     rig.start("a");
     rig.settle();
@@ -168,15 +167,18 @@ fn a_backlog_that_has_spilled_or_outgrown_the_recovery_window_is_a_warning() {
     rig.home.order("/channel/pause?topic=test.shard.0&channel=workers");
     rig.publish(200);
     wait_until("the backlog", || rig.home.backlog(SHARD_TOPICS) == 200);
-    let (paused, spilled) =
-        (("fault nsqd_paused", ""), ("warning spilled", "test.shard.0/workers"));
-    expect(with(rig.command(DOCTOR), "RECOVERY__MESSAGES", "200"), &[paused, spilled]);
-    for (setting, value) in [("RECOVERY__MESSAGES", "199"), ("RECOVERY__BYTES", "10KiB")] {
-        expect(
-            with(rig.command(DOCTOR), setting, value),
-            &[paused, spilled, ("warning beyond_recovery", "200 messages on the shards of a")],
-        );
-    }
+    let paused = ("fault nsqd_paused", "");
+    expect(with(rig.command(DOCTOR), "RECOVERY__MESSAGES", "100"), &[paused]);
+
+    rig.stop("a");
+    rig.edit_config("type: stdout", "type: none");
+    let router = rig
+        .launch(with(rig.command(&["run"]), "ADMIN__LISTEN", &free_address()).stdin(Stdio::null()));
+    router.process.wait_for_log("reorders a backlog of more than 50 messages");
+    expect(
+        rig.command(DOCTOR),
+        &[paused, ("fault no_consumer", ""), ("warning spilled", "test.shard.0/workers")],
+    );
 }
 
 #[test]

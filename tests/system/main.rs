@@ -1,6 +1,7 @@
 //! The whole system, on real nsqd and etcd. `docs/testing.md` says what runs the ignored tests.
 
 mod admin_access;
+mod backlog;
 mod chaos;
 mod checker;
 mod commands;
@@ -29,6 +30,7 @@ mod reshard;
 mod routing;
 mod scale;
 mod security;
+mod shelves;
 mod standalone;
 mod steering;
 #[path = "../support/mod.rs"]

@@ -11,15 +11,14 @@ use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, Scratch, example, free_address, tool};
 use crate::support::producer::KEYS;
 use crate::support::proxy::Link;
-use crate::support::rig::{ROOMY, Rig, SHARD_TOPICS, Setup};
+use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::servers::{self, Server};
 use crate::support::{let_pass, post, wait_for, wait_until};
 
 const BEHIND_A_PROXY: Setup = Setup { proxied_home: true, ttl: 20, ..Setup::STEADY };
 
 fn new_source(rig: &Rig, name: &str) -> Server {
-    let source =
-        servers::nsqd(&rig.scratch, name, &[ROOMY, "--lookupd-tcp-address", &rig.lookupd.tcp]);
+    let source = servers::nsqd(&rig.scratch, name, &["--lookupd-tcp-address", &rig.lookupd.tcp]);
     source.order("/topic/create?topic=in");
     source
 }

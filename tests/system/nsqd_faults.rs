@@ -155,22 +155,6 @@ fn a_stuck_shard_does_not_take_the_recovery_window() {
 }
 
 #[test]
-fn a_backlog_that_spilled_before_the_start_is_put_in_order() {
-    let mut rig = Rig::new(Setup { home_flags: &["--mem-queue-size=100"], ..Setup::STEADY });
-    let mut router = rig.spawn("router", &[("NSQSHARD_LEADER_CONSUMES", "never")]);
-    router.process.wait_for_log("--mem-queue-size=100: a longer backlog spills");
-    rig.publish(20_000);
-    wait_until("the backlog to be routed", || {
-        rig.home.total(SHARD_TOPICS, "message_count") == 20_000
-    });
-    assert!(
-        router.process.terminate().success() && rig.home.total(SHARD_TOPICS, "backend_depth") > 0
-    );
-    rig.start("a");
-    rig.verify();
-}
-
-#[test]
 fn a_foreign_client_on_a_shard_is_named_and_stalls_nothing() {
     let mut rig = Rig::running(Setup::STEADY, 2);
     let mut foreign = TcpStream::connect(&rig.home.tcp).unwrap();

@@ -1,5 +1,5 @@
-//! Versions, and the requirements that lock old ones out. No stored form needs one yet, so these
-//! tests write the records themselves.
+//! Versions, and the requirements that lock old ones out. These tests write the records themselves,
+//! and `shelves` has those that members write.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
@@ -44,7 +44,10 @@ pub fn problems(rig: &Rig, code: &str) -> Vec<String> {
 fn a_member_stops_at_a_capability_that_it_lacks_and_goes_on_when_that_is_lifted() {
     let mut rig = Rig::running(Setup::STEADY, 1);
     let member = rig.status()["members"][0].take();
-    assert_eq!(json!([member["version"], member["capabilities"]]), json!([VERSION, [CAPABILITY]]));
+    assert_eq!(
+        json!([member["version"], member["capabilities"]]),
+        json!([VERSION, [CAPABILITY, "shelves"]])
+    );
 
     require(&rig, "later", "shards/1");
     rig.allowed.duplicates = true;

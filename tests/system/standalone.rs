@@ -24,7 +24,7 @@ pub struct Standalone {
 impl Standalone {
     pub fn new(handler: &str) -> Self {
         let (scratch, admin) = (Scratch::new(), free_address());
-        let nsqd = servers::nsqd(&scratch, "nsqd", &["--mem-queue-size=200000"]);
+        let nsqd = servers::nsqd(&scratch, "nsqd", &[]);
         let config = format!(
             "cluster: test\nnsq: {{nsqd: [{}]}}\nsource: {{topics: [in]}}\nshards: {{count: 6}}\n\
              handler: {handler}\nadmin: {{listen: '{admin}'}}\ndrain_timeout: 1s\n",

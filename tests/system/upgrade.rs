@@ -6,6 +6,8 @@ use serde_json::{Value, json};
 
 use crate::release::RELEASES;
 use crate::requirements::{CAPABILITY, VERSION, lift, problems, require};
+use crate::reshard::assert_has;
+use crate::shelves::{CRAMPED, in_mid_merge, with_spilled_shard};
 use crate::support::build::{Build, released_program};
 use crate::support::outcome::Outcome;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
@@ -67,6 +69,42 @@ fn the_first_release_takes_no_work_while_a_requirement_stands_and_joins_when_it_
     assert_eq!(problems(&rig, "mixed_versions"), [mixed]);
     assert!(!rig.allowed.duplicates);
     rig.verify();
+}
+
+#[test]
+#[ignore = "builds the first release"]
+fn shelves_lock_the_first_release_out_until_they_are_merged() {
+    let old = Build::Release("528a53e");
+    old.recorder();
+    let mut rig = in_mid_merge(Setup { ttl: 15, ..CRAMPED });
+    rig.build = old;
+    rig.start("old");
+    rig.members["old"].process.wait_for_log("it has format 2, which needs a newer nsqshard");
+    rig.unblock("a");
+    rig.produce(1000);
+    assert!(rig.settle().iter().all(|(owner, _)| owner == "old"));
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+#[ignore = "builds the first release"]
+fn no_shelf_is_created_beside_the_first_release_and_the_member_says_so() {
+    let old = Build::Release("528a53e");
+    old.recorder();
+    let mut rig = with_spilled_shard(Setup { ttl: 15, ..CRAMPED });
+    rig.build = old;
+    let _router = rig.spawn("old", &[("NSQSHARD_LEADER_CONSUMES", "never")]);
+    assert_eq!(rig.leader(), "old");
+    rig.build = Build::ThisTree;
+    rig.block("a");
+    rig.start("a");
+    rig.wait_for_notice("cannot be shelved: the capability `shelves` is missing on old");
+    assert_has(&problems(&rig, "beyond_recovery")[0], &["the version of old allows no shelves"]);
+    assert_eq!(rig.home.shelves().len(), 0);
+    rig.unblock("a");
+    rig.run_dry();
+    assert_eq!(rig.calls().len() as u64, rig.position());
 }
 
 /// `tests/release/mod.rs` compiles the same program against this tree.

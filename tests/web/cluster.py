@@ -58,7 +58,6 @@ class Cluster(Processes):
             f"--http-address={self.home['http']}",
             f"--https-address={free_address()}",
             "--broadcast-address=127.0.0.1",
-            "--mem-queue-size=2000",
             "--log-level=warn",
         )
         wait_until_up(f"http://{self.home['http']}/ping")

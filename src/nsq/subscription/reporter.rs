@@ -30,11 +30,18 @@ impl Reporter {
             Observation::NoSpareLink(error) => {
                 tracing::warn!("{}: no further connection for recovery: {error}", channel.topic);
             }
-            Observation::Recovered { took, messages, exact, after_fault } => {
+            Observation::Recovered { took, messages, shelved, exact, after_fault } => {
                 let seconds = took.as_secs_f64();
                 // With a small memory queue, brief ones are how every message is passed on.
-                if after_fault || !exact || took > BRIEF {
-                    tracing::info!(messages, seconds, exact, "{}: order recovered", self.subject);
+                if after_fault || shelved || !exact || took > BRIEF {
+                    tracing::info!(
+                        messages,
+                        seconds,
+                        exact,
+                        shelved,
+                        "{}: order recovered",
+                        self.subject
+                    );
                 }
                 self.metrics.count_recovery(took);
             }

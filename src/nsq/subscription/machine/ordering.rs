@@ -138,7 +138,13 @@ impl SubscriptionMachine {
                 let messages = self.sorter.len() as u64 + self.shelves.unread_messages();
                 let (exact, after_fault) =
                     (self.risk.take().is_none(), std::mem::take(&mut self.had_fault));
-                self.report(Observation::Recovered { took, messages, exact, after_fault });
+                self.report(Observation::Recovered {
+                    took,
+                    messages,
+                    shelved: self.shelves.any(),
+                    exact,
+                    after_fault,
+                });
                 self.held.forget_finished();
                 // With no spill since the channel was empty, what came after that is in order too.
                 if self.watch.is_clear() { self.sorter.highest() } else { proved }
@@ -180,6 +186,8 @@ impl SubscriptionMachine {
     pub(super) fn mark_at_risk(&mut self, risk: Risk) {
         if self.risk.as_ref() != Some(&risk) {
             self.report(Observation::AtRisk(risk.clone()));
+            // It could be over before the next tick.
+            self.report(Observation::Obstacle(Some(Obstacle::OrderAtRisk(risk.clone()))));
             self.risk = Some(risk);
         }
     }

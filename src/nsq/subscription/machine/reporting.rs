@@ -17,6 +17,8 @@ pub enum Observation {
     Recovered {
         took: Duration,
         messages: u64,
+        /// Whether they took shelves.
+        shelved: bool,
         /// False if some messages were passed on before the recovery ended.
         exact: bool,
         /// False if its only cause was that nsqd may have spilled to disk.

@@ -12,12 +12,15 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, timeout_at};
 
-use super::{ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure};
+use super::{BALLAST, ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure};
 use crate::nsq::codec::{self, Command, Frame};
 use crate::nsq::connection::Connection;
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::nsq::{Channel, Client, Error, ServerLimits, shelf};
 use crate::records::{Shelf, ShelfNames};
+
+/// More than a block of a file system, which could have room at its end.
+const PROBE_SIZE: usize = 8 << 10;
 
 /// Leave to keep shelves, which members of an older version would not see.
 pub trait ShelfPermit: Send + Sync {
@@ -227,22 +230,22 @@ impl Place {
         Ok(Answer::Snapshot(ChannelSnapshot::new(&topic, &self.names.channel, &self.client_id)))
     }
 
+    /// Unpausing moves the shelf from its topic to its channel, and nsqd drops what then fits
+    /// neither in memory nor on disk. So one more write must first show that the disk has room.
     async fn open_reader(self: Arc<Self>, shelf: Shelf) -> Result<Answer, Error> {
-        let (connection, limits) = self.subscribe(&self.names.topic(shelf), false).await?;
+        let (http, nsqd, topic) = (&self.client.http, &self.channel.nsqd, self.names.topic(shelf));
+        let (mut connection, limits) = self.subscribe(&topic).await?;
+        let probe = vec![BALLAST; PROBE_SIZE.min(http.max_msg_size(nsqd).await?)];
+        self.publish(&mut connection, &topic, &[probe.into()], 0).await?;
+        http.set_paused(nsqd, &topic, false).await?;
         Ok(Answer::Opened(connection, limits))
     }
 
-    async fn subscribe(
-        &self,
-        topic: &str,
-        paused: bool,
-    ) -> Result<(Connection, ServerLimits), Error> {
-        let (client, nsqd) = (&self.client, &self.channel.nsqd);
+    async fn subscribe(&self, topic: &str) -> Result<(Connection, ServerLimits), Error> {
+        let client = &self.client;
         self.check_fence()?;
         let sub = (Command::Sub { topic, channel: &self.names.channel }, client.msg_timeout);
-        let opened = Connection::open(client, &nsqd.tcp, &self.client_id, Some(sub)).await?;
-        client.http.set_paused(nsqd, topic, paused).await?;
-        Ok(opened)
+        Connection::open(client, &self.channel.nsqd.tcp, &self.client_id, Some(sub)).await
     }
 
     /// Answers each write. The connection is kept between them, with nsqd's `--max-body-size`.
@@ -273,16 +276,30 @@ impl Place {
     async fn write(
         &self,
         topic: &str,
-        mut bodies: &[Bytes],
+        bodies: &[Bytes],
         link: &mut Option<(Connection, usize)>,
     ) -> Result<(), Error> {
+        let (http, nsqd) = (&self.client.http, &self.channel.nsqd);
         let (mut connection, max_size) = match link.take() {
             Some(link) => link,
             None => {
-                let max_size = self.client.http.max_body_size(&self.channel.nsqd).await?;
-                (self.subscribe(topic, true).await?.0, max_size)
+                let (connection, _) = self.subscribe(topic).await?;
+                http.set_paused(nsqd, topic, true).await?;
+                (connection, http.max_body_size(nsqd).await?)
             }
         };
+        self.publish(&mut connection, topic, bodies, max_size).await?;
+        *link = Some((connection, max_size));
+        Ok(())
+    }
+
+    async fn publish(
+        &self,
+        connection: &mut Connection,
+        topic: &str,
+        mut bodies: &[Bytes],
+        max_size: usize,
+    ) -> Result<(), Error> {
         let mut unconfirmed = 0;
         while !bodies.is_empty() {
             let publish;
@@ -291,12 +308,11 @@ impl Place {
             unconfirmed += 1;
         }
         for _ in 0..unconfirmed {
-            match self.next_answer(&mut connection).await? {
+            match self.next_answer(connection).await? {
                 Frame::Response(answer) if answer == "OK" => {}
                 other => return Err(Error::Refused(format!("{other:?}"))),
             }
         }
-        *link = Some((connection, max_size));
         Ok(())
     }
 

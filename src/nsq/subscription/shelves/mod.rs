@@ -29,8 +29,8 @@ use crate::records::Shelf;
 use crate::records::pack::{self, Entry, Origin};
 use crate::sys::backoff::Backoff;
 
-/// The body of each message of ballast.
-const BALLAST: &[u8] = b".";
+/// A message that has only this byte is ballast.
+const BALLAST: u8 = b'.';
 /// A frozen member can wake and still create a shelf, of copies. This is how soon it is found.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
 /// nsqd drops a frozen client after two heartbeats, so one that stays for longer is not ours.

@@ -119,7 +119,7 @@ impl Reader {
         if !self.is_loading() {
             return false;
         }
-        let is_ballast = message.body == BALLAST;
+        let is_ballast = message.body.iter().all(|&byte| byte == BALLAST);
         match if is_ballast { Arrival::AlreadyFinished } else { self.held.arrive(message, 0, now) }
         {
             Arrival::New => {

@@ -180,7 +180,7 @@ impl Writer {
     fn write_ballast(&mut self) -> Option<(Shelf, MessageId)> {
         let shelf = self.open_shelf()?;
         self.write = Some(Write { messages: Vec::new(), packs: 0 });
-        let ballast = vec![Bytes::from_static(BALLAST); shelf.ballast.into()];
+        let ballast = vec![Bytes::from_static(&[BALLAST]); shelf.ballast.into()];
         self.actions.push(ShelfAction::Write(shelf, ballast));
         None
     }
