@@ -20,7 +20,7 @@ handler:
   concurrency: 256                 # keys at once
   max_attempts: 0                  # retry for ever, so that no key ever skips a message
 recovery:
-  messages: 150000                 # at least rate x (lease_ttl + 3s)
+  messages: 150000                 # a larger backlog is sorted on shelves in nsqd
   bytes: 256MiB
 drain_timeout: 15s                 # with 10s to leave, this fits the default 30s grace period
 admin:

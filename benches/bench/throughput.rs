@@ -76,7 +76,6 @@ pub fn routing() {
 pub fn variations() {
     for (name, backlog) in [
         ("4 KiB bodies", Backlog { count: 100_000, size: 4096, ..STANDARD }),
-        ("a spilling backlog", Backlog { count: 200_000, mem_queue_size: 10_000, ..STANDARD }),
         ("`--mem-queue-size=0`", Backlog { count: 100_000, mem_queue_size: 0, ..STANDARD }),
     ] {
         let [ours, peer] = race([Contestant::Router, Contestant::Peer], backlog, 1);

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -141,6 +142,8 @@ impl Roles {
         epoch: Epoch,
         drain: CancellationToken,
     ) -> RoleContext {
+        let discovery =
+            if role == Role::Router { router::REGISTRATION_LAG } else { Duration::ZERO };
         let holder = RoleHolder { me: self.me.clone(), role, epoch };
         let layout = state.layout.clone().expect("these roles are needed only under a layout");
         let function = self.context.key_function.clone();
@@ -152,7 +155,12 @@ impl Roles {
             live: self.context.live.clone(),
             layout: Arc::new(layout),
             nsq: self.nsq.clone(),
-            shelves: Arc::new(ShelfRequirement::start(&self.context.cluster, holder, state)),
+            shelves: Arc::new(ShelfRequirement::start(
+                &self.context.cluster,
+                holder,
+                state,
+                discovery,
+            )),
             drain,
         }
     }

@@ -1,4 +1,4 @@
-//! A pack: several messages in one NSQ message. `docs/architecture.md` gives the layout.
+//! A pack: several messages in one NSQ message. `docs/backlogs.md` gives the layout.
 
 use bytes::{Buf, BufMut, Bytes, BytesMut, TryGetError};
 

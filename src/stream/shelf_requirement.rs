@@ -11,12 +11,11 @@ use tokio::sync::Notify;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::router::REGISTRATION_LAG;
 use crate::cluster::Cluster;
 use crate::nsq::Channel;
 use crate::nsq::subscription::{ShelfFailure, ShelfPermit};
 use crate::plan::{RequirementRefusal, RoleHolder};
-use crate::records::{Capability, Role, State};
+use crate::records::{Capability, State};
 use crate::sys::backoff::Backoff;
 
 /// Lasts as long as one grant of a role.
@@ -41,16 +40,17 @@ struct Permit {
 }
 
 impl ShelfRequirement {
-    /// `state` is the one in which `holder` was granted the role.
-    pub fn start(cluster: &Cluster, holder: RoleHolder, state: &State) -> Self {
+    /// `state` is the one in which `holder` was granted the role. The last holder's shelves may be
+    /// on a channel that takes as long as `discovery` to be found.
+    pub fn start(
+        cluster: &Cluster,
+        holder: RoleHolder,
+        state: &State,
+        discovery: Duration,
+    ) -> Self {
         let roles = state.requirements.get(&Capability::shelves());
         let is_inherited = roles.is_some_and(|roles| roles.contains_key(&holder.role));
-        // The last router's shelves may be on a source that is yet to be found.
-        let delay = if is_inherited && holder.role == Role::Router {
-            REGISTRATION_LAG
-        } else {
-            Duration::ZERO
-        };
+        let delay = if is_inherited { discovery } else { Duration::ZERO };
         let (channels, channel_left) = Default::default();
         let shared = Arc::new(Shared {
             cluster: cluster.clone(),

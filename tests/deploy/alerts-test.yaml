@@ -236,6 +236,34 @@ tests:
             value: 1
       - {eval_time: 25m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
 
+  - name: unproved messages fire, and a higher ID before a lower one does not
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_out_of_order_messages_total{job="nsqshard", instance="a", stage="router"}', values: 0+9x60}
+      - {series: 'nsqshard_unproved_messages_total{job="nsqshard", instance="a", stage="router"}', values: 0x5 7x50}
+    promql_expr_test:
+      - {eval_time: 5m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 6m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardOrderAtRisk", alertstate="firing", job="nsqshard", severity="warning"}'
+            value: 1
+      - {eval_time: 25m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+
+  - name: producers outrun a gather for minutes
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_outrun_subscriptions{job="nsqshard", instance="a", stage="router"}', values: 0 1x7 0}
+    promql_expr_test:
+      - {eval_time: 4m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 7m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardGatherOutrun", alertstate="firing", job="nsqshard", severity="warning", stage="router"}'
+            value: 1
+
   - name: one lost lease is quiet and three are not
     interval: 1m
     input_series:

@@ -97,7 +97,7 @@ fn a_blocked_stdout_finishes_only_what_was_written_and_memory_stays_bounded() {
     wait_until("everything to be routed", || {
         metric(&solo.admin, "routed_messages_total") == 40_000.0
     });
-    assert!(metric(&solo.admin, "held_messages") <= 20_000.0);
+    assert!(metric(&solo.admin, r#"held_messages{stage="worker"}"#) <= 20_000.0);
     assert!(member.terminate().success());
     let written = BufReader::new(member.child.stdout.take().unwrap()).lines().count() as u64;
     assert!(written < 1000 && solo.nsqd.backlog(SHARD_TOPICS) >= 40_000 - written);

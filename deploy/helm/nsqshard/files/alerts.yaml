@@ -71,6 +71,14 @@ groups:
           summary: "The backlog is {{ $value | humanize }} messages, and growing"
           runbook_url: docs/runbook.md#nsqshardbackloggrowing
 
+      - alert: NsqshardGatherOutrun
+        expr: sum by (namespace, job, stage) (nsqshard_outrun_subscriptions{job="nsqshard"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Producers outrun a gather at the {{ $labels.stage }} stage, so new messages wait"
+          runbook_url: docs/runbook.md#nsqshardgatheroutrun
+
       - alert: NsqshardMessagesLate
         expr: |-
           max by (namespace, job, stage) (nsqshard_oldest_held_message_age_seconds{job="nsqshard"}) > 300
@@ -109,6 +117,7 @@ groups:
       - alert: NsqshardOrderAtRisk
         expr: |-
           sum by (namespace, job) (nsqshard_order_at_risk_subscriptions{job="nsqshard"}) > 0
+          or sum by (namespace, job) (increase(nsqshard_unproved_messages_total{job="nsqshard"}[15m])) > 0
           or sum by (namespace, job) (increase(nsqshard_inexact_recoveries_total{job="nsqshard"}[15m])) > 0
         labels: {severity: warning}
         annotations:

@@ -5,7 +5,7 @@ use tokio::time::Instant;
 use super::{Action, Pending, Phase, SubscriptionMachine};
 use crate::nsq::subscription::recovery::Risk;
 use crate::nsq::subscription::shelves::{Bounds, Outcome, ShelfEvent, ShelfFailure};
-use crate::nsq::{Load, MessageId};
+use crate::nsq::{Flow, Load, MessageId};
 use crate::records::Mark;
 
 /// While it gathers, a subscription has this much on its way from the channel to a shelf: one
@@ -58,11 +58,9 @@ impl SubscriptionMachine {
         if self.shelves.is_listed() {
             self.sorter.prove_through(self.shelves.proved_start());
             // What stays in the sorter can still be moved to a shelf, to make room for another.
-            let count = if self.shelves.any() {
-                window.saturating_sub(self.with_caller)
-            } else {
-                usize::MAX
-            };
+            // And a router publishes all that it is given at once, ahead of any other source.
+            let is_paced = self.shelves.any() || self.flow == Flow::Forwarding;
+            let count = if is_paced { window.saturating_sub(self.with_caller) } else { usize::MAX };
             self.sorter.release_proved(count, self.shelves.unread_starts().next());
         }
     }

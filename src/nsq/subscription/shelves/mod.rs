@@ -1,5 +1,5 @@
 //! A subscription's shelves: which exist, which are being read, and when each may be deleted.
-//! It does no I/O. `docs/architecture.md` has the steps and why they are safe.
+//! It does no I/O. `docs/backlogs.md` has the steps and why they are safe.
 
 mod driver;
 mod reader;
