@@ -36,6 +36,7 @@ pub fn checker(config: &str) {
 
 struct ColdStart {
     seconds: f64,
+    until_first: f64,
     peak_mib: f64,
     nsqd_peak_mib: f64,
 }
@@ -48,17 +49,20 @@ fn cold_start(count: u64, is_ours: bool) -> ColdStart {
     let _producer = stand.keep_publishing(count, LIVE_RATE);
     let started = Instant::now();
     let mut process = if is_ours { stand.own_program(CHECKER, &[]) } else { stand.peer() };
+    let mut until_first = None;
     wait_up_to(PATIENCE, "the backlog", || {
         assert!(process.is_running(), "{}", process.log());
         let done = match is_ours {
             true => metric(&stand.admin, "handled_messages_total") as u64,
             false => stand.nsqd.total("out", "message_count"),
         };
+        until_first = until_first.or((done > 0).then(|| started.elapsed().as_secs_f64()));
         (done >= count).then_some(())
     });
     let seconds = started.elapsed().as_secs_f64();
     ColdStart {
         seconds,
+        until_first: until_first.unwrap(),
         peak_mib: process.memory("VmHWM"),
         nsqd_peak_mib: stand.nsqd.process.memory("VmHWM"),
     }
@@ -68,6 +72,7 @@ pub fn cold_starts() {
     let (ours, peer) = (cold_start(2_000_000, true), cold_start(2_000_000, false));
     let measure = "Cold start on 2,000,000, two hops in order against one in none, s";
     row(measure, ours.seconds, Some(peer.seconds), Target::AtMost(1.0));
+    row("Wait for the first message in that start, s", ours.until_first, None, Target::None);
     row("Peak memory in that start, MiB", ours.peak_mib, Some(peer.peak_mib), Target::None);
     let large = cold_start(10_000_000, true);
     row(
@@ -81,14 +86,19 @@ pub fn cold_starts() {
 }
 
 pub fn racing_producers() {
+    [6, 128].into_iter().for_each(race_to);
+}
+
+fn race_to(shards: usize) {
     let stand = Stand::new(DEFAULT_QUEUE);
+    stand.reconfigure("count: 6", &format!("count: {shards}"));
     let member = stand.member(&[("TYPE", "discard")]);
-    stand.wait_for_shards();
+    wait_until("the shards", || metric(&stand.admin, "shards_owned") == shards as f64);
     let producers = [0; 8].map(|_| stand.keep_publishing(0, 2500));
     let_pass(30.0);
     let count = |name| metric(&stand.admin, name);
     assert!(count("handled_messages_total") > 0.95 * 30.0 * 20_000.0);
-    let subject = "Eight producers at 20,000/s for 30 s";
+    let subject = format!("Eight producers at 20,000/s for 30 s, {shards} shards");
     row(
         &format!("{subject}: gathers"),
         count("recovery_duration_seconds_count"),
@@ -96,6 +106,8 @@ pub fn racing_producers() {
         Target::AtMost(0.0),
     );
     row(&format!("{subject}: % of a core"), member.cpu_seconds() / 0.3, None, Target::None);
+    let delay = count("handle_latency_seconds_sum") / count("handle_latency_seconds_count");
+    row(&format!("{subject}: mean wait on the shard, ms"), delay * 1e3, None, Target::None);
     drop(producers);
 }
 

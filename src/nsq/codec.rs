@@ -84,11 +84,18 @@ pub enum BadFrame {
     Type(u32),
 }
 
+/// How many bytes the frame at the front of `input` takes in all, if it is a possible one.
+pub fn frame_length(input: &[u8]) -> Option<usize> {
+    declared_size(input).filter(|&size| size <= MAX_FRAME).map(|size| 4 + size)
+}
+
+fn declared_size(input: &[u8]) -> Option<usize> {
+    input.first_chunk().map(|size| u32::from_be_bytes(*size) as usize)
+}
+
 /// Takes one frame off the front of `input`, or nothing if it is still incomplete.
 pub fn decode(input: &mut BytesMut) -> Result<Option<Frame>, BadFrame> {
-    let Some(size) = input.first_chunk().map(|size| u32::from_be_bytes(*size) as usize) else {
-        return Ok(None);
-    };
+    let Some(size) = declared_size(input) else { return Ok(None) };
     if !(4..=MAX_FRAME).contains(&size) {
         return Err(BadFrame::Size(size));
     }

@@ -147,9 +147,7 @@ impl Connection {
     }
 
     pub fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        if self.input.capacity() - self.input.len() < self.read_size / 4 {
-            self.input.reserve(self.read_size);
-        }
+        self.make_room();
         match ready!(poll_read_buf(Pin::new(&mut self.stream), cx, &mut self.input)) {
             Ok(0) => Poll::Ready(Err(Error::Closed)),
             // nsqd closes the socket without ending TLS first.
@@ -162,6 +160,27 @@ impl Connection {
                 self.last_heard = Instant::now();
                 Poll::Ready(Ok(()))
             }
+        }
+    }
+
+    /// A message keeps its whole buffer alive. So a large frame gets one of exactly its size, which
+    /// the connection lets go of once it is full.
+    fn make_room(&mut self) {
+        let incomplete =
+            codec::frame_length(&self.input).filter(|&it| it > self.input.len().max(MAX_READ));
+        match incomplete {
+            Some(length) if self.input.capacity() < length => {
+                let start = std::mem::replace(&mut self.input, BytesMut::with_capacity(length));
+                self.input.extend_from_slice(&start);
+            }
+            Some(_) => {}
+            None if self.input.capacity() == 0 => {
+                self.input = BytesMut::with_capacity(self.read_size)
+            }
+            None if self.input.capacity() - self.input.len() < self.read_size / 4 => {
+                self.input.reserve(self.read_size)
+            }
+            None => {}
         }
     }
 

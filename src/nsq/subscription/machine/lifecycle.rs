@@ -11,8 +11,9 @@ use crate::nsq::subscription::recovery::OwnCounts;
 use crate::nsq::subscription::spill::{Pauses, SpillWatch};
 use crate::records::Mark;
 
-/// How long a handover may go on once the caller has gone.
-const HANDOVER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a handover may go on once the caller has gone. It is part of what a shutdown is allowed
+/// beyond its drain.
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl SubscriptionMachine {
     pub(super) fn on_opened(

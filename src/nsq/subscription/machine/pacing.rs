@@ -60,7 +60,8 @@ impl SubscriptionMachine {
         let mut wanted = limit;
         match self.shelf_refusal().map(str::to_owned) {
             Some(reason) if held >= limit => {
-                if self.sorter.release_lowest(window.saturating_sub(self.with_caller)) > 0 {
+                let released = self.sorter.release_lowest(window.saturating_sub(self.with_caller));
+                if released > 0 {
                     self.mark_at_risk(Risk::WindowFull(reason));
                 }
             }

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
@@ -236,7 +236,7 @@ impl Place {
         let (http, nsqd, topic) = (&self.client.http, &self.channel.nsqd, self.names.topic(shelf));
         let (mut connection, limits) = self.subscribe(&topic).await?;
         let probe = vec![BALLAST; PROBE_SIZE.min(http.max_msg_size(nsqd).await?)];
-        self.publish(&mut connection, &topic, &[probe.into()], 0).await?;
+        self.publish(&mut connection, &topic, vec![probe.into()], 0).await?;
         http.set_paused(nsqd, &topic, false).await?;
         Ok(Answer::Opened(connection, limits))
     }
@@ -268,7 +268,7 @@ impl Place {
                 },
             };
             let Some(bodies) = bodies else { return };
-            let _ = results.send(self.write(&topic, &bodies, &mut link).await);
+            let _ = results.send(self.write(&topic, bodies, &mut link).await);
         }
     }
 
@@ -276,7 +276,7 @@ impl Place {
     async fn write(
         &self,
         topic: &str,
-        bodies: &[Bytes],
+        bodies: Vec<Bytes>,
         link: &mut Option<(Connection, usize)>,
     ) -> Result<(), Error> {
         let (http, nsqd) = (&self.client.http, &self.channel.nsqd);
@@ -293,18 +293,22 @@ impl Place {
         Ok(())
     }
 
+    /// Frees each copy of the bodies as soon as it can, since the budget counts none of them.
     async fn publish(
         &self,
         connection: &mut Connection,
         topic: &str,
-        mut bodies: &[Bytes],
+        mut bodies: Vec<Bytes>,
         max_size: usize,
     ) -> Result<(), Error> {
         let mut unconfirmed = 0;
         while !bodies.is_empty() {
-            let publish;
-            (publish, bodies) = bodies.split_at(codec::fitting_in_one_publish(bodies, max_size));
-            codec::encode_publish(topic, publish, &mut connection.output);
+            let rest = bodies.split_off(codec::fitting_in_one_publish(&bodies, max_size));
+            codec::encode_publish(
+                topic,
+                &std::mem::replace(&mut bodies, rest),
+                &mut connection.output,
+            );
             unconfirmed += 1;
         }
         for _ in 0..unconfirmed {
@@ -325,7 +329,10 @@ impl Place {
             let deadline = connection.read_deadline();
             let exchange = poll_fn(|cx| {
                 self.check_fence()?;
-                connection.poll_exchange(cx)
+                if connection.poll_flush(cx)?.is_ready() {
+                    connection.output = BytesMut::new();
+                }
+                connection.poll_fill(cx)
             });
             timeout_at(deadline, exchange).await.map_err(|_| Error::Silent)??;
         }
