@@ -97,6 +97,8 @@ pub(super) struct Limits {
     pub recovering: Load,
     /// The steady bytes, and an equal part of the recovery window for each that has shelves.
     pub merging: usize,
+    /// How many subscriptions have the same flow, this one included.
+    pub peers: usize,
 }
 
 impl Share {
@@ -121,7 +123,12 @@ impl Share {
         let free = pool.recovery.zip(by_others, usize::saturating_sub);
         let merging = steady.bytes + pool.recovery.bytes / (others_shelving + 1);
         let recovering = steady.zip(free, usize::saturating_add);
-        Limits { steady, recovering, merging: merging.min(MAX_MERGE_BYTES) }
+        Limits {
+            steady,
+            recovering,
+            merging: merging.min(MAX_MERGE_BYTES),
+            peers: pool.shares[self.flow as usize],
+        }
     }
 }
 

@@ -70,8 +70,10 @@ pub enum Frame {
     Message(Message),
     Heartbeat,
     Response(Bytes),
-    /// A `FIN`, `REQ` or `TOUCH` named a message that had timed out. The connection stays open.
+    /// A `FIN` or `TOUCH` named a message that had timed out. The connection stays open.
     NotInFlight(MessageId),
+    /// The same for a `REQ`, which says nothing about the message having been handled.
+    NotRequeued,
     /// Any other error. nsqd closes the connection after it.
     Fatal(Bytes),
 }
@@ -107,6 +109,7 @@ pub fn decode(input: &mut BytesMut) -> Result<Option<Frame>, BadFrame> {
     Ok(Some(match data.get_u32() {
         0 if data == "_heartbeat_" => Frame::Heartbeat,
         0 => Frame::Response(data),
+        1 if data.starts_with(b"E_REQ_FAILED ") => Frame::NotRequeued,
         1 => not_in_flight(&data).map_or(Frame::Fatal(data), Frame::NotInFlight),
         2 if data.len() < MESSAGE_HEADER => return Err(BadFrame::Size(size)),
         2 => {
@@ -118,10 +121,10 @@ pub fn decode(input: &mut BytesMut) -> Result<Option<Frame>, BadFrame> {
     }))
 }
 
-/// Reads the ID out of `E_FIN_FAILED FIN <id> failed ...` and its two siblings.
+/// Reads the ID out of `E_FIN_FAILED FIN <id> failed ...` and its sibling for `TOUCH`.
 fn not_in_flight(error: &[u8]) -> Option<MessageId> {
     let mut words = error.split(|&byte| byte == b' ');
-    matches!(words.next()?, b"E_FIN_FAILED" | b"E_REQ_FAILED" | b"E_TOUCH_FAILED").then_some(())?;
+    matches!(words.next()?, b"E_FIN_FAILED" | b"E_TOUCH_FAILED").then_some(())?;
     <[u8; 16]>::try_from(words.nth(1)?).ok().map(MessageId::from)
 }
 
@@ -210,6 +213,7 @@ mod tests {
     fn only_three_errors_leave_the_connection_open() {
         let late = frame(1, format!("E_TOUCH_FAILED TOUCH {} failed ID not in flight", id(7)));
         assert_eq!(decode_one(&late), Ok(Some(Frame::NotInFlight(id(7)))));
+        assert_eq!(decode_one(&frame(1, "E_REQ_FAILED REQ")), Ok(Some(Frame::NotRequeued)));
         assert_eq!(decode_one(&frame(1, "E_INVALID")), Ok(Some(Frame::Fatal("E_INVALID".into()))));
     }
 

@@ -120,6 +120,11 @@ enum Error {
 }
 
 impl Error {
+    /// Unlike `E_AUTH_FAILED`, which is the auth server not answering, this will not pass.
+    fn is_unauthorized(&self) -> bool {
+        matches!(self, Self::Unauthorized(answer) if answer.starts_with("E_UNAUTHORIZED"))
+    }
+
     fn refused(answer: &[u8]) -> Self {
         let answer = String::from_utf8_lossy(answer).into_owned();
         match answer.split(' ').next() {

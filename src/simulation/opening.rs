@@ -1,4 +1,4 @@
-//! How a subscribed connection is opened: `IDENTIFY`, `SUB`, and then one HTTP request.
+//! How a subscribed connection is opened: `IDENTIFY`, `SUB`, perhaps a publish, and one HTTP request.
 
 use super::clock::Actor;
 use super::nsqd::{ConnectionId, Reply, Request};
@@ -12,6 +12,7 @@ pub struct Opening {
     place: ChannelAddress,
     socket: Socket,
     limits: Option<ServerLimits>,
+    pub probe: Option<Request>,
     last_request: Option<Request>,
     http: Option<Socket>,
 }
@@ -31,7 +32,15 @@ impl Opening {
         env: &mut Environment,
     ) -> Self {
         let socket = Socket::tcp(owner, place.nsqd, client_id(owner), env);
-        Self { owner, place, socket, limits: None, last_request: Some(last_request), http: None }
+        Self {
+            owner,
+            place,
+            socket,
+            limits: None,
+            probe: None,
+            last_request: Some(last_request),
+            http: None,
+        }
     }
 
     /// Empties `slot` once it has an outcome.
@@ -60,6 +69,7 @@ impl Opening {
                 self.socket.send(Request::Sub { topic, channel }, env);
                 self.limits = Some(limits);
             }
+            Some(_) if let Some(probe) = self.probe.take() => self.socket.send(probe, env),
             Some(_) => {
                 let request = self.last_request.take().expect("`SUB` is answered once");
                 self.http = Some(Socket::http(self.owner, self.place.nsqd, request, env));

@@ -137,7 +137,10 @@ impl ShelfDriver {
         let (topic, channel) = (self.names.topic(shelf).into(), self.names.channel.as_str().into());
         let place = ChannelAddress { nsqd: self.place.nsqd, topic, channel };
         let request = Request::SetPaused { topic: place.topic.clone(), paused };
-        Opening::start(self.owner, place, request, env)
+        let probe = Request::Publish { topic: place.topic.clone(), bodies: vec!["...".into()] };
+        let mut opening = Opening::start(self.owner, place, request, env);
+        opening.probe = (!paused).then_some(probe);
+        opening
     }
 
     fn ask(&mut self, question: Question, env: &mut Environment) {
@@ -198,7 +201,7 @@ impl Link {
     ) -> Result<(), SocketError> {
         if let Some(opened) = Opening::poll(&mut self.opening, env).transpose()? {
             self.socket = Some(opened.socket);
-            tell(ReaderEvent::Opened(opened.limits));
+            tell(ReaderEvent::Opened(opened.limits, 1));
         }
         while let Some(socket) = &mut self.socket
             && let Some(reply) = socket.receive(env)?

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
+use std::io::Write;
+use std::net::TcpStream;
 use std::process::Command;
 
 use axum::{Json, Router};
@@ -168,10 +170,26 @@ fn a_large_memory_queue_gets_no_ballast() {
     rig.block("a");
     rig.start("a");
     rig.wait_for_notice("merging a backlog from its shelves");
+    rig.wait_for_notice("nsqd keeps the shelves in its memory");
     let published: u64 =
         rig.home.shelves().iter().map(|it| it["message_count"].as_u64().unwrap()).sum();
     assert!((1..BACKLOG / 20).contains(&published), "{published}");
     rig.unblock("a");
+    rig.verify();
+}
+
+#[test]
+fn another_client_on_a_shelf_is_named_and_waited_out() {
+    let mut rig = in_mid_merge(CRAMPED);
+    let last = rig.home.shelves().pop().unwrap();
+    let [topic, channel] =
+        [&last["topic_name"], &last["channels"][0]["channel_name"]].map(|it| it.as_str().unwrap());
+    let mut foreign = TcpStream::connect(&rig.home.tcp).unwrap();
+    foreign.write_all(format!("  V2SUB {topic} {channel}\n").as_bytes()).unwrap();
+    wait_until("it to subscribe", || rig.home.total(topic, "client_count") == 1);
+    rig.unblock("a");
+    rig.wait_for_notice("waiting for another client to leave");
+    drop(foreign);
     rig.verify();
 }
 

@@ -15,9 +15,9 @@ use tokio::time::Instant;
 
 use super::held::Held;
 use super::links::Links;
+use super::shelves::ShelfFault;
 use super::snapshot::ChannelSnapshot;
 use crate::nsq::MessageId;
-use crate::records::pack::BadPack;
 
 /// nsqd drops a frozen client after two heartbeats, so one that stays for longer is alive.
 const FOREIGN_CLIENT_PATIENCE: Duration = Duration::from_secs(5);
@@ -40,10 +40,8 @@ pub enum Risk {
     ForeignClient(String),
     #[error("another client's messages have not come back")]
     Stranded,
-    #[error("shelves were found that an older version may have passed over: {0}")]
-    UnguardedShelves(String),
-    #[error("a message on a shelf is passed on as it is, since {0}")]
-    BadPack(BadPack),
+    #[error(transparent)]
+    Shelf(ShelfFault),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

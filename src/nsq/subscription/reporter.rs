@@ -50,7 +50,7 @@ impl Reporter {
                 Risk::WindowFull(_) => Unproved::WindowFull,
                 Risk::ForeignClient(_) => Unproved::ForeignClient,
                 Risk::Stranded => Unproved::Stranded,
-                Risk::UnguardedShelves(_) | Risk::BadPack(_) => Unproved::Shelf,
+                Risk::Shelf(_) => Unproved::Shelf,
             }),
             Observation::TakenBack => tracing::info!(
                 "{}: nsqd may have taken a message back, so the next consumer recovers the order",
@@ -69,14 +69,17 @@ impl Reporter {
             }
             Obstacle::NoSnapshot(error) => (Nsqd, format!("waiting: {error}")),
             Obstacle::NoShelf(error) => (Nsqd, format!("waiting to use a shelf: {error}")),
-            Obstacle::Shelves(progress) => return self.show_progress(progress),
+            Obstacle::Shelves { progress, are_in_memory } => {
+                return self.show_progress(progress, are_in_memory);
+            }
             Obstacle::SlowRecovery(wait) => (Order, format!("recovering order: {wait}")),
             Obstacle::OrderAtRisk(risk) => (Order, format!("order is not guaranteed: {risk}")),
         };
         self.notice.warn_of(kind, problem, "");
     }
 
-    fn show_progress(&self, ShelfProgress { step, left, time_left, is_outrun }: ShelfProgress) {
+    fn show_progress(&self, progress: ShelfProgress, are_in_memory: bool) {
+        let ShelfProgress { step, left, time_left, is_outrun } = progress;
         let problem = match step {
             ShelfStep::Gathering if is_outrun => {
                 "gathering a backlog that producers add to faster than it can be read, so new \
@@ -86,7 +89,10 @@ impl Reporter {
             ShelfStep::Merging => "merging a backlog from its shelves",
         };
         let estimate = time_left.map(|it| format!(", about {} s", it.as_secs() + 1));
-        let detail = format!(": {left} messages left{}", estimate.unwrap_or_default());
+        let mut detail = format!(": {left} messages left{}", estimate.unwrap_or_default());
+        if are_in_memory {
+            detail += "; with so large a --mem-queue-size, nsqd keeps the shelves in its memory";
+        }
         self.notice.warn_of(NoticeKind::Order, problem, &detail);
     }
 }

@@ -22,6 +22,8 @@ const MIN_MARGIN: u64 = 8;
 /// A stream is calm while its queue is shorter than this, and nothing arrives later than `LATE`.
 const SHALLOW: u64 = 64;
 const LATE: Duration = Duration::from_millis(5);
+/// With more shards in one member, a reading for each idle message would swamp it and nsqd.
+const MAX_STRICT_SHARDS: usize = 16;
 /// nsqd's clock may fall behind this one by one part in this many.
 const DRIFT_PART: i64 = 10_000;
 
@@ -42,17 +44,18 @@ pub enum Pauses {
 }
 
 impl Pauses {
-    /// Sources are few. Shards are many, and a reading for each idle message would swamp nsqd.
-    pub fn of(flow: Flow) -> Self {
-        match flow {
-            Flow::Forwarding => Self::NeedReading,
-            Flow::Handling => Self::ExcusedIfCalm,
+    /// For one of `peers` subscriptions that have the same flow.
+    pub fn of(flow: Flow, peers: usize) -> Self {
+        if flow == Flow::Handling && peers > MAX_STRICT_SHARDS {
+            Self::ExcusedIfCalm
+        } else {
+            Self::NeedReading
         }
     }
 }
 
 pub struct SpillWatch {
-    pauses: Pauses,
+    pub pauses: Pauses,
     mem_queue_size: u64,
     /// The latest of an unbroken series of clear readings.
     clear: Option<ChannelSnapshot>,
@@ -71,9 +74,9 @@ pub struct SpillWatch {
 }
 
 impl SpillWatch {
-    pub fn new(pauses: Pauses, mem_queue_size: usize) -> Self {
+    pub fn new(mem_queue_size: usize) -> Self {
         Self {
-            pauses,
+            pauses: Pauses::NeedReading,
             mem_queue_size: mem_queue_size as u64,
             clear: None,
             waiting: VecDeque::new(),
@@ -220,7 +223,10 @@ mod tests {
 
     impl Stream {
         fn new(pauses: Pauses) -> Self {
-            let mut stream = Self { watch: SpillWatch::new(pauses, 10_000), start: Instant::now() };
+            let mut stream = Self {
+                watch: SpillWatch { pauses, ..SpillWatch::new(10_000) },
+                start: Instant::now(),
+            };
             stream.watch.begin(&published(0));
             assert_eq!(
                 stream.arrive(0, 0..1, Duration::ZERO),
@@ -324,7 +330,7 @@ mod tests {
 
     #[test]
     fn with_no_memory_queue_nothing_waits() {
-        let mut watch = SpillWatch::new(Pauses::NeedReading, 0);
+        let mut watch = SpillWatch::new(0);
         watch.begin(&ChannelSnapshot { on_disk: true, queued: 1_000_000, ..published(0) });
         watch.arrive(message(1), Instant::now());
         assert_eq!((watch.take_in_order().count(), watch.needs_reading()), (1, false));

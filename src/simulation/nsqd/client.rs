@@ -74,6 +74,7 @@ impl Client {
             }
             Command::Fin(id) | Command::Req(id) | Command::Touch(id) => {
                 match (channel.take_in_flight(id, self.connection), command) {
+                    (None, Command::Req(_)) => self.send(Frame::NotRequeued, output),
                     (None, _) => self.send(Frame::NotInFlight(id), output),
                     (Some(entry), Command::Touch(_)) => {
                         let latest = entry.delivered + flags.max_msg_timeout;

@@ -206,7 +206,9 @@ impl Script {
                     Reply::Frame(Frame::Response(text)) => {
                         Some(String::from_utf8(text.into()).unwrap())
                     }
-                    Reply::Frame(Frame::NotInFlight(_)) => Some("not-in-flight".to_owned()),
+                    Reply::Frame(Frame::NotInFlight(_) | Frame::NotRequeued) => {
+                        Some("not-in-flight".to_owned())
+                    }
                     Reply::Identified(_) => Some("identified".to_owned()),
                     Reply::Closed => Some("closed".to_owned()),
                     other => panic!("{other:?}"),

@@ -8,7 +8,7 @@ use super::{Action, Observation, Obstacle, Order, Pending, Phase, SubscriptionMa
 use crate::nsq::ServerLimits;
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::recovery::OwnCounts;
-use crate::nsq::subscription::spill::{Pauses, SpillWatch};
+use crate::nsq::subscription::spill::SpillWatch;
 use crate::records::Mark;
 
 /// How long a handover may go on once the caller has gone. It is part of what a shutdown is allowed
@@ -37,7 +37,7 @@ impl SubscriptionMachine {
         self.links.add();
         self.links.max_rdy = limits.max_rdy_count;
         self.held.max_hold = Duration::from_millis(limits.max_msg_timeout);
-        (self.watch, self.failure) = (SpillWatch::new(Pauses::of(self.flow), mem_queue_size), None);
+        (self.watch, self.failure) = (SpillWatch::new(mem_queue_size), None);
         match self.phase {
             Phase::Subscribing { inherited }
                 if !self.latest.is_disturbed(inherited, mem_queue_size) =>
@@ -146,10 +146,12 @@ impl SubscriptionMachine {
     /// Returns when it gives up.
     pub(super) fn end_handover_if_done(&mut self, now: Instant) -> Option<Instant> {
         let Phase::HandingOver { mark, deadline } = self.phase else { return None };
+        let is_stuck = self.shelves.failure().is_some()
+            || (self.shelves.refusal().is_some() && self.must_hand_over(mark));
         if self.shelves.is_at_rest() && !self.must_hand_over(mark) {
             let is_clean = self.sorter.is_all_proved() && self.risk.is_none();
             self.close(if is_clean { mark } else { Mark::Dirty }, now);
-        } else if self.shelves.has_failed() || deadline.is_some_and(|at| at <= now) {
+        } else if is_stuck || deadline.is_some_and(|at| at <= now) {
             self.close(Mark::Dirty, now);
         }
         deadline

@@ -10,6 +10,7 @@
 //! leads to `Reconnecting`. The way out is `Draining`, `HandingOver` and `Closing`.
 
 mod lifecycle;
+mod merging;
 mod ordering;
 mod pacing;
 mod reporting;
@@ -31,7 +32,7 @@ use super::recovery::{OwnCounts, Recovery, Risk};
 use super::shelves::{ShelfAction, ShelfEvent, Shelves};
 use super::snapshot::ChannelSnapshot;
 use super::sorter::Sorter;
-use super::spill::{Pauses, SpillWatch};
+use super::spill::SpillWatch;
 use crate::nsq::budget::{Budget, Flow, Limits, Share};
 use crate::nsq::codec::{Command, Frame};
 use crate::nsq::{Message, MessageId, ServerLimits};
@@ -171,15 +172,17 @@ impl SubscriptionMachine {
         msg_timeout: Duration,
         now: Instant,
     ) -> Self {
+        // A router's mark covers many sources, and may not speak for one that was down.
+        let shelves_are_proved = inherited == Mark::Clean && flow == Flow::Handling;
         Self {
             phase: Phase::Inspecting { inherited },
             flow,
             share: budget.share(flow),
             limits: Limits::default(),
             held: Held::new(msg_timeout, budget.most_messages()),
-            watch: SpillWatch::new(Pauses::of(flow), 0),
+            watch: SpillWatch::new(0),
             sorter: Sorter::default(),
-            shelves: Shelves::new(origin, inherited == Mark::Clean, msg_timeout, now),
+            shelves: Shelves::new(origin, shelves_are_proved, msg_timeout, now),
             evicting_from: None,
             links: Links::default(),
             overcount: Overcount::default(),
@@ -221,6 +224,7 @@ impl SubscriptionMachine {
                 self.held.expired(id, link);
                 self.disturb(now);
             }
+            Event::Frame(_, Frame::NotRequeued) => self.disturb(now),
             Event::Frame(_, Frame::Response(_)) => self.on_close_wait(),
             Event::Frame(..) => {}
             Event::Broken(error) => self.reconnect(error, now),

@@ -10,6 +10,7 @@ use crate::nsq::Load;
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::links::Demand;
 use crate::nsq::subscription::recovery::{OwnCounts, Risk};
+use crate::nsq::subscription::spill::Pauses;
 
 /// While nothing waits for them, readings look for a foreign client or an overcount.
 const STEADY_POLL: Duration = Duration::from_secs(5);
@@ -23,6 +24,7 @@ impl SubscriptionMachine {
         let Load { messages, bytes } = self.held.load();
         let load = Load { messages, bytes: bytes + self.shelves.memory() };
         self.limits = self.share.account(load, self.shelves.any());
+        self.watch.pauses = Pauses::of(self.flow, self.limits.peers);
         let size = self.held.mean_size();
         let window = self.limits.steady.fits(size).min(self.share.useful(size));
         window.min(self.links.max_rdy).max(1)
@@ -46,7 +48,17 @@ impl SubscriptionMachine {
             Phase::Recovering(_)
                 if !self.is_verifying() && (self.with_caller < window || self.has_proved()) =>
             {
-                Demand::Gather(self.recovery_demand(window, now))
+                self.make_room_unproved(window);
+                let wanted = self.wanted_in_recovery();
+                if self.held.len() < wanted
+                    && self.opening.is_idle()
+                    && self.links.need_spare(wanted, &self.held)
+                {
+                    self.opening = Pending::Due(now);
+                }
+                // Other recoveries see the same free memory, so each asks for a little at a time.
+                let step = (GATHER_WINDOW.bytes / self.held.mean_size().max(1)).max(1);
+                Demand::Gather(wanted.min(self.held.len() + step))
             }
             _ => Demand::None,
         };
@@ -54,28 +66,24 @@ impl SubscriptionMachine {
         self.actions.extend(changes.map(|(link, rdy)| Action::Send(link, Command::Rdy(rdy))));
     }
 
-    /// How many to hold in all. If shelves are refused, a full window gives up the proof of order.
-    fn recovery_demand(&mut self, window: usize, now: Instant) -> usize {
-        let (limit, held) = (self.recovery_limit(), self.held.len());
-        let mut wanted = limit;
-        match self.shelf_refusal().map(str::to_owned) {
-            Some(reason) if held >= limit => {
-                let released = self.sorter.release_lowest(window.saturating_sub(self.with_caller));
-                if released > 0 {
-                    self.mark_at_risk(Risk::WindowFull(reason));
-                }
-            }
-            None if self.must_gather(limit) => {
-                let on_their_way = self.sorter.unproved() + self.shelves.unconfirmed();
-                wanted = limit.min(held + self.gather_window().saturating_sub(on_their_way));
-            }
-            _ => {}
+    /// If shelves are refused, a full recovery window gives up the proof of order.
+    fn make_room_unproved(&mut self, window: usize) {
+        if self.held.len() >= self.recovery_limit()
+            && let Some(reason) = self.shelves.refusal().map(str::to_owned)
+            && self.sorter.release_lowest(window.saturating_sub(self.with_caller)) > 0
+        {
+            self.mark_at_risk(Risk::WindowFull(reason));
         }
-        if held < wanted && self.opening.is_idle() && self.links.need_spare(wanted, &self.held) {
-            self.opening = Pending::Due(now);
+    }
+
+    /// How many messages of the channel to hold in all.
+    fn wanted_in_recovery(&self) -> usize {
+        let limit = self.recovery_limit();
+        if self.shelves.refusal().is_some() || !self.must_gather(limit) {
+            return limit;
         }
-        // Other recoveries see the same free memory, so each asks for only a little at a time.
-        wanted.min(held + (GATHER_WINDOW.bytes / self.held.mean_size().max(1)).max(1))
+        let on_their_way = self.sorter.unproved() + self.shelves.unconfirmed();
+        limit.min(self.held.len() + self.gather_window().saturating_sub(on_their_way))
     }
 
     pub(super) fn send_finishes(&mut self, now: Instant) {

@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::{Action, Order, Phase, SubscriptionMachine};
 use crate::nsq::subscription::recovery::{Risk, Wait};
+use crate::nsq::subscription::shelves::MAX_BALLAST;
 use crate::telemetry::{ShelfProgress, ShelfStep, SubscriptionGauges};
 
 #[derive(Debug, PartialEq)]
@@ -42,7 +43,7 @@ pub enum Obstacle {
     NoSnapshot(String),
     NoShelf(String),
     SlowRecovery(Wait),
-    Shelves(ShelfProgress),
+    Shelves { progress: ShelfProgress, are_in_memory: bool },
     OrderAtRisk(Risk),
 }
 
@@ -94,7 +95,8 @@ impl SubscriptionMachine {
             Phase::Recovering(recovery) => recovery.long_wait(now),
             _ => None,
         };
-        let progress = self.estimator.latest();
+        let (progress, are_in_memory) =
+            (self.estimator.latest(), self.watch.mem_queue_size() > MAX_BALLAST);
         let wait = wait
             .or(self.shelves.long_wait(now))
             .filter(|&it| it != Wait::Backlog || progress.is_none());
@@ -104,6 +106,6 @@ impl SubscriptionMachine {
             .or(self.shelves.failure().map(|error| Obstacle::NoShelf(error.to_owned())))
             .or(risk.map(Obstacle::OrderAtRisk))
             .or(wait.map(Obstacle::SlowRecovery))
-            .or(progress.map(Obstacle::Shelves))
+            .or(progress.map(|progress| Obstacle::Shelves { progress, are_in_memory }))
     }
 }

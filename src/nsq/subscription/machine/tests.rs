@@ -4,6 +4,7 @@ use crate::nsq::subscription::ShelfFailure;
 use crate::testing::{id, message};
 
 const MSG_TIMEOUT: Duration = Duration::from_secs(3);
+const BYTES: usize = 16 << 20;
 
 /// A machine with a clock, and the actions that no test step has looked at yet.
 struct Script {
@@ -19,7 +20,7 @@ impl Script {
     /// The steady window holds 4 messages, the recovery window 6 more, and a link 5. nsqd has no
     /// memory queue.
     fn inspecting(inherited: Mark) -> Self {
-        let load = |messages| Load { messages, bytes: 1 << 30 };
+        let load = |messages| Load { messages, bytes: BYTES };
         let (budget, now) = (Budget::new(load(4), load(6)), Instant::now());
         let origin = Origin { nsqd: "n".to_owned(), topic: "t".to_owned() };
         let machine =
@@ -201,6 +202,21 @@ fn a_redelivery_that_nsqd_has_finished_does_not_hide_a_message_on_its_way() {
     script.on_their_way = 0;
     script.receive(0, &[2]);
     script.tell(Event::Frame(0, Frame::NotInFlight(id(1))));
+    script.prove_whole(2);
+    assert_eq!(script.delivered(), [1, 2, 3]);
+}
+
+#[test]
+fn a_message_beyond_the_byte_limit_is_given_back_and_not_taken_for_finished() {
+    let mut script = Script::subscribed(Mark::Clean);
+    let huge = Message { body: vec![0; 3 * BYTES].into(), ..message(1) };
+    script.tell(Event::Frame(0, Frame::Message(huge)));
+    script.received += 1;
+    script.receive(0, &[2]);
+    assert!(script.sent(Command::Req(id(2))));
+    script.tell(Event::Frame(0, Frame::NotRequeued));
+    script.finish(&[1]);
+    script.receive(0, &[3, 2]);
     script.prove_whole(2);
     assert_eq!(script.delivered(), [1, 2, 3]);
 }

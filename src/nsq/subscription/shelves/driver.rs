@@ -39,7 +39,7 @@ struct Place {
 }
 
 enum Answer {
-    Opened(Connection, ServerLimits),
+    Opened(Connection, ServerLimits, u64),
     Snapshot(ChannelSnapshot),
 }
 
@@ -171,9 +171,9 @@ impl ReaderLink {
             self.request = None;
             tell(match answer? {
                 Answer::Snapshot(snapshot) => ReaderEvent::Snapshot(snapshot),
-                Answer::Opened(connection, limits) => {
+                Answer::Opened(connection, limits, probes) => {
                     self.connection = Some(connection);
-                    ReaderEvent::Opened(limits)
+                    ReaderEvent::Opened(limits, probes)
                 }
             });
         }
@@ -236,9 +236,16 @@ impl Place {
         let (http, nsqd, topic) = (&self.client.http, &self.channel.nsqd, self.names.topic(shelf));
         let (mut connection, limits) = self.subscribe(&topic).await?;
         let probe = vec![BALLAST; PROBE_SIZE.min(http.max_msg_size(nsqd).await?)];
-        self.publish(&mut connection, &topic, vec![probe.into()], 0).await?;
+        let probes = match self.publish(&mut connection, &topic, vec![probe.into()], 0).await {
+            // A member that may not write shelves must still be able to work them off.
+            Err(error) if error.is_unauthorized() => {
+                (connection, _) = self.subscribe(&topic).await?;
+                0
+            }
+            published => published.map(|()| 1)?,
+        };
         http.set_paused(nsqd, &topic, false).await?;
-        Ok(Answer::Opened(connection, limits))
+        Ok(Answer::Opened(connection, limits, probes))
     }
 
     async fn subscribe(&self, topic: &str) -> Result<(Connection, ServerLimits), Error> {
@@ -344,11 +351,6 @@ impl Place {
 }
 
 fn failure(error: Error) -> ShelfFailure {
-    match &error {
-        // `E_AUTH_FAILED` is the auth server not answering, which may pass.
-        Error::Unauthorized(answer) if answer.starts_with("E_UNAUTHORIZED") => {
-            ShelfFailure::Refused(error.to_string())
-        }
-        _ => ShelfFailure::Failed(error.to_string()),
-    }
+    let kind = if error.is_unauthorized() { ShelfFailure::Refused } else { ShelfFailure::Failed };
+    kind(error.to_string())
 }

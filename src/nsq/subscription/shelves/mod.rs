@@ -16,17 +16,17 @@ pub(super) use self::driver::ShelfDriver;
 pub use self::driver::ShelfPermit;
 use self::reader::Reader;
 use self::unpacked::Unpacked;
-pub(super) use self::writer::Bounds;
 use self::writer::Writer;
+pub(super) use self::writer::{Bounds, MAX_BALLAST};
 use super::pending::Pending;
-use super::recovery::{Risk, Wait};
+use super::recovery::Wait;
 use super::snapshot::ChannelSnapshot;
 use super::sorter::Sorter;
 use crate::nsq::codec::{Command, Frame};
 use crate::nsq::shelf::ListedShelf;
 use crate::nsq::{Message, MessageId, ServerLimits};
 use crate::records::Shelf;
-use crate::records::pack::{self, Entry, Origin};
+use crate::records::pack::{self, BadPack, Entry, Origin};
 use crate::sys::backoff::Backoff;
 
 /// A message that has only this byte is ballast.
@@ -49,7 +49,8 @@ pub enum ShelfEvent {
 
 #[derive(Debug)]
 pub enum ReaderEvent {
-    Opened(ServerLimits),
+    /// With how many probes it published.
+    Opened(ServerLimits, u64),
     Frame(Frame),
     Snapshot(ChannelSnapshot),
     /// Its connection or its request failed.
@@ -76,7 +77,7 @@ pub enum ShelfAction {
 pub enum ReaderAction {
     /// In place of any request that is still under way.
     ReadSnapshot,
-    /// Subscribes, at `RDY 0`, and unpauses the shelf.
+    /// Subscribes at `RDY 0`, publishes a probe of ballast if it may, and unpauses the shelf.
     Open,
     Send(Command<'static>),
     /// Closes the connection, and cancels any request.
@@ -88,6 +89,19 @@ pub enum ShelfFailure {
     /// This member may not create shelves, so waiting would not help.
     Refused(String),
     Failed(String),
+}
+
+/// What is wrong with what came off a shelf.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ShelfFault {
+    #[error("shelves were found that an older version may have passed over: {0}")]
+    Unguarded(String),
+    #[error("a message on a shelf is passed on as it is, since {0}")]
+    BadPack(BadPack),
+    #[error(
+        "messages may be lost: nsqd dropped {0} from a shelf, as it does when its disk is full"
+    )]
+    Dropped(u64),
 }
 
 /// What the subscription must do about an event.
@@ -132,7 +146,7 @@ pub(super) struct Shelves {
     is_lifted: bool,
     failure: Option<String>,
     backoff: Backoff,
-    risk: Option<Risk>,
+    fault: Option<ShelfFault>,
     msg_timeout: Duration,
     actions: Vec<ShelfAction>,
 }
@@ -156,7 +170,7 @@ impl Shelves {
             is_lifted: false,
             failure: None,
             backoff: Backoff::RECONNECT,
-            risk: None,
+            fault: None,
             msg_timeout,
             actions: Vec::new(),
         }
@@ -168,7 +182,7 @@ impl Shelves {
             ShelfEvent::Required(access) => {
                 if let (Err(ShelfFailure::Refused(reason)), true) = (&access, self.has_inherited())
                 {
-                    self.risk = Some(Risk::UnguardedShelves(reason.clone()));
+                    self.fault = Some(ShelfFault::Unguarded(reason.clone()));
                 }
                 self.writer.on_required(access, now);
             }
@@ -237,19 +251,19 @@ impl Shelves {
             return Outcome::None;
         };
         match event {
-            ReaderEvent::Opened(limits) => reader.on_opened(limits, now),
+            ReaderEvent::Opened(limits, probes) => reader.on_opened(limits, probes, now),
             ReaderEvent::Failed(error) => reader.on_failure(error, now),
             ReaderEvent::Snapshot(snapshot) => {
-                self.risk = reader.on_snapshot(&snapshot, now).or(self.risk.take());
+                self.fault = reader.on_snapshot(&snapshot, now).or(self.fault.take());
                 if !reader.is_loading() {
                     self.unpacked.drop_fragments(shelf);
                 }
             }
             ReaderEvent::Frame(Frame::NotInFlight(id)) => reader.on_expired(id),
             ReaderEvent::Frame(Frame::Message(message)) if reader.on_message(&message, now) => {
-                let entries = entries_of(&message, &mut self.risk);
+                let entries = entries_of(&message, &mut self.fault);
                 *messages = messages.saturating_sub(entries.len() as u64);
-                let are_proved = *is_inherited && self.risk.is_none();
+                let are_proved = *is_inherited && self.fault.is_none();
                 return Outcome::Unpacked {
                     messages: self.unpacked.add(shelf, message.id, entries),
                     are_proved,
@@ -342,20 +356,25 @@ impl Shelves {
         now: Instant,
     ) -> Option<MessageId> {
         self.is_lifted = false;
-        self.writer.retry_at(now);
         let (shelf, highest) = self.writer.write(sorter, start, bounds, now)?;
         self.known.entry(shelf).or_insert(Known { messages: 0, is_inherited: false, reader: None });
         Some(highest)
     }
 
-    pub fn close_open_shelf(&mut self) {
+    /// Nothing is waiting to be written, so a write that has failed holds nothing up any more.
+    pub fn stop_writing(&mut self) {
         if !self.writer.is_busy() {
             self.writer.close_shelf();
+            self.writer.failure.take_if(|failure| matches!(failure, ShelfFailure::Failed(_)));
         }
     }
 
-    pub fn write_failure(&self) -> Option<&ShelfFailure> {
-        self.writer.failure.as_ref()
+    /// Why nothing can be shelved, if waiting would not help.
+    pub fn refusal(&self) -> Option<&str> {
+        match self.writer.failure.as_ref()? {
+            ShelfFailure::Refused(reason) => Some(reason),
+            ShelfFailure::Failed(_) => None,
+        }
     }
 
     /// Whether this message came off a shelf, and is not settled.
@@ -397,8 +416,8 @@ impl Shelves {
         self.known.values().filter(|it| it.is_unread()).map(|it| it.messages).sum()
     }
 
-    pub fn take_risk(&mut self) -> Option<Risk> {
-        self.risk.take()
+    pub fn take_fault(&mut self) -> Option<ShelfFault> {
+        self.fault.take()
     }
 
     /// What nsqd has failed to do, until it does.
@@ -409,11 +428,6 @@ impl Shelves {
         });
         let of_reader = self.readers().find_map(|reader| reader.failure.as_ref());
         of_writer.or(of_reader).or(self.failure.as_ref()).map(String::as_str)
-    }
-
-    /// The same, or a refusal.
-    pub fn has_failed(&self) -> bool {
-        self.failure().is_some() || self.writer.failure.is_some()
     }
 
     pub fn long_wait(&self, now: Instant) -> Option<Wait> {
@@ -438,10 +452,10 @@ impl Shelves {
 
     /// `room` is how many more bytes a load may take. Returns when something will be due next.
     pub fn advance(&mut self, room: usize, now: Instant) -> Option<Instant> {
-        let mut wake_at = self.writer.retry_at(now);
+        let mut wake_at = self.writer.retry_at.filter(|&at| at > now);
         if self.has_inherited() {
             self.is_lifted = false;
-            self.writer.ask_for_access();
+            self.writer.ask_for_access(now);
         }
         self.finish_settled_packs();
         for (&shelf, known) in &mut self.known {
@@ -474,11 +488,9 @@ impl Shelves {
 
     fn retire_shelves(&mut self, now: Instant) {
         let is_done = |_: &_, known: &mut Known| known.reader.as_ref().is_some_and(Reader::is_done);
-        for (shelf, known) in self.known.extract_if(.., is_done) {
+        for (shelf, _) in self.known.extract_if(.., is_done) {
             self.actions.push(ShelfAction::Reader(shelf, ReaderAction::Disconnect));
-            if known.reader.is_some_and(|reader| reader.is_whole()) {
-                self.deleting.insert(shelf, Pending::Due(now));
-            }
+            self.deleting.insert(shelf, Pending::Due(now));
         }
         self.deleting.extend(self.writer.unused.drain(..).map(|shelf| (shelf, Pending::Due(now))));
     }
@@ -508,11 +520,11 @@ impl Shelves {
 }
 
 /// What is not a readable pack becomes a message itself, so that nothing is lost.
-fn entries_of(message: &Message, risk: &mut Option<Risk>) -> Vec<Entry> {
+fn entries_of(message: &Message, fault: &mut Option<ShelfFault>) -> Vec<Entry> {
     // A copy, so that the pack does not keep a whole read buffer alive.
     let bytes = Bytes::copy_from_slice(&message.body);
     pack::unpack(&bytes).map(|(_, entries)| entries).unwrap_or_else(|why| {
-        *risk = Some(Risk::BadPack(why));
+        *fault = Some(ShelfFault::BadPack(why));
         let (id, timestamp) = (message.id.digits(), message.timestamp);
         vec![Entry { id, timestamp, size: bytes.len(), offset: 0, bytes }]
     })

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{BALLAST, ReaderAction as Action};
+use super::{BALLAST, ReaderAction as Action, ShelfFault};
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::held::{Arrival, Held};
 use crate::nsq::subscription::links::{Demand, Links};
 use crate::nsq::subscription::overcount::Overcount;
 use crate::nsq::subscription::pending::Pending;
-use crate::nsq::subscription::recovery::{OwnCounts, Recovery, Risk, Verdict, Wait};
+use crate::nsq::subscription::recovery::{OwnCounts, Recovery, Verdict, Wait};
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::nsq::{Message, MessageId, ServerLimits};
 use crate::sys::backoff::Backoff;
@@ -27,17 +27,21 @@ const MAX_TOMBSTONES: usize = 10_000;
 enum Step {
     /// Reads how much is on the shelf while its topic is still paused, and so nothing moves.
     Counting,
-    Opening {
-        expected: u64,
-    },
+    Opening(Count),
     Loading {
-        expected: u64,
+        count: Count,
         recovery: Recovery,
         short_since: Option<Instant>,
     },
     Loaded,
-    /// Another client kept some of it, so the shelf must stay.
-    GivenUp,
+}
+
+#[derive(Clone, Copy)]
+struct Count {
+    /// What should arrive.
+    expected: u64,
+    /// What the channel should have been given once the topic is empty.
+    channel_count: u64,
 }
 
 pub struct Reader {
@@ -71,11 +75,7 @@ impl Reader {
     }
 
     pub fn is_loading(&self) -> bool {
-        !matches!(self.step, Step::Loaded | Step::GivenUp)
-    }
-
-    pub fn is_whole(&self) -> bool {
-        matches!(self.step, Step::Loaded)
+        !matches!(self.step, Step::Loaded)
     }
 
     /// Whether every pack of it has been finished.
@@ -93,10 +93,11 @@ impl Reader {
         recovery.long_wait(now)
     }
 
-    pub fn on_opened(&mut self, limits: ServerLimits, now: Instant) {
-        let Step::Opening { expected } = self.step else { return };
+    pub fn on_opened(&mut self, limits: ServerLimits, probes: u64, now: Instant) {
+        let Step::Opening(Count { expected, channel_count }) = self.step else { return };
+        let count = Count { expected: expected + probes, channel_count: channel_count + probes };
         let recovery = Recovery::new(self.held.msg_timeout, now);
-        self.step = Step::Loading { expected, recovery, short_since: None };
+        self.step = Step::Loading { count, recovery, short_since: None };
         self.links.add();
         (self.links.max_rdy, self.failure) = (limits.max_rdy_count, None);
         self.held.max_hold = Duration::from_millis(limits.max_msg_timeout);
@@ -137,12 +138,14 @@ impl Reader {
         self.gather_again();
     }
 
-    /// Returns the risk, if it gives up on having all of the shelf.
-    pub fn on_snapshot(&mut self, snapshot: &ChannelSnapshot, now: Instant) -> Option<Risk> {
+    pub fn on_snapshot(&mut self, snapshot: &ChannelSnapshot, now: Instant) -> Option<ShelfFault> {
         let Pending::Sent(own) = self.reading else { return None };
         self.reading = Pending::Idle;
-        let Step::Loading { expected, recovery, short_since } = &mut self.step else {
-            self.step = Step::Opening { expected: snapshot.queued + snapshot.in_flight as u64 };
+        let Step::Loading { count, recovery, short_since } = &mut self.step else {
+            self.step = Step::Opening(Count {
+                expected: snapshot.queued + snapshot.in_flight as u64,
+                channel_count: snapshot.channel_count + snapshot.queued - snapshot.in_channel,
+            });
             self.actions.push(Action::Open);
             return None;
         };
@@ -153,17 +156,17 @@ impl Reader {
         match recovery.observe(snapshot, own, now) {
             // A writer that was frozen can pause it again.
             Verdict::Gather(Wait::Paused) => self.on_failure("the shelf is paused".into(), now),
-            Verdict::Gather(_) | Verdict::Verify => {}
+            // No other client has any business on a shelf, so it is waited out.
+            Verdict::Gather(_) | Verdict::Verify | Verdict::GiveUp(_) => {}
             Verdict::Whole(_) => {
-                let is_short = own.received < *expected
-                    && now - *short_since.get_or_insert(now) < SHORTFALL_PATIENCE;
-                if snapshot.queued == 0 && !is_short {
+                let is_short = own.received < count.expected;
+                let is_awaited =
+                    is_short && now - *short_since.get_or_insert(now) < SHORTFALL_PATIENCE;
+                if snapshot.queued == 0 && !is_awaited {
+                    let dropped = count.channel_count.saturating_sub(snapshot.channel_count);
                     self.step = Step::Loaded;
+                    return (is_short && dropped > 0).then_some(ShelfFault::Dropped(dropped));
                 }
-            }
-            Verdict::GiveUp(risk) => {
-                self.step = Step::GivenUp;
-                return Some(risk);
             }
         }
         None
@@ -254,5 +257,43 @@ impl Reader {
 
     fn send(&mut self, command: Command<'static>) {
         self.actions.push(Action::Send(command));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::message;
+
+    /// Counts 3 on a shelf, probes it, and receives `arriving`, which is all that the channel got.
+    fn load(arriving: u64) -> (Duration, Option<ShelfFault>) {
+        let start = Instant::now();
+        let (mut reader, mut now) = (Reader::new(Duration::from_mins(1), start), start);
+        reader.advance(1, now);
+        reader.on_snapshot(&ChannelSnapshot { queued: 3, ..ChannelSnapshot::default() }, now);
+        reader.on_opened(ServerLimits { max_rdy_count: 10, max_msg_timeout: 900_000 }, 1, now);
+        (1..=arriving)
+            .for_each(|n| _ = reader.on_message(&Message { body: "x".into(), ..message(n) }, now));
+        let snapshot = ChannelSnapshot {
+            channel_count: arriving,
+            in_flight: arriving as usize,
+            ..ChannelSnapshot::default()
+        };
+        loop {
+            now = reader.advance(1, now).unwrap_or(now);
+            reader.advance(1, now);
+            let fault = reader.on_snapshot(&snapshot, now);
+            if !reader.is_loading() {
+                return (now - start, fault);
+            }
+        }
+    }
+
+    #[test]
+    fn a_shelf_that_is_one_short_is_awaited_and_then_reported() {
+        assert!(matches!(load(4), (took, None) if took < SHORTFALL_PATIENCE));
+        assert!(
+            matches!(load(3), (took, Some(ShelfFault::Dropped(1))) if took >= SHORTFALL_PATIENCE)
+        );
     }
 }

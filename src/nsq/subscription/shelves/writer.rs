@@ -23,7 +23,9 @@ const WRITE_SIZE: usize = 1 << 20;
 /// What each message of ballast takes in nsqd's memory.
 const BALLAST_COST: usize = 130;
 /// Far above nsqd's default queue, ballast would take longer to write and read than the packs.
-const MAX_BALLAST: usize = 40_000;
+pub const MAX_BALLAST: usize = 40_000;
+/// A shelf of a long backlog holds at least this many times what its ballast costs.
+const MIN_SAVING: usize = 8;
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 
 /// What a new shelf must fit.
@@ -31,8 +33,21 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 pub struct Bounds {
     /// The memory that it may take once it is loaded.
     pub memory: usize,
+    /// How many more messages are waiting to be shelved.
+    pub to_come: usize,
     pub mem_queue_size: usize,
     pub max_rdy: usize,
+}
+
+impl Bounds {
+    /// Small shelves are not worth their ballast, so a long backlog would move from nsqd's disk
+    /// into its memory. It gets larger ones instead, which the merge splits one at a time.
+    fn for_messages_like(self, message: &Message) -> Self {
+        let worthwhile = self.mem_queue_size * BALLAST_COST * MIN_SAVING;
+        let is_long = self.mem_queue_size <= MAX_BALLAST
+            && self.to_come * memory_of(message) > 2 * worthwhile;
+        Self { memory: if is_long { self.memory.max(worthwhile) } else { self.memory }, ..self }
+    }
 }
 
 enum Access {
@@ -64,7 +79,9 @@ pub struct Writer {
     write: Option<Write>,
     /// The latest, until a write succeeds.
     pub failure: Option<ShelfFailure>,
-    retry_at: Option<Instant>,
+    /// Whether that was a failure to get access, which getting it ends.
+    lacked_access: bool,
+    pub retry_at: Option<Instant>,
     backoff: Backoff,
     /// Shelves that were created, and left with no pack.
     pub unused: Vec<Shelf>,
@@ -79,6 +96,7 @@ impl Writer {
             open: None,
             write: None,
             failure: None,
+            lacked_access: false,
             retry_at: None,
             backoff: Backoff::RECONNECT,
             unused: Vec::new(),
@@ -99,14 +117,8 @@ impl Writer {
         self.write.as_ref().map_or(0, |write| write.messages.len())
     }
 
-    /// When a failure may be tried again, if that is still to come.
-    pub fn retry_at(&mut self, now: Instant) -> Option<Instant> {
-        self.retry_at.take_if(|at| *at <= now);
-        self.retry_at
-    }
-
-    pub fn ask_for_access(&mut self) {
-        if matches!(self.access, Access::Unasked) && self.retry_at.is_none() {
+    pub fn ask_for_access(&mut self, now: Instant) {
+        if matches!(self.access, Access::Unasked) && self.retry_at.is_none_or(|at| at <= now) {
             self.access = Access::Asking;
             self.actions.push(ShelfAction::Require);
         }
@@ -119,6 +131,9 @@ impl Writer {
     }
 
     pub fn on_required(&mut self, max_msg_size: Result<usize, ShelfFailure>, now: Instant) {
+        if std::mem::replace(&mut self.lacked_access, max_msg_size.is_err()) {
+            self.failure = None;
+        }
         match max_msg_size {
             Ok(max_msg_size) => self.access = Access::Granted { max_msg_size },
             Err(failure) => self.fail(failure, now),
@@ -134,10 +149,12 @@ impl Writer {
         bounds: Bounds,
         now: Instant,
     ) -> Option<(Shelf, MessageId)> {
-        self.ask_for_access();
+        self.ask_for_access(now);
         let (Access::Granted { max_msg_size }, None) = (&self.access, &self.write) else {
             return None;
         };
+        let first = sorter.messages_from(start).next()?;
+        let (lowest, bounds) = (first.id, bounds.for_messages_like(first));
         let max_packs = MAX_PACKS.min(bounds.max_rdy / 2);
         let pack_size = PACK_SIZE.max(bounds.memory / max_packs.max(1) / 2).min(*max_msg_size);
         let packer = Packer::new(&self.origin, pack_size, *max_msg_size);
@@ -146,7 +163,6 @@ impl Writer {
             self.fail(ShelfFailure::Refused(why.to_owned()), now);
             return None;
         };
-        let lowest = sorter.ids_from(start).next()?;
         let takes_more = |it: &OpenShelf| {
             it.shelf.start <= lowest.digits() && it.packs < max_packs && it.memory < bounds.memory
         };
