@@ -119,6 +119,7 @@ impl World {
             }
             Fault::StopNsqd { nsqd, .. } if !self.nsqds[nsqd].is_up() => return None,
             Fault::StopNsqd { nsqd, exit, down_for } => {
+                env.has_nsqd_crashed |= exit == Exit::Crash;
                 let lost = self.nsqds[nsqd].stop(exit, env.clock.now, &mut env.rng);
                 lost.into_iter().for_each(|message| self.note_destroyed(message.body));
                 if self.nsqds[nsqd].is_undercounted() {

@@ -12,7 +12,8 @@ use super::socket::{Socket, SocketError};
 use super::world::Environment;
 use crate::nsq::codec::Frame;
 use crate::nsq::subscription::machine::{Action, Event, Observation, SubscriptionMachine};
-use crate::nsq::subscription::shelves::ShelfAction;
+use crate::nsq::subscription::recovery::Risk;
+use crate::nsq::subscription::shelves::{ShelfAction, ShelfFault};
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::nsq::{Budget, Flow, Message, ServerLimits};
 use crate::records::Mark;
@@ -220,7 +221,13 @@ impl Subscriber {
             Action::Report(report) => {
                 env.totals.recoveries +=
                     usize::from(matches!(report, Observation::Recovered { .. }));
-                env.totals.risks += usize::from(matches!(report, Observation::AtRisk(_)));
+                let is_risk = match report {
+                    Observation::AtRisk(Risk::Shelf(ShelfFault::Dropped(_))) => {
+                        !env.has_nsqd_crashed
+                    }
+                    _ => matches!(report, Observation::AtRisk(_)),
+                };
+                env.totals.risks += usize::from(is_risk);
                 env.trace(format_args!("{owner:?} on {}: {report:?}", self.place.topic));
             }
         }

@@ -39,6 +39,7 @@ pub struct Environment {
     pub handler: Handler,
     pub msg_timeout: Time,
     pub sabotage: Option<Sabotage>,
+    pub has_nsqd_crashed: bool,
     pub totals: Totals,
     is_traced: bool,
 }
@@ -148,6 +149,7 @@ impl World {
             handler: Handler::default(),
             msg_timeout: nanos(config.msg_timeout()),
             sabotage,
+            has_nsqd_crashed: false,
             totals: Totals { runs: 1, ..Totals::default() },
             is_traced,
         };

@@ -10,7 +10,7 @@ pub mod machine;
 mod overcount;
 mod pending;
 mod progress;
-mod recovery;
+pub mod recovery;
 mod reporter;
 pub mod shelves;
 pub mod snapshot;

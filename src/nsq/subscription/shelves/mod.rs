@@ -3,6 +3,8 @@
 
 mod driver;
 mod reader;
+#[cfg(test)]
+mod tests;
 mod unpacked;
 mod writer;
 
@@ -99,7 +101,7 @@ pub enum ShelfFault {
     #[error("a message on a shelf is passed on as it is, since {0}")]
     BadPack(BadPack),
     #[error(
-        "messages may be lost: nsqd dropped {0} from a shelf, as it does when its disk is full"
+        "messages may be lost: nsqd dropped {0} from a shelf, as it does on a full disk or in a crash"
     )]
     Dropped(u64),
 }
@@ -251,6 +253,8 @@ impl Shelves {
             return Outcome::None;
         };
         match event {
+            // The rest of a read, from a connection that the reader has just given up.
+            ReaderEvent::Frame(_) if !reader.is_connected() => {}
             ReaderEvent::Opened(limits, probes) => reader.on_opened(limits, probes, now),
             ReaderEvent::Failed(error) => reader.on_failure(error, now),
             ReaderEvent::Snapshot(snapshot) => {

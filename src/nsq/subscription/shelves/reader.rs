@@ -78,6 +78,10 @@ impl Reader {
         !matches!(self.step, Step::Loaded)
     }
 
+    pub fn is_connected(&self) -> bool {
+        self.links.len() > 0
+    }
+
     /// Whether every pack of it has been finished.
     pub fn is_done(&self) -> bool {
         !self.is_loading() && self.held.len() == 0
@@ -85,7 +89,7 @@ impl Reader {
 
     /// Whether nsqd lets it take no more until some packs are finished.
     pub fn is_full(&self) -> bool {
-        self.is_loading() && self.links.len() > 0 && self.held.in_flight() >= self.links.max_rdy
+        self.is_loading() && self.is_connected() && self.held.in_flight() >= self.links.max_rdy
     }
 
     pub fn long_wait(&self, now: Instant) -> Option<Wait> {
@@ -222,7 +226,7 @@ impl Reader {
 
     /// Gives the packs that are left back to nsqd.
     pub fn close(&mut self, now: Instant) {
-        if self.links.len() > 0 {
+        if self.is_connected() {
             self.send(Command::Cls);
         }
         self.send_finishes(now);
