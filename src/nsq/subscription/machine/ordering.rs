@@ -110,6 +110,8 @@ impl SubscriptionMachine {
     fn watch_for_other_clients(&mut self, now: Instant) {
         let snapshot = &self.latest;
         let is_over = match (&snapshot.other_client, &self.risk) {
+            // It may be a connection that the last consumer was just opening, which soon goes.
+            (Some(_), None) => return self.disturb(now),
             (Some(address), _) => return self.mark_at_risk(Risk::ForeignClient(address.clone())),
             (None, Some(Risk::ForeignClient(_))) => true,
             (None, Some(Risk::Stranded)) => snapshot.in_flight as i64 <= snapshot.my_in_flight,

@@ -222,6 +222,16 @@ fn a_message_beyond_the_byte_limit_is_given_back_and_not_taken_for_finished() {
 }
 
 #[test]
+fn another_client_that_soon_leaves_costs_a_recovery_and_no_warning() {
+    let mut script = Script::subscribed(Mark::Clean);
+    script.answer_reading(ChannelSnapshot { other_client: Some("x".to_owned()), ..only_mine(0) });
+    script.receive(0, &[2, 1]);
+    script.prove_whole(2);
+    assert_eq!(script.delivered(), [1, 2]);
+    assert!(!script.actions.iter().any(|it| matches!(it, Action::Report(Observation::AtRisk(_)))));
+}
+
+#[test]
 fn no_fin_is_sent_while_verifying() {
     let mut script = Script::subscribed(Mark::Clean);
     script.receive(0, &[1]);
