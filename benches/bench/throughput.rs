@@ -89,8 +89,9 @@ pub fn variations() {
     }
 }
 
+/// The last backlog fills nsqd's memory queue, so it is gathered.
 pub fn memory() {
-    for count in [100_000, 1_000_000] {
+    for count in [100_000, 800_000, 1_000_000] {
         let [ours] = race([Contestant::Router], Backlog { count, ..STANDARD }, 1);
         row(
             &format!("Router peak memory on a backlog of {count}, MiB"),

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 /// get at least about one part in this many of the steady window.
 const FORWARDING_PART: usize = 4;
 /// A forwarded message is held for only a round trip, so more than this would gain nothing.
-const FORWARDING_BYTES: usize = 6 << 20;
+const FORWARDING_BYTES: usize = 4 << 20;
 /// One merge gains little from more, and the next shelf would take longer to load.
 const MAX_MERGE_BYTES: usize = 96 << 20;
 
