@@ -169,8 +169,9 @@ impl Held {
         self.last_size = size;
     }
 
+    /// Rounded up, so that what is over a limit in bytes is also over it as a count of messages.
     pub fn mean_size(&self) -> usize {
-        self.bytes.checked_div(self.len()).unwrap_or(self.last_size)
+        if self.entries.is_empty() { self.last_size } else { self.bytes.div_ceil(self.len()) }
     }
 
     pub fn oldest_timestamp(&self) -> Option<i64> {
@@ -198,6 +199,16 @@ mod tests {
         assert_eq!((held.in_flight(), held.load()), (1, Load { messages: 1, bytes: 3 }));
         assert_eq!(held.finish(id(1), Instant::now()), Some(2));
         assert_eq!((held.in_flight(), held.load()), (0, Load::default()));
+    }
+
+    /// Otherwise a recovery would ask for more, give each back, and never start a shelf.
+    #[test]
+    fn no_more_fit_once_the_bytes_are_over_a_limit() {
+        let mut held = Held::new(TIMEOUT, 3);
+        for (n, body) in (0..).zip(["a", "bb", "cc", "dd"]) {
+            held.arrive(&Message { id: id(n), timestamp: 0, body: body.into() }, 0, Instant::now());
+        }
+        assert!(Load { messages: 100, bytes: 6 }.fits(held.mean_size()) < held.len());
     }
 
     #[test]
