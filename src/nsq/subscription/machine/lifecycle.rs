@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, Observation, Obstacle, Order, Pending, Phase, SubscriptionMachine};
+use super::{
+    Action, Observation, Obstacle, Order, Pending, Phase, SubscriptionMachine, mark_covers_shelves,
+};
 use crate::nsq::ServerLimits;
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::recovery::OwnCounts;
@@ -113,7 +115,7 @@ impl SubscriptionMachine {
         let all_finished = snapshot.lists_me && snapshot.returned == self.returned;
         let in_order = match order {
             Order::Watched => self.watch.is_clear() || snapshot.queued == 0,
-            Order::Proved => self.shelves.are_proved(),
+            Order::Proved => !mark_covers_shelves(self.flow) || self.shelves.are_proved(),
             Order::Disturbed => false,
         };
         if !all_finished {

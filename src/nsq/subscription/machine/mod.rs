@@ -126,6 +126,12 @@ enum Order {
     Disturbed,
 }
 
+/// Whether a clean mark also says that the shelves are proved. A router's is for many sources, and
+/// may not speak for one that was down.
+fn mark_covers_shelves(flow: Flow) -> bool {
+    flow == Flow::Handling
+}
+
 pub struct SubscriptionMachine {
     phase: Phase,
     flow: Flow,
@@ -172,8 +178,7 @@ impl SubscriptionMachine {
         msg_timeout: Duration,
         now: Instant,
     ) -> Self {
-        // A router's mark covers many sources, and may not speak for one that was down.
-        let shelves_are_proved = inherited == Mark::Clean && flow == Flow::Handling;
+        let shelves_are_proved = inherited == Mark::Clean && mark_covers_shelves(flow);
         Self {
             phase: Phase::Inspecting { inherited },
             flow,

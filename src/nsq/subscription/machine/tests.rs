@@ -19,13 +19,16 @@ struct Script {
 impl Script {
     /// The steady window holds 4 messages, the recovery window 6 more, and a link 5. nsqd has no
     /// memory queue.
-    fn inspecting(inherited: Mark) -> Self {
+    fn new(inherited: Mark, flow: Flow) -> Self {
         let load = |messages| Load { messages, bytes: BYTES };
         let (budget, now) = (Budget::new(load(4), load(6)), Instant::now());
         let origin = Origin { nsqd: "n".to_owned(), topic: "t".to_owned() };
-        let machine =
-            SubscriptionMachine::new(origin, inherited, Flow::Handling, &budget, MSG_TIMEOUT, now);
+        let machine = SubscriptionMachine::new(origin, inherited, flow, &budget, MSG_TIMEOUT, now);
         Self { machine, now, actions: Vec::new(), received: 0, on_their_way: 0 }
+    }
+
+    fn inspecting(inherited: Mark) -> Self {
+        Self::new(inherited, Flow::Handling)
     }
 
     fn subscribed(inherited: Mark) -> Self {
@@ -339,6 +342,23 @@ fn a_drain_in_a_recovery_requeues_what_was_held_back_and_ends_dirty() {
     script.answer_reading(only_mine(1));
     assert!(script.sent(Command::Req(id(2))) && script.delivered().is_empty());
     assert_eq!(script.machine.final_mark(true), Mark::Dirty);
+}
+
+#[test]
+fn a_drain_before_the_shelves_are_listed_is_clean_only_if_the_mark_does_not_cover_them() {
+    for (flow, mark) in [(Flow::Forwarding, Mark::Clean), (Flow::Handling, Mark::Dirty)] {
+        let mut script = Script::new(Mark::Fresh, flow);
+        script.machine.advance(script.now);
+        script.actions = script.machine.take_actions();
+        assert!(script.take(&Action::Shelf(ShelfAction::List)));
+        script.answer_reading(ChannelSnapshot::default());
+        script.answer_open();
+        script.tell(Event::Drain);
+        script.answer_cls(0);
+        script.answer_reading(only_mine(0));
+        assert!(script.take(&Action::Close));
+        assert_eq!(script.machine.final_mark(true), mark);
+    }
 }
 
 #[test]
