@@ -205,6 +205,7 @@ impl Subscriber {
                 let request = Request::Stats { topic: Arc::clone(&self.place.topic) };
                 self.reading = Some(Socket::http(owner, nsqd, request, env));
             }
+            Action::Shelf(ShelfAction::Delete(_)) if !self.lease_holds => {}
             Action::Shelf(action) => {
                 self.has_handed_over =
                     self.has_handed_over.map(|it| it || matches!(action, ShelfAction::Write(..)));

@@ -218,7 +218,11 @@ impl Place {
             .map_err(|error| failure(error.into()))
     }
 
+    /// Not once the lease has ended: a successor that had counted the shelf would report a loss.
     async fn delete(self: Arc<Self>, shelf: Shelf) -> ShelfEvent {
+        if let Err(error) = self.check_fence() {
+            return ShelfEvent::Deleted(shelf, Err(error.to_string()));
+        }
         let (client, topic) = (&self.client, self.names.topic(shelf));
         let deleted =
             shelf::delete(&client.http, &client.lookupds, &self.channel.nsqd, &topic).await;
