@@ -65,7 +65,7 @@ impl Scenario {
 
     /// Shrinks nsqd's memory queue and the members' memory, so that small backlogs need shelves.
     fn cramp(&mut self, rng: &mut Rng) {
-        self.flags.mem_queue_size = one_of(rng, &[0, 3, 20, 20, 100]);
+        self.flags.mem_queue_size = one_of(rng, &[0, 3, 20, 50, 100]);
         self.flags.max_msg_size = one_of(rng, &[75, 200, 200, self.flags.max_msg_size]);
         let bytes = one_of(rng, &[400, 4000, 4000, 12_000, 60_000, ROOMY.bytes]);
         self.window = Load { messages: 12, bytes };

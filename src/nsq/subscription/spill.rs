@@ -3,9 +3,9 @@
 //! nsqd keeps order until a memory queue is full. Two readings of `/stats` are *clear* if too little
 //! was published between them to fill one. That vouches for all that arrived before the second.
 //!
-//! Most messages need not wait for that. At the first spill a whole memory queue of older messages
-//! is waiting. So a message that overtakes either follows half a queue of unvouched ones, or has an
-//! ID that skips the other half.
+//! Most messages need not wait for that. At the first spill a whole memory queue is waiting. A
+//! message that overtakes must follow a part of it, unvouched, and skip the older ones in the rest.
+//! Those are about half at the least, since the topic's own disk can supply every other one.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -19,6 +19,10 @@ use crate::nsq::{Flow, Message};
 /// nsqd reads its figures one after the other, so this much of a queue is kept in reserve.
 const MARGIN_PART: u64 = 10;
 const MIN_MARGIN: u64 = 8;
+/// How unevenly nsqd may choose between memory and disk, in standard deviations.
+const DEVIATIONS: u64 = 6;
+/// A reading is asked for each time that this part of a queue has arrived.
+const READING_PART: u64 = 16;
 /// A stream is calm while its queue is shorter than this, and nothing arrives later than `LATE`.
 const SHALLOW: u64 = 64;
 const LATE: Duration = Duration::from_millis(5);
@@ -57,6 +61,8 @@ impl Pauses {
 pub struct SpillWatch {
     pub pauses: Pauses,
     mem_queue_size: u64,
+    /// The least that twice an overtaking message's skip and the unvouched before it add up to.
+    least_overtaking: u64,
     /// The latest of an unbroken series of clear readings.
     clear: Option<ChannelSnapshot>,
     /// In the order of their arrival.
@@ -75,9 +81,11 @@ pub struct SpillWatch {
 
 impl SpillWatch {
     pub fn new(mem_queue_size: usize) -> Self {
+        let mem_queue_size = mem_queue_size as u64;
         Self {
             pauses: Pauses::NeedReading,
-            mem_queue_size: mem_queue_size as u64,
+            mem_queue_size,
+            least_overtaking: mem_queue_size.saturating_sub(DEVIATIONS * mem_queue_size.isqrt()),
             clear: None,
             waiting: VecDeque::new(),
             arrived: 0,
@@ -148,12 +156,13 @@ impl SpillWatch {
     }
 
     fn may_follow(&self, last: u64, position: u64) -> bool {
-        let half = self.mem_queue_size / 2;
-        // A queue that one tick can fill would be full before anything seemed late.
-        let is_excused =
-            self.pauses == Pauses::ExcusedIfCalm && self.is_calm && half >= IDS_PER_TICK;
-        position.abs_diff(last) < half
-            || (is_excused && position > last && position.is_multiple_of(IDS_PER_TICK))
+        let is_excused = self.pauses == Pauses::ExcusedIfCalm
+            && self.is_calm
+            && position > last
+            && position.is_multiple_of(IDS_PER_TICK);
+        // An excused pause still counts as a tick, since that many can come before any seems late.
+        let skip = position.abs_diff(last).min(if is_excused { IDS_PER_TICK } else { u64::MAX });
+        skip.saturating_mul(2).saturating_add(self.arrived - self.vouched) < self.least_overtaking
     }
 
     fn is_late(&mut self, timestamp: i64, now: Instant) -> bool {
@@ -171,21 +180,17 @@ impl SpillWatch {
         self.waiting.len()
     }
 
-    /// Whether a reading should be asked for now. One at a quarter of the queue is back before
-    /// half of it has come.
+    /// Whether a reading should be asked for now, so that it is back before a message needs it.
     pub fn needs_reading(&self) -> bool {
-        let is_due =
-            self.doubted > self.vouched || self.arrived - self.vouched > self.mem_queue_size / 4;
+        let is_due = self.doubted > self.vouched
+            || self.arrived - self.vouched > self.mem_queue_size / READING_PART;
         self.clear.is_some() && self.mem_queue_size > 0 && is_due
     }
 
     /// Takes those that cannot have overtaken any other.
     pub fn take_in_order(&mut self) -> impl Iterator<Item = Message> {
-        let safe = match self.mem_queue_size {
-            0 => self.arrived,
-            _ if self.clear.is_none() || self.doubted > self.vouched => self.vouched,
-            size => self.arrived.min(self.vouched + size / 2),
-        };
+        let is_doubted = self.clear.is_none() || self.doubted > self.vouched;
+        let safe = if is_doubted && self.mem_queue_size > 0 { self.vouched } else { self.arrived };
         let unsafe_count = (self.arrived - safe) as usize;
         self.waiting.drain(..self.waiting.len().saturating_sub(unsafe_count))
     }
@@ -259,17 +264,25 @@ mod tests {
     }
 
     #[test]
-    fn at_most_half_a_queue_is_passed_on_beyond_a_clear_reading() {
+    fn the_more_are_unvouched_the_less_a_message_may_skip() {
+        let passed_after = |unvouched| {
+            let mut stream = Stream::new(Pauses::NeedReading);
+            assert_eq!(stream.arrive(0, 1..unvouched, Duration::ZERO) as u64, unvouched - 1);
+            assert_eq!(stream.watch.needs_reading(), unvouched > 1000);
+            stream.arrive(1, unvouched..unvouched + 1, Duration::ZERO)
+        };
+        assert_eq!([500, 2000].map(passed_after), [1, 0]);
+    }
+
+    /// The topic had spilled too, so only half of the channel's memory queue was older than this.
+    #[test]
+    fn a_message_that_skips_nearly_half_a_queue_waits_for_a_reading() {
         let mut stream = Stream::new(Pauses::NeedReading);
-        assert_eq!(stream.arrive(1, 0..2000, Duration::ZERO), 2000);
-        assert!(!stream.watch.needs_reading());
-        assert_eq!(stream.arrive(2, 0..4000, Duration::ZERO), 3000);
-        assert!(stream.watch.needs_reading());
-        assert_eq!(stream.read(&published(6001)), 1000);
+        assert_eq!(stream.arrive(1, 800..801, Duration::ZERO), 0);
     }
 
     #[test]
-    fn a_message_that_skips_half_a_queue_waits_for_a_reading() {
+    fn what_follows_a_pause_waits_for_a_reading() {
         let mut stream = Stream::new(Pauses::NeedReading);
         assert_eq!(stream.arrive(2, 0..3, Duration::ZERO), 0);
         assert_eq!(stream.read(&published(4)), 3);
