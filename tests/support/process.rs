@@ -130,6 +130,19 @@ impl Process {
         kill_process(self.pid(), signal).unwrap();
     }
 
+    /// Returns once every thread has stopped, which can be some time after the signal.
+    pub fn freeze(&self) {
+        self.signal(Signal::STOP);
+        let runs = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("status"))
+                .is_ok_and(|it| !it.contains("State:\tT"))
+        };
+        let threads = format!("/proc/{}/task", self.child.id());
+        wait_for("a process to stop", || {
+            (!fs::read_dir(&threads).unwrap().flatten().any(runs)).then_some(())
+        });
+    }
+
     pub fn is_running(&mut self) -> bool {
         self.child.try_wait().unwrap().is_none()
     }

@@ -269,7 +269,7 @@ impl Rig {
     }
 
     pub fn freeze(&mut self, id: &str) {
-        self.members[id].process.signal(Signal::STOP);
+        self.members[id].process.freeze();
         self.frozen.insert(id.to_owned());
         self.allowed.duplicates = true;
     }
