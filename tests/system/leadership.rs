@@ -4,7 +4,6 @@ use std::fs;
 use std::sync::{Arc, Mutex};
 
 use nsqshard::{Config, Failure, Leadership};
-use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
@@ -179,7 +178,7 @@ fn a_silent_member_holds_up_an_election_for_less_than_its_lease() {
     let cluster = Hooked::new(120, "rank: RANK, rank_timeout: 1s");
     [("a", 1), ("b", 2), ("c", 3)].into_iter().for_each(|(id, n)| cluster.hooks.rank(id, n));
     let mut cluster = cluster.led_by_first("abc");
-    cluster.members["c"].process.signal(Signal::STOP);
+    cluster.members["c"].process.freeze();
     cluster.members.remove("a").unwrap().process.terminate();
     cluster.wait_for_leader("b");
     assert!(!cluster.etcd.record("members/c").is_null());
