@@ -18,7 +18,7 @@ use crate::leadership::ServiceController;
 use crate::member::{MemberContext, Readiness};
 use crate::nsq::Http;
 use crate::records::{Report, SavedLeadership};
-use crate::stream::worker::{Skips, StuckKeys};
+use crate::stream::worker::{KeyRequests, WaitingKeys};
 use crate::telemetry::Telemetry;
 use crate::{admin, config};
 
@@ -146,8 +146,8 @@ impl Member {
             service,
             cluster,
             http,
-            skips: Skips::default(),
-            stuck_keys: StuckKeys::default(),
+            key_requests: KeyRequests::default(),
+            waiting_keys: WaitingKeys::default(),
             telemetry,
             report: watch::Sender::new(Report { admin, nsq, ..Report::default() }),
             readiness: watch::Sender::new(Readiness::Joining),

@@ -238,6 +238,7 @@ fn announce(reshard: &Reshard) -> Result<()> {
         Step::Settling => "waiting for a small backlog, with routing on; closing this command does not stop the reshard".to_owned(),
         Step::Draining => "routing has stopped, and the shards drain".to_owned(),
         Step::Releasing => "the shards are empty, and their owners let go".to_owned(),
+        Step::Moving => "the parked messages go to their new shards".to_owned(),
         Step::Cleaning => "the new layout is in force, and unused topics are deleted".to_owned(),
         Step::Done if detail.is_empty() => format!("done: {} shards", reshard.to.shard_count),
         Step::Done => format!("done: {} shards; {detail}", reshard.to.shard_count),

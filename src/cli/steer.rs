@@ -173,7 +173,7 @@ fn obstacle(status: &Status) -> String {
             let mut stuck = status.members.iter().flat_map(|it| &it.activity.stuck_keys);
             let why = match stuck.find(|it| it.shard == shard.shard) {
                 _ if shard.paused => ": it is paused".to_owned(),
-                Some(stuck) => format!(": key {:?} is stuck {}", stuck.key, stuck.detail()),
+                Some(stuck) => format!(": {} {}", stuck.headline(), stuck.detail()),
                 None if shard.owner.is_none() => ": it has no owner".to_owned(),
                 None => String::new(),
             };

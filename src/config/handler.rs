@@ -29,6 +29,8 @@ pub struct Handler {
     /// 0 retries for ever.
     #[serde(default)]
     pub max_attempts: u32,
+    #[serde(default)]
+    pub on_exhausted: OnExhausted,
     #[serde(default = "millis::<100>", deserialize_with = "values::duration")]
     pub backoff: Duration,
     #[serde(default = "seconds::<30>", deserialize_with = "values::duration")]
@@ -45,6 +47,16 @@ impl Default for Handler {
     fn default() -> Self {
         Self::deserialize(serde_json::json!({"type": "none"})).expect("the rest has defaults")
     }
+}
+
+/// What follows a message's last attempt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OnExhausted {
+    #[default]
+    DeadLetter,
+    /// Its key waits for `keys retry`.
+    Park,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

@@ -8,7 +8,8 @@ use prometheus::Histogram;
 use tokio::time::{Instant, sleep};
 
 use super::MemberContext;
-use crate::records::{Activity, BusyKey};
+use crate::records::{Activity, BusyKey, KeyState};
+use crate::stream::worker::WaitingKeys;
 use crate::telemetry::Metrics;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -21,8 +22,8 @@ pub async fn keep_reporting(context: Arc<MemberContext>) {
         (LatencyTotals::of(&metrics.route_latency), LatencyTotals::of(&metrics.handle_latency));
     loop {
         sleep(INTERVAL).await;
-        let mut stuck_keys = context.stuck_keys.list();
-        metrics.stuck_keys.set(stuck_keys.iter().map(|stuck| stuck.keys as i64).sum());
+        count_waiting_keys(&context.waiting_keys, metrics);
+        let mut stuck_keys = context.waiting_keys.worst_of_each_shard();
         stuck_keys.sort_by_key(|stuck| Reverse(stuck.seconds));
         stuck_keys.truncate(STUCK_KEYS_SHOWN);
         let (routed_per_second, route_latency_us) = routed.advance(&metrics.route_latency);
@@ -45,6 +46,16 @@ pub async fn keep_reporting(context: Arc<MemberContext>) {
             context.standalone
         });
     }
+}
+
+fn count_waiting_keys(table: &WaitingKeys, metrics: &Metrics) {
+    let lists = table.by_shard();
+    let keys = || lists.iter().flat_map(|keys| keys.iter());
+    let parked = || keys().filter(|it| it.parked);
+    metrics.stuck_keys.set(keys().filter(|it| it.state.is_stuck()).count() as i64);
+    metrics.exhausted_keys.set(keys().filter(|it| it.state == KeyState::Exhausted).count() as i64);
+    metrics.parked_keys.set(parked().count() as i64);
+    metrics.parked_key_messages.set(parked().map(|it| it.messages as i64).sum());
 }
 
 /// A latency histogram's totals at one time.

@@ -22,13 +22,17 @@ use crate::cluster::{Cluster, Membership, Session};
 use crate::config::{Config, Live};
 use crate::handler::AnyHandler;
 use crate::jobs::Runner;
-use crate::key::KeyFunction;
+use crate::key::{KeyFunction, Keys};
 use crate::leadership::ServiceController;
-use crate::nsq::Http;
+use crate::nsq::{Client, Http};
 use crate::plan::{Duties, EventRecorder};
-use crate::records::{Report, SavedLeadership};
-use crate::stream::worker::{SharedHandler, Skips, StuckKeys};
+use crate::records::{Layout, Report, SavedLeadership};
+use crate::stream::context::RoleContext;
+use crate::stream::key_rule::KeyRule;
+use crate::stream::shelf_requirement::ShelfRequirement;
+use crate::stream::worker::{KeyRequests, SharedHandler, WaitingKeys};
 use crate::sys::clock::{millis, uptime};
+use crate::sys::fence::Fence;
 use crate::telemetry::{NoticeKind, Telemetry};
 
 /// What a shutdown may take beyond `drain_timeout`: running calls, requeueing and the last writes.
@@ -44,8 +48,8 @@ pub struct MemberContext {
     pub service: Arc<ServiceController>,
     pub cluster: Cluster,
     pub http: Http,
-    pub skips: Skips,
-    pub stuck_keys: StuckKeys,
+    pub key_requests: KeyRequests,
+    pub waiting_keys: WaitingKeys,
     pub telemetry: Telemetry,
     pub report: watch::Sender<Report>,
     pub readiness: watch::Sender<Readiness>,
@@ -54,6 +58,31 @@ pub struct MemberContext {
 impl MemberContext {
     pub fn config(&self) -> Arc<Config> {
         Arc::clone(&self.live.borrow())
+    }
+
+    fn nsq_client(&self, fence: &Fence) -> Client {
+        let (http, telemetry) = (self.http.clone(), self.telemetry.clone());
+        Client::new(&self.config(), &self.id, http, fence.clone(), telemetry)
+    }
+
+    fn for_role(
+        &self,
+        layout: Layout,
+        nsq: Client,
+        shelves: ShelfRequirement,
+        drain: CancellationToken,
+    ) -> RoleContext {
+        let (config, function) = (self.config(), self.key_function.clone());
+        let keys = function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function);
+        RoleContext {
+            key_rule: KeyRule { keys, on_missing_key: config.source.on_missing_key },
+            config,
+            live: self.live.clone(),
+            layout: Arc::new(layout),
+            nsq,
+            shelves: Arc::new(shelves),
+            drain,
+        }
     }
 }
 
@@ -103,7 +132,7 @@ async fn serve(
 ) -> Result<()> {
     let (mut background, (ready, handler_ready)) = (JoinSet::new(), watch::channel(false));
     let handler = context.handler.clone().map(|handler| {
-        SharedHandler::new(handler, context.skips.clone(), context.stuck_keys.clone())
+        SharedHandler::new(handler, context.key_requests.clone(), context.waiting_keys.clone())
     });
     if let Some(handler) = handler.clone() {
         let notice = context.telemetry.notices.slot(NoticeKind::Handler, "handler");

@@ -6,14 +6,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::MemberContext;
 use crate::config::Nsqd;
 use crate::key::Shard;
+use crate::nsq::Channel;
 use crate::nsq::shelf::{self, ShelfTopics};
 use crate::plan::{Observation, Settling, abridged};
 use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
 use crate::stream::backlog::ShardBacklog;
+use crate::stream::context::shard_channel;
+use crate::stream::router;
+use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::sys::fence::Fence;
 
 /// Short, since routing is stopped during each of these waits.
@@ -40,6 +45,7 @@ pub async fn supervise(context: Arc<MemberContext>, me: Incarnation, fence: Fenc
                     .drain(halted.get_or_insert((reshard.requested_ms, Instant::now())).1)
                     .await
             }
+            Step::Moving => Ok(Observation::Moved(supervisor.move_parked().await)),
             Step::Cleaning | Step::Done | Step::Failed => {
                 Ok(Observation::Cleaned(supervisor.clean().await))
             }
@@ -109,7 +115,8 @@ impl Supervisor<'_> {
             let reading = self.read_backlog().await;
             let is_empty = reading.as_ref().is_ok_and(|it| it.backlog == 0);
             if is_empty && was_empty {
-                return Ok(Observation::Ready);
+                let has_parked = !reading?.parked.is_empty();
+                return Ok(if has_parked { Observation::OnlyParked } else { Observation::Ready });
             } else if !is_empty && deadline <= Instant::now() {
                 return Err(self.obstacle(&reading?));
             } else if !is_empty && reading.is_ok() && self.reshard.step == Step::Releasing {
@@ -118,6 +125,31 @@ impl Supervisor<'_> {
             was_empty = is_empty;
             sleep(if reading.is_ok() { DRAIN_POLL } else { SETTLE_POLL }).await;
         }
+    }
+
+    /// Routes what the old shards had parked to the new ones. Describes what it had to leave.
+    async fn move_parked(&self) -> String {
+        let Reshard { from, to, abandoned, .. } = self.reshard;
+        let has_parked =
+            |reading: ShardBacklog| reading.parked.into_iter().map(|it| it.0).collect();
+        let shards: Vec<_> =
+            self.read_backlog().await.map_or_else(|_| from.shards().collect(), has_parked);
+        let channels = shards.into_iter().map(|shard| shard_channel(from, shard));
+        let channels = channels.filter(|it| !abandoned.contains(&it.nsqd)).collect();
+        let nsq = self.context.nsq_client(self.fence);
+        let shelves = ShelfRequirement::already_stored();
+        let context = self.context.for_role(to.clone(), nsq, shelves, CancellationToken::new());
+        let left = router::move_parked(&context, channels, self.patience()).await;
+        if !self.fence.holds() {
+            // The next leader goes on with this step.
+            return std::future::pending().await;
+        }
+        let describe = |Channel { nsqd, topic, .. }| {
+            format!(
+                "what {topic} had parked on {nsqd} could not be moved, and is kept on its shelves"
+            )
+        };
+        abridged(left.into_iter().map(describe).collect(), TOPICS_NAMED, "; ")
     }
 
     async fn read_backlog(&self) -> Result<ShardBacklog> {
@@ -145,7 +177,8 @@ impl Supervisor<'_> {
 
     /// Deletes the topics that are no longer used, if they are empty. Describes those that it kept.
     async fn clean(&self) -> String {
-        let mut left = Vec::new();
+        let mut left =
+            Vec::from_iter(Some(self.reshard.detail.clone()).filter(|it| !it.is_empty()));
         if let Err(error) = self.delete_unused(&mut left).await {
             left.push(format!("{error:#}"));
         }
@@ -209,7 +242,7 @@ fn why_waiting(state: &State, shard: Shard) -> String {
     let activity = state.members[owner].report.activity.iter();
     match activity.flat_map(|activity| &activity.stuck_keys).find(|stuck| stuck.shard == shard) {
         _ if state.controls.pauses(shard) => "it is paused".to_owned(),
-        Some(stuck) => format!("key {:?} is stuck {}", stuck.key, stuck.detail()),
+        Some(stuck) => format!("{} {}", stuck.headline(), stuck.detail()),
         None => format!("its owner {owner} did not finish it in time"),
     }
 }

@@ -12,15 +12,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::MemberContext;
 use crate::cluster::Session;
-use crate::key::Keys;
 use crate::nsq::Client;
 use crate::plan::{Duties, RoleCommand, RoleHolder};
-use crate::records::{Epoch, Incarnation, Mark, Role, State};
+use crate::records::{Epoch, Incarnation, Mark, Role, State, Step};
 use crate::stream::context::RoleContext;
-use crate::stream::key_rule::KeyRule;
 use crate::stream::router;
 use crate::stream::shelf_requirement::ShelfRequirement;
-use crate::stream::worker::{self, SharedHandler};
+use crate::stream::worker::{self, SharedHandler, Steering};
 
 pub struct Roles {
     pub duties: Duties,
@@ -35,7 +33,7 @@ pub struct Roles {
 
 struct RoleControls {
     drain: CancellationToken,
-    paused: watch::Sender<bool>,
+    steering: watch::Sender<Steering>,
 }
 
 impl Roles {
@@ -44,19 +42,12 @@ impl Roles {
         handler: Option<SharedHandler>,
         session: &Session,
     ) -> Self {
-        let (http, fence) = (context.http.clone(), session.fence.clone());
         Self {
             duties: Duties::new(session.me.clone()),
             context: Arc::clone(context),
             handler,
             me: session.me.clone(),
-            nsq: Client::new(
-                &context.config(),
-                &context.id,
-                http,
-                fence,
-                context.telemetry.clone(),
-            ),
+            nsq: context.nsq_client(&session.fence),
             sources: router::KnownSources::default(),
             controls: BTreeMap::new(),
             tasks: JoinSet::new(),
@@ -77,8 +68,8 @@ impl Roles {
             }
         }
         for (&role, controls) in &self.controls {
-            let paused = is_paused(state, role);
-            controls.paused.send_if_modified(|old| std::mem::replace(old, paused) != paused);
+            let new = steering(state, role);
+            controls.steering.send_if_modified(|old| std::mem::replace(old, new) != new);
         }
     }
 
@@ -104,7 +95,7 @@ impl Roles {
         self.count_move(role, "granted");
         let controls = RoleControls {
             drain: CancellationToken::new(),
-            paused: watch::Sender::new(is_paused(state, role)),
+            steering: watch::Sender::new(steering(state, role)),
         };
         let drain = controls.drain.clone();
         let work: BoxFuture<'_, _> = match (role, self.handler.clone()) {
@@ -118,14 +109,14 @@ impl Roles {
             )
             .boxed(),
             (Role::Shard(shard), Some(handler)) => {
-                let paused = controls.paused.subscribe();
+                let steering = controls.steering.subscribe();
                 worker::run(
                     self.context(state, role, epoch, drain),
                     handler,
                     shard,
                     epoch,
                     inherited,
-                    paused,
+                    steering,
                 )
                 .boxed()
             }
@@ -146,23 +137,8 @@ impl Roles {
             if role == Role::Router { router::REGISTRATION_LAG } else { Duration::ZERO };
         let holder = RoleHolder { me: self.me.clone(), role, epoch };
         let layout = state.layout.clone().expect("these roles are needed only under a layout");
-        let function = self.context.key_function.clone();
-        let keys = function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function);
-        let config = self.context.config();
-        RoleContext {
-            key_rule: KeyRule { keys, on_missing_key: config.source.on_missing_key },
-            config,
-            live: self.context.live.clone(),
-            layout: Arc::new(layout),
-            nsq: self.nsq.clone(),
-            shelves: Arc::new(ShelfRequirement::start(
-                &self.context.cluster,
-                holder,
-                state,
-                discovery,
-            )),
-            drain,
-        }
+        let shelves = ShelfRequirement::start(&self.context.cluster, holder, state, discovery);
+        self.context.for_role(layout, self.nsq.clone(), shelves, drain)
     }
 
     fn record(&mut self, ended: Result<(Role, Mark), JoinError>) {
@@ -181,6 +157,9 @@ impl Roles {
     }
 }
 
-fn is_paused(state: &State, role: Role) -> bool {
-    matches!(role, Role::Shard(shard) if state.controls.pauses(shard))
+fn steering(state: &State, role: Role) -> Steering {
+    Steering {
+        is_paused: matches!(role, Role::Shard(shard) if state.controls.pauses(shard)),
+        is_resharding: matches!(state.reshard_step(), Some(Step::Settling | Step::Draining)),
+    }
 }

@@ -149,7 +149,7 @@ impl<'a> SessionLoop<'a> {
     fn follow(&mut self, state: &State, config: &Arc<Config>, leaving: bool) {
         self.set_leads(state.leads(&self.session.me));
         let Session { me, fence, .. } = &self.session;
-        self.skips.take_requests(state, me, &self.context.skips);
+        self.skips.take_requests(state, me, &self.context.key_requests);
         self.roles.follow(state, leaving);
         self.process.jobs.follow(state, me, config, fence);
         if let Some(stored) = &state.layout {

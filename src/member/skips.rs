@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use tokio::task::JoinSet;
 
 use crate::records::{Change, Edit, Incarnation, Lease, Role, Skip, State};
-use crate::stream::worker::Skips;
+use crate::stream::worker::KeyRequests;
 
 #[derive(Default)]
 pub struct SkipRequests {
@@ -15,7 +15,7 @@ pub struct SkipRequests {
 }
 
 impl SkipRequests {
-    pub fn take_requests(&mut self, state: &State, me: &Incarnation, workers: &Skips) {
+    pub fn take_requests(&mut self, state: &State, me: &Incarnation, workers: &KeyRequests) {
         self.answers.retain(|request, _| state.skips.contains_key(request));
         for (&request, skip) in &state.skips {
             let claim = state.owner(Role::Shard(skip.shard));

@@ -79,13 +79,23 @@ impl Budget {
 
     pub(super) fn share(&self, flow: Flow) -> Share {
         self.0.lock().shares[flow as usize] += 1;
-        Share { budget: self.clone(), flow, borrowed: Load::default(), has_shelves: false }
+        Share { loan: self.loan(), flow }
+    }
+
+    pub(super) fn loan(&self) -> Loan {
+        Loan { budget: self.clone(), borrowed: Load::default(), has_shelves: false }
     }
 }
 
+/// What one subscription has of both windows.
 pub(super) struct Share {
-    budget: Budget,
+    loan: Loan,
     flow: Flow,
+}
+
+/// What one subscription, or what it has parked, takes of the recovery window.
+pub(super) struct Loan {
+    budget: Budget,
     borrowed: Load,
     has_shelves: bool,
 }
@@ -112,30 +122,40 @@ impl Share {
 
     /// Books what is held beyond the reserved part against the recovery window.
     pub fn account(&mut self, held: Load, has_shelves: bool) -> Limits {
-        let mut pool = self.budget.0.lock();
-        let others_shelving = pool.shelving - usize::from(self.has_shelves);
-        (pool.shelving, self.has_shelves) =
-            (others_shelving + usize::from(has_shelves), has_shelves);
-        let steady = pool.reserved(self.flow);
-        let by_others = pool.lent.zip(self.borrowed, usize::saturating_sub);
-        self.borrowed = held.zip(steady, usize::saturating_sub);
-        pool.lent = by_others.zip(self.borrowed, usize::saturating_add);
-        let free = pool.recovery.zip(by_others, usize::saturating_sub);
-        let merging = steady.bytes + pool.recovery.bytes / (others_shelving + 1);
-        let recovering = steady.zip(free, usize::saturating_add);
-        Limits {
-            steady,
-            recovering,
-            merging: merging.min(MAX_MERGE_BYTES),
-            peers: pool.shares[self.flow as usize],
-        }
+        let (steady, peers) = {
+            let pool = self.loan.budget.0.lock();
+            (pool.reserved(self.flow), pool.shares[self.flow as usize])
+        };
+        let (free, for_shelves) =
+            self.loan.account(held.zip(steady, usize::saturating_sub), has_shelves);
+        let merging = (steady.bytes + for_shelves).min(MAX_MERGE_BYTES);
+        Limits { steady, recovering: steady.zip(free, usize::saturating_add), merging, peers }
     }
 }
 
 impl Drop for Share {
     fn drop(&mut self) {
+        self.loan.budget.0.lock().shares[self.flow as usize] -= 1;
+    }
+}
+
+impl Loan {
+    /// Returns what others have not taken, and an equal part of the bytes for each that has shelves.
+    pub fn account(&mut self, borrowed: Load, has_shelves: bool) -> (Load, usize) {
+        let mut pool = self.budget.0.lock();
+        let others_shelving = pool.shelving - usize::from(self.has_shelves);
+        (pool.shelving, self.has_shelves) =
+            (others_shelving + usize::from(has_shelves), has_shelves);
+        let by_others = pool.lent.zip(self.borrowed, usize::saturating_sub);
+        (self.borrowed, pool.lent) = (borrowed, by_others.zip(borrowed, usize::saturating_add));
+        let free = pool.recovery.zip(by_others, usize::saturating_sub);
+        (free, pool.recovery.bytes / (others_shelving + 1))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
         self.account(Load::default(), false);
-        self.budget.0.lock().shares[self.flow as usize] -= 1;
     }
 }
 

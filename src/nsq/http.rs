@@ -202,6 +202,10 @@ impl Http {
         self.get(&nsqd.http, "/config/max_msg_size", &[]).await
     }
 
+    pub async fn max_rdy_count(&self, nsqd: &Nsqd) -> Result<usize, HttpError> {
+        self.get(&nsqd.http, "/config/max_rdy_count", &[]).await
+    }
+
     pub async fn max_body_size(&self, nsqd: &Nsqd) -> Result<usize, HttpError> {
         self.get(&nsqd.http, "/config/max_body_size", &[]).await
     }

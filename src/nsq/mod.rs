@@ -18,8 +18,9 @@ pub use self::codec::{Message, MessageId};
 pub use self::connection::ServerLimits;
 pub use self::http::{ChannelStats, ClientStats, Http, HttpError, Stats, TopicStats};
 pub use self::publisher::{Body, Publisher, Receipt};
-pub use self::subscription::Subscription;
+pub use self::subscription::{Subscription, parking};
 use crate::config::{Address, Config, Nsqd};
+use crate::records::pack::Origin;
 use crate::sys::fence::Fence;
 use crate::sys::secret::Secret;
 use crate::sys::tls;
@@ -32,7 +33,7 @@ pub struct Client {
     pub name: String,
     pub http: Http,
     pub msg_timeout: Duration,
-    budget: Budget,
+    pub budget: Budget,
     lookupds: Arc<[Address]>,
     tls: Option<tls::Files>,
     auth_secret: Option<Secret>,
@@ -77,6 +78,11 @@ impl Client {
         )
     }
 
+    /// Tells one consumer's connections from all others in `/stats`.
+    fn new_client_id(&self) -> String {
+        format!("{}/{:08x}", self.name, fastrand::u32(..))
+    }
+
     /// Connects to the TCP port as a publisher would, and hangs up.
     pub async fn handshake(&self, nsqd: &Nsqd) -> anyhow::Result<()> {
         let opened = connection::Connection::open(self, &nsqd.tcp, &self.name, None).await;
@@ -91,6 +97,12 @@ pub struct Channel {
     pub nsqd: Nsqd,
     pub topic: String,
     pub name: String,
+}
+
+impl Channel {
+    pub fn origin(&self) -> Origin {
+        Origin { nsqd: self.nsqd.tcp.to_string(), topic: self.topic.clone() }
+    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -48,27 +48,47 @@ impl<'a> ShelfTopics<'a> {
         Self(topics.iter().filter(|it| ShelfNames::resembles(&it.topic_name)).collect())
     }
 
+    pub fn named(&self, names: &ShelfNames) -> Vec<ListedShelf> {
+        self.0.iter().filter_map(|topic| ListedShelf::new(names, topic)).collect()
+    }
+
+    /// All of a channel's, those of its parked messages too.
     pub fn of(&self, topic: &str, channel: &str) -> Vec<ListedShelf> {
-        let names = ShelfNames::new(topic, channel);
-        self.0.iter().filter_map(|topic| ListedShelf::new(&names, topic)).collect()
+        let both = [ShelfNames::new(topic, channel), ShelfNames::of_parked(topic, channel)];
+        both.iter().flat_map(|names| self.named(names)).collect()
     }
 
     /// What belongs to the backlog of `channel`, beyond what nsqd shows for it.
     pub fn backlog(&self, topic: &str, channel: &str) -> u64 {
-        self.of(topic, channel).iter().map(|shelf| shelf.messages).sum()
+        messages_on(&self.of(topic, channel))
+    }
+
+    /// The part of [`Self::backlog`] that is parked.
+    pub fn parked(&self, topic: &str, channel: &str) -> u64 {
+        messages_on(&self.named(&ShelfNames::of_parked(topic, channel)))
     }
 }
 
-pub async fn list(http: &Http, channel: &Channel) -> Result<Vec<ListedShelf>, HttpError> {
-    let names = ShelfNames::new(&channel.topic, &channel.name);
-    let topics = http.topics_with(&channel.nsqd, &names.channel).await?;
-    Ok(ShelfTopics::among(&topics).of(&channel.topic, &channel.name))
+fn messages_on(shelves: &[ListedShelf]) -> u64 {
+    shelves.iter().map(|shelf| shelf.messages).sum()
+}
+
+pub async fn list(
+    http: &Http,
+    nsqd: &Nsqd,
+    names: &ShelfNames,
+) -> Result<Vec<ListedShelf>, HttpError> {
+    Ok(ShelfTopics::among(&http.topics_with(nsqd, &names.channel).await?).named(names))
 }
 
 /// Everything that the consumer of `channel` has yet to finish, on its shelves too.
 pub async fn whole_backlog(http: &Http, channel: &Channel) -> Result<u64, HttpError> {
-    let in_channel = http.topic(&channel.nsqd, &channel.topic).await?.backlog(&channel.name);
-    Ok(in_channel + list(http, channel).await?.iter().map(|shelf| shelf.messages).sum::<u64>())
+    let Channel { nsqd, topic, name } = channel;
+    let mut backlog = http.topic(nsqd, topic).await?.backlog(name);
+    for names in [ShelfNames::new(topic, name), ShelfNames::of_parked(topic, name)] {
+        backlog += messages_on(&list(http, nsqd, &names).await?);
+    }
+    Ok(backlog)
 }
 
 /// The lookupds are told first, so that a crash leaves the shelf where its next reader finds it.

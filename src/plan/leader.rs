@@ -36,7 +36,7 @@ impl Leader<'_> {
         let router = router.map(|claim| self.change(Edit::Claim(Role::Router, Some(claim))));
         let mut changes: Vec<_> = router.into_iter().chain(self.tidy(layout)).collect();
         // Assignments stay as they are, so that each member gets its shards back afterwards.
-        if self.state.reshard_step() == Some(Step::Releasing) {
+        if self.state.reshard_step().is_some_and(Step::halts_shards) {
             return changes;
         }
 
@@ -80,6 +80,7 @@ impl Leader<'_> {
     fn dropped_requirements(&self, layout: &Layout) -> impl Iterator<Item = Edit> {
         let is_dropped = move |role: &Role| {
             matches!(role, Role::Shard(shard) if !layout.has(*shard))
+                && self.state.reshard_step() != Some(Step::Moving)
                 && self.facts.left(self.state, *role).is_some()
         };
         self.state.requirements.iter().flat_map(move |(capability, roles)| {

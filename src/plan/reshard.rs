@@ -12,8 +12,12 @@ use super::*;
 pub enum Observation {
     /// The backlog is small enough for this step: empty, once routing has stopped.
     Ready,
+    /// The same, and some messages are parked.
+    OnlyParked,
     NotEmpty,
     GaveUp(String),
+    /// With what could not be moved.
+    Moved(String),
     Cleaned(String),
 }
 
@@ -40,7 +44,7 @@ impl Reshard {
         held.find(|role| match role {
             Role::Leadership => false,
             Role::Router => self.step.halts_routing(),
-            Role::Shard(_) => self.step == Step::Releasing,
+            Role::Shard(_) => self.step.halts_shards(),
         })
     }
 
@@ -56,17 +60,17 @@ impl Reshard {
         }
         let (step, detail) = match (observation, self.step) {
             (Observation::GaveUp(cause), _) => (Step::Failed, cause.as_str()),
+            (Observation::Moved(left), _) => (Step::Cleaning, left.as_str()),
             (Observation::Cleaned(left), _) => (Step::Done, left.as_str()),
-            (Observation::NotEmpty, _) | (Observation::Ready, Step::Settling) => {
-                (Step::Draining, "")
-            }
-            (Observation::Ready, Step::Draining) => (Step::Releasing, ""),
-            (Observation::Ready, Step::Releasing) => (Step::Cleaning, ""),
-            (Observation::Ready, _) => return None,
+            (Observation::NotEmpty, _) | (_, Step::Settling) => (Step::Draining, ""),
+            (_, Step::Draining) => (Step::Releasing, ""),
+            (Observation::OnlyParked, Step::Releasing) => (Step::Moving, ""),
+            (_, Step::Releasing) => (Step::Cleaning, ""),
+            _ => return None,
         };
         let next = Self { step, detail: detail.to_owned(), ..self.clone() };
         let mut change = Change::by_leader(me, [Edit::Reshard(Some(Arc::new(next)))]);
-        if step == Step::Cleaning {
+        if self.step == Step::Releasing && matches!(step, Step::Moving | Step::Cleaning) {
             let epochs = state.claims.values().map(|claim| claim.epoch.next());
             let min_epoch = epochs.fold(self.from.min_epoch, Epoch::max);
             change.edits.push(Edit::Layout(Some(Layout { min_epoch, ..self.to.clone() })));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Capability, Epoch, FIRST_VERSION, Lease, is_zero};
+use super::{Capability, Epoch, FIRST_VERSION, KeyState, Lease, is_zero};
 use crate::config::Address;
 use crate::key::Shard;
 use crate::telemetry::{Notice, NoticeKind};
@@ -128,21 +128,33 @@ pub struct StuckKey {
     pub key: String,
     pub seconds: u64,
     pub error: Option<String>,
-    /// How many keys are stuck on that shard.
+    /// How many keys are stuck or parked on that shard.
     pub keys: u64,
+    /// How many of its messages are.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub parked: u64,
+    /// Absent if `error` says it all: the key is failing, or has had no answer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<KeyState>,
 }
 
 impl StuckKey {
+    pub fn headline(&self) -> String {
+        let is_stuck = self.state.is_none_or(KeyState::is_stuck);
+        format!("key {:?} is {}", self.key, if is_stuck { "stuck" } else { "parked" })
+    }
+
     /// How long the key has waited and why, as in `for 8s; last error "HTTP 500"`.
     pub fn detail(&self) -> String {
         let waited = humantime::format_duration(std::time::Duration::from_secs(self.seconds));
-        let others =
-            if self.keys > 1 { format!(", one of {} keys", self.keys) } else { String::new() };
-        let cause = self
-            .error
-            .as_ref()
-            .map_or("no answer yet".to_owned(), |error| format!("last error {error:?}"));
-        format!("for {waited}{others}; {cause}")
+        let mut parts = vec![format!("for {waited}")];
+        parts.extend((self.parked > 0).then(|| format!("with {} messages parked", self.parked)));
+        parts.extend((self.keys > 1).then(|| format!("one of {} keys", self.keys)));
+        let state = self.state.or(self.error.is_none().then_some(KeyState::Unanswered));
+        let mut causes = vec![parts.join(", ")];
+        causes.extend(state.map(|it| it.explanation().to_owned()));
+        causes.extend(self.error.as_ref().map(|error| format!("last error {error:?}")));
+        causes.join("; ")
     }
 }
 

@@ -29,6 +29,9 @@ pub enum Step {
     /// The owners release their claims, so that none works under the old layout once the new one is
     /// stored.
     Releasing,
+    /// The new layout is stored, and nobody works under it until what the old shards had parked
+    /// is on the new ones. Only a cluster with parked messages takes this step.
+    Moving,
     /// The new layout is in force, and unused topics are deleted.
     Cleaning,
     Done,
@@ -38,7 +41,11 @@ pub enum Step {
 
 impl Step {
     pub fn halts_routing(self) -> bool {
-        matches!(self, Self::Draining | Self::Releasing)
+        self == Self::Draining || self.halts_shards()
+    }
+
+    pub fn halts_shards(self) -> bool {
+        matches!(self, Self::Releasing | Self::Moving)
     }
 
     pub fn is_final(self) -> bool {

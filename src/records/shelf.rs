@@ -8,6 +8,7 @@ use ring::digest::{SHA256, digest};
 const TOPIC_PART: usize = 19;
 const OWNER_BYTES: usize = 6;
 const NONCE_BYTES: usize = 5;
+const BITS_PER_LANE: usize = 4;
 
 /// One shelf of a channel. Shelves sort by where they start.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,18 +20,58 @@ pub struct Shelf {
     pub ballast: u16,
     /// Keeps a name from ever being used again.
     nonce: [u8; NONCE_BYTES],
+    /// Present if its messages are parked.
+    pub lanes: Option<LaneFilter>,
 }
 
 impl Shelf {
     pub fn new(start: [u8; 16], messages_per_pack: u16, ballast: u16) -> Self {
-        Self { start, messages_per_pack, ballast, nonce: [(); _].map(|()| fastrand::u8(..)) }
+        let nonce = [(); _].map(|()| fastrand::u8(..));
+        Self { start, messages_per_pack, ballast, nonce, lanes: None }
+    }
+
+    pub fn with_lanes(self, lanes: Option<LaneFilter>) -> Self {
+        Self { lanes, ..self }
     }
 }
 
-/// Names the shelves of one channel: `<topic>.shelf.<owner>.<start>.<details>`.
+/// A Bloom filter of the keys or homes whose messages a shelf may hold. With it, the next consumer
+/// lets all others flow before it has read the shelf.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LaneFilter {
+    /// Of the layout, which decides what a message's lane is.
+    generation: u16,
+    bits: u32,
+}
+
+impl LaneFilter {
+    pub fn of<'a>(generation: u64, lanes: impl IntoIterator<Item = &'a str>) -> Self {
+        let bits_of = |lane: &str| {
+            // Not the checksum that places keys, whose low bits are alike within a shard.
+            let hash = digest(&SHA256, lane.as_bytes());
+            hash.as_ref()[..BITS_PER_LANE].iter().fold(0, |bits, byte| bits | 1 << (byte % 32))
+        };
+        let bits = lanes.into_iter().map(bits_of).fold(0, |all, bits| all | bits);
+        Self { generation: generation as u16, bits }
+    }
+
+    pub fn of_every_lane(generation: u64) -> Self {
+        Self { generation: generation as u16, bits: u32::MAX }
+    }
+
+    /// Whether it may hold all that `other` may. One of another layout may hold anything.
+    pub fn covers(self, other: Self) -> bool {
+        self.generation != other.generation || self.bits & other.bits == other.bits
+    }
+}
+
+/// Names the shelves of one channel: `<topic>.shelf.<owner>.<start>.<details>`. Those of its parked
+/// messages have their [`LaneFilter`] in place of the owner.
 #[derive(Clone, Debug)]
 pub struct ShelfNames {
     topic_prefix: String,
+    /// `None` for parked messages.
+    owner: Option<String>,
     /// The one channel of each of them. Asking `/stats` for it lists them all.
     pub channel: String,
 }
@@ -38,9 +79,15 @@ pub struct ShelfNames {
 impl ShelfNames {
     pub fn new(topic: &str, channel: &str) -> Self {
         let hash = digest(&SHA256, format!("{topic}/{channel}").as_bytes());
-        let channel = format!("shelf.{}", BASE64.encode(&hash.as_ref()[..OWNER_BYTES]));
+        let owner = BASE64.encode(&hash.as_ref()[..OWNER_BYTES]);
         let topic = String::from_iter(topic.chars().take_while(|&it| it != '#').take(TOPIC_PART));
-        Self { topic_prefix: format!("{topic}.{channel}."), channel }
+        let (topic_prefix, channel) = (format!("{topic}.shelf."), format!("shelf.{owner}"));
+        Self { topic_prefix, owner: Some(owner), channel }
+    }
+
+    pub fn of_parked(topic: &str, channel: &str) -> Self {
+        let names = Self::new(topic, channel);
+        Self { owner: None, channel: format!("{}.parked", names.channel), ..names }
     }
 
     /// Whether `topic` could be a shelf of some channel.
@@ -49,15 +96,28 @@ impl ShelfNames {
     }
 
     pub fn topic(&self, shelf: Shelf) -> String {
-        let Shelf { start, messages_per_pack, ballast, nonce } = shelf;
+        let Shelf { start, messages_per_pack, ballast, nonce, lanes } = shelf;
         let details = [&messages_per_pack.to_be_bytes()[..], &ballast.to_be_bytes(), &nonce];
         let (start, details) = (String::from_utf8_lossy(&start), BASE64.encode(details.concat()));
-        format!("{}{start}.{details}", self.topic_prefix)
+        let lanes = lanes.map(|LaneFilter { generation, bits }| {
+            BASE64.encode([&generation.to_be_bytes()[..], &bits.to_be_bytes()].concat())
+        });
+        let whose = lanes.as_ref().or(self.owner.as_ref()).expect("a parked shelf has lanes");
+        format!("{}{whose}.{start}.{details}", self.topic_prefix)
     }
 
-    /// The shelf that `topic` is, if it is one of this channel's.
+    /// The shelf that `topic` is, if it has [`Self::channel`].
     pub fn parse(&self, topic: &str) -> Option<Shelf> {
-        let (start, details) = topic.strip_prefix(&self.topic_prefix)?.split_once('.')?;
+        let (whose, rest) = topic.strip_prefix(&self.topic_prefix)?.split_once('.')?;
+        let lanes = match &self.owner {
+            Some(owner) => (owner == whose).then_some(None)?,
+            None => {
+                let [a, b, bits @ ..]: [u8; 6] = BASE64.decode(whose).ok()?.try_into().ok()?;
+                let (generation, bits) = (u16::from_be_bytes([a, b]), u32::from_be_bytes(bits));
+                Some(LaneFilter { generation, bits })
+            }
+        };
+        let (start, details) = rest.split_once('.')?;
         let [a, b, c, d, nonce @ ..]: [u8; 4 + NONCE_BYTES] =
             BASE64.decode(details).ok()?.try_into().ok()?;
         Some(Shelf {
@@ -65,6 +125,7 @@ impl ShelfNames {
             messages_per_pack: u16::from_be_bytes([a, b]),
             ballast: u16::from_be_bytes([c, d]),
             nonce,
+            lanes,
         })
     }
 }
@@ -80,10 +141,32 @@ mod tests {
     fn a_name_has_this_form() {
         let names = ShelfNames::new("orders", "billing");
         let stored = "orders.shelf.pPguBRgA.0123456789abcdef.AI8nEAECAwQF";
-        let shelf =
-            Shelf { start: START, messages_per_pack: 143, ballast: 10_000, nonce: [1, 2, 3, 4, 5] };
+        let shelf = Shelf { nonce: [1, 2, 3, 4, 5], ..Shelf::new(START, 143, 10_000) };
         assert_eq!((names.parse(stored), names.topic(shelf).as_str()), (Some(shelf), stored));
         assert_eq!(names.channel, "shelf.pPguBRgA");
+    }
+
+    /// Later releases must read this name, and find the same keys in its filter.
+    #[test]
+    fn the_name_of_a_parked_shelf_has_this_form() {
+        let names = ShelfNames::of_parked("orders", "billing");
+        let stored = "orders.shelf.AAEACCgE.0123456789abcdef.AI8nEAECAwQF";
+        let shelf = Shelf { nonce: [1, 2, 3, 4, 5], ..Shelf::new(START, 143, 10_000) }
+            .with_lanes(Some(LaneFilter::of(1, ["acme"])));
+        assert_eq!((names.parse(stored), names.topic(shelf).as_str()), (Some(shelf), stored));
+        assert_eq!(names.channel, "shelf.pPguBRgA.parked");
+        assert_eq!(ShelfNames::new("orders", "billing").parse(stored), None);
+    }
+
+    #[test]
+    fn a_filter_covers_its_own_lanes_and_few_others_unless_the_layout_has_changed() {
+        let filter = LaneFilter::of(1, ["a", "b"]);
+        let covered = |generation| {
+            let others = (0..1000).map(|n| LaneFilter::of(generation, [&*n.to_string()]));
+            others.filter(|&it| filter.covers(it)).count()
+        };
+        assert!(filter.covers(LaneFilter::of(1, ["a"])) && covered(1) < 10);
+        assert_eq!(covered(2), 1000);
     }
 
     #[test]

@@ -165,7 +165,7 @@ impl State {
                     && !step.is_some_and(Step::halts_routing)
             }
             (Role::Shard(shard), Some(layout)) => {
-                layout.has(shard) && step != Some(Step::Releasing)
+                layout.has(shard) && !step.is_some_and(Step::halts_shards)
             }
         }
     }

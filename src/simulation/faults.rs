@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::clock::{Actor, MILLISECOND, SECOND, Time};
+use super::handler::KeyTrouble;
 use super::network::Damage;
 use super::nsqd::Exit;
 use super::scenario::{Scenario, one_of, up_to};
@@ -20,6 +21,12 @@ pub enum Fault {
     CutFromEtcd(Time),
     PauseShard(Time),
     HandlerOutage(Time),
+    /// Of the first `keys` keys.
+    Keys {
+        keys: u64,
+        trouble: KeyTrouble,
+        lasting: Time,
+    },
     /// One of a role's connections to nsqd, or all of them.
     Connections {
         damage: Damage,
@@ -35,6 +42,8 @@ pub enum Fault {
 /// The end of a fault.
 #[derive(Clone, Copy, Debug)]
 pub enum Repair {
+    /// The fault ends by itself.
+    Nothing,
     Join,
     Thaw(usize),
     ReachEtcd(usize),
@@ -69,7 +78,11 @@ impl Fault {
     pub fn is_planned(self) -> bool {
         matches!(
             self,
-            Self::Join | Self::Terminate(_) | Self::PauseShard(_) | Self::HandlerOutage(_)
+            Self::Join
+                | Self::Terminate(_)
+                | Self::PauseShard(_)
+                | Self::HandlerOutage(_)
+                | Self::Keys { .. }
         )
     }
 }
@@ -108,6 +121,11 @@ impl World {
                 env.handler.unavailable_until = env.clock.now + lasting.min(6 * SECOND);
                 return None;
             }
+            Fault::Keys { keys, trouble, lasting } => {
+                let until = env.clock.now + lasting;
+                env.handler.troubles.extend((0..keys).map(|key| (key, (trouble, until))));
+                (lasting, Repair::Nothing)
+            }
             Fault::Connections { damage, all } => {
                 let mut connections =
                     env.rng.choice(Vec::from_iter(cluster.roles()))?.connections();
@@ -136,6 +154,7 @@ impl World {
         env.trace(format_args!("REPAIR {repair:?}"));
         env.clock.wake(Actor::Cluster, env.clock.now);
         match repair {
+            Repair::Nothing => {}
             Repair::Join => cluster.start_member(),
             Repair::Thaw(member) | Repair::ReachEtcd(member) => cluster.restore(member, env),
             Repair::Resume(shard) => _ = cluster.state.controls.paused_shards.remove(&shard),

@@ -6,17 +6,28 @@ use fastrand::Rng;
 
 use super::clock::{MILLISECOND, SECOND, Time};
 use super::history::Call;
-use super::producer::number_of;
+use super::producer::{key_of, number_of};
 use crate::handler::Failure;
+use crate::key::Keyed;
 use crate::nsq::{Message, MessageId};
 use crate::records::{Epoch, Grant};
 
 /// One message in this many is rejected, each time that it comes.
 const REJECTED: u64 = 37;
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KeyTrouble {
+    Fails,
+    Unavailable,
+    /// Each call takes 100 ms more.
+    Slow,
+}
+
 #[derive(Default)]
 pub struct Handler {
     pub unavailable_until: Time,
+    /// Each key that is in trouble, and until when.
+    pub troubles: BTreeMap<u64, (KeyTrouble, Time)>,
     /// All the attempts of one owner at one message are one call, since nothing of its key may
     /// come between them.
     pub calls: Vec<Call>,
@@ -52,12 +63,15 @@ impl Handler {
             self.calls.push(Call { member, shard, epoch, n, published, start: now, end: None });
             self.calls.len() - 1
         });
-        let takes = 1 + match rng.u16(..500) {
-            0 => rng.u64(..5 * SECOND),
-            1..10 => rng.u64(..200 * MILLISECOND),
-            10..200 => rng.u64(..2 * MILLISECOND),
-            _ => 0,
-        };
+        let is_slow = self.trouble(message, now) == Some(KeyTrouble::Slow);
+        let takes = 1
+            + u64::from(is_slow) * 100 * MILLISECOND
+            + match rng.u16(..500) {
+                0 => rng.u64(..5 * SECOND),
+                1..10 => rng.u64(..200 * MILLISECOND),
+                10..200 => rng.u64(..2 * MILLISECOND),
+                _ => 0,
+            };
         self.busy_for += takes;
         now + takes
     }
@@ -72,11 +86,20 @@ impl Handler {
         if now < self.unavailable_until {
             return Err(Failure::unavailable("an outage"));
         }
-        if rng.u8(..50) == 0 {
-            return Err(Failure::retry("bad luck"));
+        match self.trouble(message, now) {
+            Some(KeyTrouble::Fails) => return Err(Failure::retry("a bad key")),
+            Some(KeyTrouble::Unavailable) => return Err(Failure::unavailable("a bad key")),
+            _ if rng.u8(..50) == 0 => return Err(Failure::retry("bad luck")),
+            _ => {}
         }
         let call = &mut self.calls[self.open.remove(&(grant, message.id)).expect("it has started")];
         call.end = Some(now);
         if is_rejected(call.n) { Err(Failure::reject("a bad message")) } else { Ok(()) }
+    }
+
+    fn trouble(&self, message: &Message, now: Time) -> Option<KeyTrouble> {
+        let Keyed::By(key) = key_of(&message.body) else { return None };
+        let &(trouble, until) = self.troubles.get(&key.parse().ok()?)?;
+        (now < until).then_some(trouble)
     }
 }

@@ -45,6 +45,8 @@ enum Sabotage {
     FinishBeforeConfirm,
     /// Each subscription is told that nsqd has no memory queue, and so cannot spill.
     NoSpillWatch,
+    /// The router and the workers are told that their windows have no end.
+    NoParking,
 }
 
 fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Outcome {
@@ -101,6 +103,7 @@ fn nothing_is_lost_or_reordered_under_any_seed() {
         rarest.min(Some(totals.clean_marks.min(totals.shelves))) > Some(SEEDS as usize / 10),
         "{totals:?}"
     );
+    assert!(totals.parked_for_keys.min(totals.parked_for_homes) > SEEDS as usize, "{totals:?}");
     assert!(totals.clean_marks_with_shelves > SEEDS as usize / 300, "{totals:?}");
 }
 
@@ -126,6 +129,14 @@ fn finishing_before_the_confirmation_loses_a_message() {
 #[test]
 fn without_watching_for_a_spill_a_key_is_reordered() {
     assert!(finds(Sabotage::NoSpillWatch, |it| matches!(it, Violation::Overtook(_))));
+}
+
+#[test]
+fn without_parking_a_failing_key_or_home_holds_up_the_others() {
+    let lone =
+        (0..).map(Scenario::new).filter(|it| it.has_lone_fault).take(SEEDS_TO_NOTICE as usize);
+    let mut failures = lone.filter_map(|it| run(it, Some(Sabotage::NoParking)).failure);
+    assert!(failures.any(|it| matches!(it, RunFailure::HeldUp(_))));
 }
 
 #[test]

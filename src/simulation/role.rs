@@ -9,18 +9,21 @@ use super::nsqd::ConnectionId;
 use super::producer::{SOURCE_TOPIC, key_of};
 use super::publisher::Publisher;
 use super::scenario::Scenario;
+use super::shelves::ShelfDriver;
 use super::subscriber::{ChannelAddress, Subscriber};
 use super::world::Environment;
 use crate::config::{Config, OnMissingKey};
 use crate::key::{Keys, Shard};
+use crate::nsq::parking::{Parking, ParkingAction};
 use crate::nsq::subscription::machine::Event as SubscriptionEvent;
+use crate::nsq::subscription::shelves::{ShelfAction, ShelfEvent};
 use crate::nsq::{Budget, Flow, Message, Receipt};
-use crate::records::{Epoch, Grant, Mark, Role};
+use crate::records::{Epoch, Grant, Mark, Role, ShelfNames};
 use crate::stream::dead_letter::Letter;
 use crate::stream::key_rule::KeyRule;
 use crate::stream::router::machine::{self as router, SourceMachine};
 use crate::stream::worker::dispatcher::KeyHead;
-use crate::stream::worker::machine::{self as worker, ShardMachine};
+use crate::stream::worker::machine::{self as worker, ShardMachine, Steering};
 
 pub const DEAD_LETTER_TOPIC: &str = "dead";
 
@@ -31,6 +34,10 @@ pub fn source_place() -> ChannelAddress {
 pub fn shard_place(shard: Shard, scenario: &Scenario) -> ChannelAddress {
     let nsqd = scenario.homes[shard.index() % scenario.homes.len()];
     ChannelAddress { nsqd, topic: format!("shard.{shard}").into(), channel: "workers".into() }
+}
+
+fn place_of(role: Role, scenario: &Scenario) -> ChannelAddress {
+    if let Role::Shard(shard) = role { shard_place(shard, scenario) } else { source_place() }
 }
 
 /// What a member tells one of its roles.
@@ -52,13 +59,15 @@ pub struct RunningRole {
 /// The channel that a role reads, and the dead-letter topic beside it.
 struct Input {
     subscriber: Subscriber,
+    parked_shelves: ShelfDriver,
+    lease_holds: bool,
     dead_letters: Publisher<Letter>,
     /// Whether the role's machine has stopped, and so closed the subscription.
     is_closed: bool,
 }
 
 enum RoleDriver {
-    Router(Router),
+    Router(Box<Router>),
     Worker(Box<Worker>),
 }
 
@@ -100,20 +109,25 @@ impl RunningRole {
             keys: Keys::Function(Arc::new(key_of)),
             on_missing_key: OnMissingKey::DeadLetter,
         };
-        let (place, flow, driver) = if let Role::Shard(shard) = role {
-            let machine =
-                ShardMachine::new(shard, rule, &config.handler, false, env.clock.instant());
+        let (place, now) = (place_of(role, scenario), env.clock.instant());
+        let parking = Parking::new(place.origin(), 1, budget, config.msg_timeout(), now);
+        let (flow, driver) = if let Role::Shard(shard) = role {
+            let (settings, steering) = (&config.handler, Steering::default());
+            let machine = ShardMachine::new(shard, rule, settings, steering, parking, now);
             let (grant, concurrency) = (Grant { shard, epoch }, scenario.concurrency);
             let worker = Worker { machine, member, grant, concurrency, calls: Vec::new() };
-            (shard_place(shard, scenario), Flow::Handling, RoleDriver::Worker(Box::new(worker)))
+            (Flow::Handling, RoleDriver::Worker(Box::new(worker)))
         } else {
+            let (shards, homes) = (scenario.shards.try_into().unwrap(), scenario.homes.len());
             let router = Router {
-                machine: SourceMachine::new(rule, scenario.shards.try_into().unwrap()),
+                machine: SourceMachine::new(rule, shards, homes, parking),
                 shards: Shard::all(scenario.shards).map(|it| shard_place(it, scenario)).collect(),
                 publishers: (0..scenario.nsqds()).map(|nsqd| Publisher::new(actor, nsqd)).collect(),
             };
-            (source_place(), Flow::Forwarding, RoleDriver::Router(router))
+            (Flow::Forwarding, RoleDriver::Router(Box::new(router)))
         };
+        let names = ShelfNames::of_parked(&place.topic, &place.channel);
+        let parked_shelves = ShelfDriver::new(actor, &place, names);
         let dead_letters = Publisher::new(actor, place.nsqd);
         let subscriber = Subscriber::new(actor, place, inherited, flow, budget, env);
         Self {
@@ -121,7 +135,13 @@ impl RunningRole {
             role,
             signals: Vec::new(),
             timer: Timer::new(actor),
-            input: Input { subscriber, dead_letters, is_closed: false },
+            input: Input {
+                subscriber,
+                parked_shelves,
+                lease_holds: true,
+                dead_letters,
+                is_closed: false,
+            },
             driver,
         }
     }
@@ -129,6 +149,7 @@ impl RunningRole {
     /// Returns the mark for the next holder, once the role has ended.
     pub fn poll(&mut self, lease_holds: bool, env: &mut Environment) -> Option<Mark> {
         let (input, signals) = (&mut self.input, std::mem::take(&mut self.signals));
+        input.lease_holds = lease_holds;
         input.subscriber.receive(lease_holds, env);
         let mut wake_at = input.subscriber.advance(env);
         wake_at = wake_at.min(match &mut self.driver {
@@ -153,7 +174,7 @@ impl RunningRole {
         };
         let publishers = publishers.iter().filter_map(Publisher::connection);
         let input = self.input.subscriber.connections().chain(self.input.dead_letters.connection());
-        input.chain(publishers).collect()
+        input.chain(self.input.parked_shelves.connections()).chain(publishers).collect()
     }
 }
 
@@ -161,6 +182,22 @@ impl Input {
     fn close(&mut self, env: &mut Environment) {
         self.is_closed = true;
         self.subscriber.close(env);
+        self.parked_shelves.take_readers(env).iter().for_each(|socket| socket.hang_up(env));
+    }
+
+    fn shelf_events(&mut self, env: &mut Environment) -> Vec<ShelfEvent> {
+        let is_heard = self.lease_holds && !self.is_closed;
+        if is_heard { self.parked_shelves.receive(true, env) } else { Vec::new() }
+    }
+
+    fn park(&mut self, action: ParkingAction, env: &mut Environment) {
+        match action {
+            ParkingAction::Shelf(ShelfAction::Delete(_)) if !self.lease_holds => {}
+            ParkingAction::Shelf(action) => self.parked_shelves.perform(action, env),
+            ParkingAction::Finish(ids) => self.subscriber.tell(SubscriptionEvent::Finish(ids), env),
+            ParkingAction::Obstacle(_) => {}
+            ParkingAction::Fault(_) => env.totals.risks += usize::from(!env.has_nsqd_crashed),
+        }
     }
 
     fn dead_letter(&mut self, letters: Vec<Letter>) {
@@ -187,32 +224,32 @@ impl Router {
         use router::Event;
         let (machine, now) = (&mut self.machine, env.clock.instant());
         if !lease_holds {
-            machine.handle(Event::Stop);
+            machine.handle(Event::Stop, now);
         }
         for signal in signals {
             if let Signal::Drain(timeout) = signal {
-                machine.handle(Event::Drain { deadline: now + timeout });
+                machine.handle(Event::Drain { deadline: now + timeout }, now);
             }
         }
         for publisher in &mut self.publishers {
             let receipts = publisher.receipts(env);
             if !receipts.is_empty() && env.sabotage != Some(Sabotage::FinishBeforeConfirm) {
-                machine.handle(Event::Receipts(receipts));
+                machine.handle(Event::Receipts(receipts), now);
             }
         }
-        input.confirmed_letters(env).for_each(|it| machine.handle(Event::LettersConfirmed(it)));
+        input
+            .confirmed_letters(env)
+            .for_each(|it| machine.handle(Event::LettersConfirmed(it), now));
+        machine.handle(Event::Window(input.subscriber.window(env)), now);
         if !input.subscriber.delivered.is_empty() {
-            machine.handle(Event::Delivered(std::mem::take(&mut input.subscriber.delivered)));
+            machine.handle(Event::Delivered(std::mem::take(&mut input.subscriber.delivered)), now);
         }
         if input.subscriber.final_mark.is_some() {
-            machine.handle(Event::Stop);
+            machine.handle(Event::Drained, now);
         }
+        input.shelf_events(env).into_iter().for_each(|it| machine.handle(Event::Shelf(it), now));
         let mut wake_at = machine.advance(now).map_or(NEVER, |at| env.clock.time_of(at));
-        while let actions = self.machine.take_actions()
-            && !actions.is_empty()
-        {
-            actions.into_iter().for_each(|action| self.perform(action, input, env));
-        }
+        self.machine.take_actions().into_iter().for_each(|it| self.perform(it, input, env));
         for publisher in self.publishers.iter_mut().filter(|_| lease_holds) {
             wake_at = wake_at.min(publisher.flush(env));
         }
@@ -224,16 +261,19 @@ impl Router {
         match action {
             Action::Publish(shard, batch) => {
                 if env.sabotage == Some(Sabotage::FinishBeforeConfirm) {
-                    self.machine.handle(Event::Receipts(vec![Receipt::Confirmed(batch.clone())]));
+                    let receipts = vec![Receipt::Confirmed(batch.clone())];
+                    self.machine.handle(Event::Receipts(receipts), env.clock.instant());
                 }
                 let ChannelAddress { nsqd, topic, .. } = &self.shards[shard.index()];
                 self.publishers[*nsqd].publish(topic, batch);
             }
             Action::DeadLetter(letters) => input.dead_letter(letters),
-            Action::Finish(ids) | Action::Drop(ids) => {
-                input.subscriber.tell(SubscriptionEvent::Finish(ids), env)
+            Action::Finish(ids) => input.subscriber.tell(SubscriptionEvent::Finish(ids), env),
+            Action::Sample(..) | Action::CountKeyless(_) => {}
+            Action::Parking(action) => {
+                env.totals.parked_for_homes += shelved_by(&action);
+                input.park(action, env);
             }
-            Action::Sample(..) => {}
             Action::DrainSubscription => input.subscriber.tell(SubscriptionEvent::Drain, env),
             Action::CloseSubscription => input.close(env),
         }
@@ -257,19 +297,23 @@ impl Worker {
         for signal in signals {
             let event = match signal {
                 Signal::Drain(timeout) => Event::Drain { deadline: now + timeout },
-                Signal::Paused(paused) => Event::Paused(paused),
+                Signal::Paused(is_paused) => {
+                    Event::Steered(Steering { is_paused, is_resharding: false })
+                }
             };
             machine.handle(event, now);
         }
         input
             .confirmed_letters(env)
             .for_each(|it| machine.handle(Event::LettersConfirmed(it), now));
+        machine.handle(Event::Window(input.subscriber.window(env)), now);
         if !input.subscriber.delivered.is_empty() {
             machine.handle(Event::Delivered(std::mem::take(&mut input.subscriber.delivered)), now);
         }
         if input.subscriber.final_mark.is_some() {
             machine.handle(Event::Drained, now);
         }
+        input.shelf_events(env).into_iter().for_each(|it| machine.handle(Event::Shelf(it), now));
         let time = env.clock.now;
         for (_, head) in self.calls.extract_if(.., |(ends_at, _)| *ends_at <= time) {
             let answer = env.handler.end(self.grant, &head.message, time, &mut env.rng);
@@ -291,10 +335,12 @@ impl Worker {
         use worker::Action;
         match action {
             Action::DeadLetter(letters) => input.dead_letter(letters),
-            Action::Finish(ids) | Action::Drop(ids) => {
-                input.subscriber.tell(SubscriptionEvent::Finish(ids), env)
+            Action::Finish(ids) => input.subscriber.tell(SubscriptionEvent::Finish(ids), env),
+            Action::ShowWaiting(_) | Action::CountKeyless(_) | Action::Peeked(..) => {}
+            Action::Parking(action) => {
+                env.totals.parked_for_keys += shelved_by(&action);
+                input.park(action, env);
             }
-            Action::ShowStuck(_) => {}
             Action::DrainSubscription => input.subscriber.tell(SubscriptionEvent::Drain, env),
             Action::ReportDrainTimeout => env.totals.drain_timeouts += 1,
             Action::CloseSubscription => {
@@ -303,4 +349,8 @@ impl Worker {
             }
         }
     }
+}
+
+fn shelved_by(action: &ParkingAction) -> usize {
+    if let ParkingAction::Finish(ids) = action { ids.len() } else { 0 }
 }

@@ -4,10 +4,14 @@ use fastrand::Rng;
 
 use super::clock::{MILLISECOND, SECOND, Time};
 use super::faults::Fault;
-use super::nsqd::Flags;
+use super::handler::KeyTrouble;
+use super::nsqd::{Exit, Flags};
+use crate::key::shard_of;
 use crate::nsq::Load;
 
 const ROOMY: Load = Load { messages: 150_000, bytes: 256 << 20 };
+/// How long a lone fault lasts: far longer than the messages that it does not touch can take.
+pub const LONE_FAULT: Time = 40 * SECOND;
 
 #[derive(Debug)]
 pub struct Scenario {
@@ -27,6 +31,8 @@ pub struct Scenario {
     /// When the producer publishes, and how many messages.
     pub bursts: Vec<(Time, u64)>,
     pub faults: Vec<(Time, Fault)>,
+    /// Whether its only fault is a long one of some keys or of a home, which must hold up no other.
+    pub has_lone_fault: bool,
 }
 
 impl Scenario {
@@ -36,8 +42,18 @@ impl Scenario {
         if rng.bool() {
             scenario.cramp(rng);
         }
-        let only_planned = rng.u8(..5) == 0;
-        let mut at = 0;
+        let (only_planned, mut at) = (rng.u8(..5) == 0, 0);
+        match rng.u8(..12) {
+            0 => {
+                scenario.has_lone_fault = true;
+                scenario.start_parking(only_planned, LONE_FAULT, rng);
+                scenario.bursts.sort_unstable();
+                return scenario;
+            }
+            // The other faults then strike while messages are parked, or are coming back.
+            1..6 => at = scenario.start_parking(only_planned, rng.u64(SECOND..8 * SECOND), rng),
+            _ => {}
+        }
         for _ in 0..rng.u8(1..=3) {
             // Often in the aftermath of the last fault, and at times during its first moments.
             at += 30 * MILLISECOND + up_to(rng, &[50 * MILLISECOND, 2 * scenario.lease_ttl]);
@@ -61,6 +77,43 @@ impl Scenario {
         }
         scenario.bursts.sort_unstable();
         scenario
+    }
+
+    /// Adds a fault of some keys or of a home, with more messages than fit the window. Returns a
+    /// time at which some may be parked.
+    fn start_parking(&mut self, only_planned: bool, lasting: Time, rng: &mut Rng) -> Time {
+        let at = 30 * MILLISECOND + up_to(rng, &[50 * MILLISECOND]);
+        self.window.messages = one_of(rng, &[12, 12, 100]);
+        let fault = if only_planned || rng.u8(..3) > 0 {
+            use KeyTrouble::*;
+            let trouble = one_of(rng, &[Fails, Fails, Fails, Unavailable, Slow]);
+            // Two keys that find the handler unavailable are an outage.
+            let keys = if trouble == Unavailable { 1 } else { rng.u64(1..=self.keys) };
+            Fault::Keys { keys, trouble, lasting }
+        } else {
+            (self.homes, self.shards) = (one_of(rng, &[[0, 1], [1, 2]]).to_vec(), rng.u32(2..=3));
+            let exit = one_of(rng, &[Exit::Clean, Exit::Clean, Exit::Crash]);
+            Fault::StopNsqd { nsqd: 1, exit, down_for: lasting }
+        };
+        self.faults.push((at, fault));
+        for _ in 0..rng.u8(1..5) {
+            self.bursts.push((at + up_to(rng, &[10 * MILLISECOND, 2 * SECOND]), rng.u64(10..60)));
+        }
+        if !self.has_lone_fault {
+            let gap = rng.u64(MILLISECOND..50 * MILLISECOND);
+            self.bursts.extend((0..20).map(|n| (at + lasting + n * gap, rng.u64(1..4))));
+        }
+        at + one_of(rng, &[0, SECOND, lasting])
+    }
+
+    /// Whether a lone fault gives message `n` no cause to wait.
+    pub fn spares(&self, n: u64) -> bool {
+        let shard = shard_of(&(n % self.keys).to_string(), self.shards.try_into().unwrap());
+        match self.faults[0].1 {
+            Fault::Keys { keys, .. } => n % self.keys >= keys,
+            Fault::StopNsqd { nsqd, .. } => self.homes[shard.index() % self.homes.len()] != nsqd,
+            _ => false,
+        }
     }
 
     /// Shrinks nsqd's memory queue and the members' memory, so that small backlogs need shelves.
@@ -103,6 +156,7 @@ impl Scenario {
             keys: rng.u64(1..=8),
             bursts: Vec::new(),
             faults: Vec::new(),
+            has_lone_fault: false,
         }
     }
 
@@ -115,9 +169,14 @@ impl Scenario {
         self.cuts_holds_short() || self.faults.iter().any(|(_, fault)| !fault.is_planned())
     }
 
-    /// Whether members join and leave, and nothing else could spoil a drain.
+    /// Whether members join and leave, and nothing else could spoil a drain. A failing key may not.
     pub fn only_moves(&self) -> bool {
-        let is_move = |(_, fault): &_| matches!(fault, Fault::Join | Fault::Terminate(_));
+        let is_move = |(_, fault): &_| {
+            matches!(
+                fault,
+                Fault::Join | Fault::Terminate(_) | Fault::Keys { trouble: KeyTrouble::Fails, .. }
+            )
+        };
         !self.cuts_holds_short() && self.faults.iter().all(is_move)
     }
 

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::clock::Actor;
-use super::nsqd::{ConnectionId, Reply, Request};
+use super::nsqd::{ConnectionId, Flags, Reply, Request};
 use super::opening::{Opening, client_id};
 use super::socket::{Socket, SocketError};
 use super::subscriber::ChannelAddress;
 use super::world::Environment;
 use crate::nsq::shelf::ShelfTopics;
 use crate::nsq::subscription::shelves::{
-    ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure,
+    ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure, ShelfFlags,
 };
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::records::{Shelf, ShelfNames};
@@ -45,9 +45,8 @@ pub struct ShelfDriver {
 }
 
 impl ShelfDriver {
-    pub fn new(owner: Actor, place: &ChannelAddress) -> Self {
+    pub fn new(owner: Actor, place: &ChannelAddress, names: ShelfNames) -> Self {
         let (questions, writer, write, readers) = Default::default();
-        let names = ShelfNames::new(&place.topic, &place.channel);
         Self { owner, place: place.clone(), names, questions, writer, write, readers }
     }
 
@@ -156,12 +155,13 @@ impl ShelfDriver {
     fn event_of(&self, question: Question, answer: Result<Reply, SocketError>) -> ShelfEvent {
         let text = |error| format!("{error:?}");
         match (question, answer) {
-            (Question::List, Ok(Reply::Topics(topics))) => ShelfEvent::Listed(Ok(
-                ShelfTopics::among(&topics).of(&self.place.topic, &self.place.channel),
-            )),
+            (Question::List, Ok(Reply::Topics(topics))) => {
+                ShelfEvent::Listed(Ok(ShelfTopics::among(&topics).named(&self.names)))
+            }
             (Question::List, other) => ShelfEvent::Listed(Err(text(other))),
             (Question::Require, Ok(Reply::Flags(flags))) => {
-                ShelfEvent::Required(Ok(flags.max_msg_size))
+                let Flags { max_msg_size, mem_queue_size, max_rdy_count, .. } = flags;
+                ShelfEvent::Required(Ok(ShelfFlags { max_msg_size, mem_queue_size, max_rdy_count }))
             }
             (Question::Require, other) => ShelfEvent::Required(Err(failure(other))),
             (Question::Snapshot(shelf), Ok(Reply::Stats(topic))) => {

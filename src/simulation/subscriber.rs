@@ -16,8 +16,8 @@ use crate::nsq::subscription::recovery::Risk;
 use crate::nsq::subscription::shelves::{ShelfAction, ShelfFault};
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::nsq::{Budget, Flow, Message, ServerLimits};
-use crate::records::Mark;
 use crate::records::pack::Origin;
+use crate::records::{Mark, ShelfNames};
 
 const CLOSE_TIMEOUT: Time = 2 * SECOND;
 
@@ -27,6 +27,12 @@ pub struct ChannelAddress {
     pub nsqd: usize,
     pub topic: Arc<str>,
     pub channel: Arc<str>,
+}
+
+impl ChannelAddress {
+    pub fn origin(&self) -> Origin {
+        Origin { nsqd: self.nsqd.to_string(), topic: self.topic.to_string() }
+    }
 }
 
 pub struct Subscriber {
@@ -63,10 +69,16 @@ impl Subscriber {
         let skips_recovery = env.sabotage == Some(Sabotage::NoRecovery);
         let inherited = if skips_recovery { Mark::Clean } else { inherited };
         let (msg_timeout, now) = (Duration::from_nanos(env.msg_timeout), env.clock.instant());
-        let origin = Origin { nsqd: place.nsqd.to_string(), topic: place.topic.to_string() };
         Self {
-            machine: SubscriptionMachine::new(origin, inherited, flow, budget, msg_timeout, now),
-            shelves: ShelfDriver::new(owner, &place),
+            machine: SubscriptionMachine::new(
+                place.origin(),
+                inherited,
+                flow,
+                budget,
+                msg_timeout,
+                now,
+            ),
+            shelves: ShelfDriver::new(owner, &place, ShelfNames::new(&place.topic, &place.channel)),
             lease_holds: true,
             owner,
             place,
@@ -116,6 +128,10 @@ impl Subscriber {
         for event in self.shelves.receive(lease_holds, env) {
             self.machine.handle(Event::Shelf(event), env.clock.instant());
         }
+    }
+
+    pub fn window(&self, env: &Environment) -> usize {
+        if env.sabotage == Some(Sabotage::NoParking) { usize::MAX } else { self.machine.window() }
     }
 
     /// Whether it has had an event since it last advanced.

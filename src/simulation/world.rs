@@ -18,7 +18,7 @@ use super::network::Network;
 use super::nsqd::{ConnectionId, Nsqd};
 use super::producer::{Producer, body, is_long, number_of};
 use super::role::{DEAD_LETTER_TOPIC, shard_place, source_place};
-use super::scenario::Scenario;
+use super::scenario::{LONE_FAULT, Scenario};
 use crate::config::Config;
 use crate::key::Shard;
 use crate::records::{ShelfNames, pack};
@@ -69,6 +69,8 @@ pub struct Totals {
     pub clean_marks_with_shelves: usize,
     pub dirty_marks: usize,
     pub shelves: usize,
+    pub parked_for_keys: usize,
+    pub parked_for_homes: usize,
     pub duplicates: usize,
     pub dead_letters: usize,
     /// By a crash of nsqd.
@@ -87,6 +89,8 @@ impl AddAssign for Totals {
         self.clean_marks += other.clean_marks;
         self.clean_marks_with_shelves += other.clean_marks_with_shelves;
         self.shelves += other.shelves;
+        self.parked_for_keys += other.parked_for_keys;
+        self.parked_for_homes += other.parked_for_homes;
         self.dirty_marks += other.dirty_marks;
         self.duplicates += other.duplicates;
         self.dead_letters += other.dead_letters;
@@ -111,6 +115,8 @@ pub enum RunFailure {
     OrderAtRisk,
     /// A planned move left a dirty mark, though it had time to finish.
     DirtyMove,
+    /// This message waited out the fault of another key or home.
+    HeldUp(u64),
 }
 
 pub struct World {
@@ -267,6 +273,8 @@ impl World {
             self.due_letters().find(|it| !letters.contains(it) && !self.destroyed.contains(it))
         {
             Some(RunFailure::LostLetter(body))
+        } else if let Some(n) = self.held_up(&calls) {
+            Some(RunFailure::HeldUp(n))
         } else if totals.dirty_marks > totals.interrupted_recoveries
             && self.had_time_for_each_move()
         {
@@ -275,6 +283,12 @@ impl World {
             (totals.risks > 0).then_some(RunFailure::OrderAtRisk)
         };
         Outcome { failure, calls, totals }
+    }
+
+    fn held_up(&self, calls: &[Call]) -> Option<u64> {
+        let scenario = &self.scenario;
+        let is_late = |call: &&Call| call.start > LONE_FAULT && scenario.spares(call.n);
+        calls.iter().filter(|_| scenario.has_lone_fault).find(is_late).map(|call| call.n)
     }
 
     fn had_time_for_each_move(&self) -> bool {

@@ -13,11 +13,14 @@ use crate::records::Layout;
 
 #[derive(Default)]
 pub struct ShardBacklog {
+    /// Without what is parked, here and below.
     pub backlog: u64,
     /// How many messages have been finished since each nsqd started.
     pub finished: u64,
     /// The largest backlog, with its shard and channel.
     pub largest: Option<(u64, Shard, String)>,
+    /// The shards that have parked messages, with an estimate of how many.
+    pub parked: Vec<(Shard, u64)>,
 }
 
 impl ShardBacklog {
@@ -37,8 +40,13 @@ impl ShardBacklog {
             let shelves = ShelfTopics::among(&topics);
             for topic in &topics {
                 let Some(&shard) = shards.get(&(home, topic.topic_name.clone())) else { continue };
-                let backlog_of =
-                    |channel| topic.backlog(channel) + shelves.backlog(&topic.topic_name, channel);
+                let name = &topic.topic_name;
+                let backlog_of = |channel| {
+                    topic.backlog(channel) + shelves.backlog(name, channel)
+                        - shelves.parked(name, channel)
+                };
+                let parked = shelves.parked(name, &layout.shard_channel);
+                total.parked.extend((parked > 0).then_some((shard, parked)));
                 let others = topic.slowest_channel().filter(|_| every_channel).into_iter();
                 let channel =
                     others.chain([layout.shard_channel.as_str()]).max_by_key(|it| backlog_of(it));

@@ -8,8 +8,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Config, Live};
+use crate::key::Shard;
+use crate::nsq::parking::{Parking, ParkingDriver};
 use crate::nsq::{Channel, Client, Flow, Subscription};
-use crate::records::{Layout, Mark};
+use crate::records::{Layout, Mark, ShelfNames};
 use crate::stream::key_rule::KeyRule;
 use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::telemetry::Hop;
@@ -44,8 +46,26 @@ impl RoleContext {
         Subscription::start(&self.nsq, channel, inherited, flow, permit, subject, metrics)
     }
 
+    /// For the messages of `channel` that are set aside.
+    pub fn parking(
+        &self,
+        channel: &Channel,
+        generation: u64,
+        subject: impl Display,
+    ) -> (Parking, ParkingDriver) {
+        let name = ShelfNames::of_parked(&channel.topic, &channel.name).channel;
+        let permit = self.shelves.permit(&Channel { name, ..channel.clone() });
+        ParkingDriver::start(&self.nsq, channel, generation, permit, subject)
+    }
+
     /// Ready once, when a drain is asked for, with the time by which it must end.
     pub fn drain_deadline(&self) -> impl Future<Output = Instant> {
         self.drain.cancelled().map(|()| Instant::now() + self.live.borrow().drain_timeout).fuse()
     }
+}
+
+/// What the owner of `shard` reads.
+pub fn shard_channel(layout: &Layout, shard: Shard) -> Channel {
+    let (nsqd, name) = (layout.home(shard).clone(), layout.shard_channel.clone());
+    Channel { nsqd, topic: layout.topic(shard), name }
 }

@@ -19,10 +19,9 @@ use crate::records::{Capability, State};
 use crate::sys::backoff::Backoff;
 
 /// Lasts as long as one grant of a role.
-pub struct ShelfRequirement {
-    shared: Arc<Shared>,
-    _lifter: AbortOnDropHandle<()>,
-}
+pub struct ShelfRequirement(Option<(Arc<Shared>, AbortOnDropHandle<()>)>);
+
+struct AlreadyStored;
 
 struct Shared {
     cluster: Cluster,
@@ -60,12 +59,18 @@ impl ShelfRequirement {
             may_be_stored: is_inherited.into(),
         });
         let lifter = tokio::spawn(Arc::clone(&shared).lift_whenever_unused(delay));
-        Self { shared, _lifter: AbortOnDropHandle::new(lifter) }
+        Self(Some((shared, AbortOnDropHandle::new(lifter))))
+    }
+
+    /// For work on the shelves of roles that nobody holds, whose requirements therefore stay.
+    pub fn already_stored() -> Self {
+        Self(None)
     }
 
     pub fn permit(&self, channel: &Channel) -> Box<dyn ShelfPermit> {
-        self.shared.channels.lock().insert(channel.clone());
-        Box::new(Permit { shared: Arc::clone(&self.shared), channel: channel.clone() })
+        let Some((shared, _)) = &self.0 else { return Box::new(AlreadyStored) };
+        shared.channels.lock().insert(channel.clone());
+        Box::new(Permit { shared: Arc::clone(shared), channel: channel.clone() })
     }
 }
 
@@ -111,4 +116,12 @@ impl ShelfPermit for Permit {
         self.shared.channels.lock().remove(&self.channel);
         self.shared.channel_left.notify_one();
     }
+}
+
+impl ShelfPermit for AlreadyStored {
+    fn require(&self) -> BoxFuture<'static, Result<(), ShelfFailure>> {
+        std::future::ready(Ok(())).boxed()
+    }
+
+    fn lift(&self) {}
 }

@@ -81,6 +81,10 @@ pub struct Metrics {
     pub reconnects: IntCounterVec,
     pub fenced: IntCounter,
     pub stuck_keys: IntGauge,
+    pub exhausted_keys: IntGauge,
+    pub parked_keys: IntGauge,
+    pub parked_key_messages: IntGauge,
+    pub parked_home_messages: IntGauge,
     pub config_refused: IntGauge,
 }
 
@@ -158,7 +162,7 @@ impl Default for Metrics {
                 "dead_lettered_messages_total",
                 "Messages confirmed by the dead-letter topic.",
                 "reason",
-                &["no_key", "too_large", "rejected", "max_attempts", "skipped"],
+                &["no_key", "too_large", "rejected", "max_attempts", "skipped", "dropped"],
             ),
             handler_failures: counters(
                 "handler_failures_total",
@@ -241,6 +245,13 @@ impl Default for Metrics {
             ),
             fenced: counter("fenced_total", "Times this member stopped for want of its lease."),
             stuck_keys: gauge("stuck_keys", "Keys that are failing, or have waited for 5 s."),
+            exhausted_keys: gauge("exhausted_keys", "Keys that wait for `keys retry`."),
+            parked_keys: gauge("parked_keys", "Keys whose messages are set aside on shelves."),
+            parked_key_messages: gauge("parked_key_messages", "The messages of those keys."),
+            parked_home_messages: gauge(
+                "parked_home_messages",
+                "Messages that the router has set aside for homes that do not answer.",
+            ),
             config_refused: gauge("config_refused", "1 while the changed file is refused."),
             registry,
         }

@@ -35,6 +35,8 @@ pub enum NoticeKind {
     StuckKey {
         shard: Shard,
     },
+    /// Messages are parked for a home, or cannot be parked.
+    Parking,
     /// A probe or hook fails.
     Leadership,
     /// Also any kind that only a later release knows.

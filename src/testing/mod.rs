@@ -6,11 +6,15 @@ use std::sync::Once;
 use std::time::Duration;
 
 use proptest::test_runner::{Config as Properties, RngSeed};
+use tokio::time::Instant;
 
 use crate::config::{Config, Job, LeaderConsumes, OnMissingKey};
 use crate::key::{KeyPath, Keys};
-use crate::nsq::{Message, MessageId};
+use crate::nsq::parking::{Pace, Parking};
+use crate::nsq::subscription::shelves::ShelfEvent;
+use crate::nsq::{Budget, Load, Message, MessageId};
 use crate::plan::{self, Facts};
+use crate::records::pack::Origin;
 use crate::records::{Epoch, Incarnation, Layout, Lease, MemberRecord, Report, State};
 use crate::stream::key_rule::KeyRule;
 
@@ -96,6 +100,19 @@ pub fn keyed(n: u64, key: &str) -> Message {
 
 pub fn key_rule() -> KeyRule {
     KeyRule { keys: Keys::Path(KeyPath::default()), on_missing_key: OnMissingKey::DeadLetter }
+}
+
+/// Of a channel that has no parked shelves.
+pub fn parking(now: Instant) -> Parking {
+    let room = Load { messages: 100_000, bytes: 100 << 20 };
+    let origin = Origin { nsqd: "n:1".to_owned(), topic: "t".to_owned() };
+    let mut parking =
+        Parking::new(origin, 1, &Budget::new(room, room), Duration::from_secs(3), now);
+    parking.advance(Pace::Stopped, now);
+    parking.handle(ShelfEvent::Listed(Ok(Vec::new())), |_| None, now);
+    parking.advance(Pace::Stopped, now);
+    parking.take_actions();
+    parking
 }
 
 /// One of the servers that `scripts/build-servers` pins, built on first use.

@@ -3,6 +3,8 @@
 use std::future::poll_fn;
 use std::ops::ControlFlow;
 use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 
 use futures_util::future::{BoxFuture, join_all};
@@ -16,7 +18,7 @@ use super::snapshot::ChannelSnapshot;
 use crate::nsq::codec::Command;
 use crate::nsq::connection::{CLOSE_TIMEOUT, Connection};
 use crate::nsq::{Channel, Client, Error, Message, ServerLimits};
-use crate::records::Mark;
+use crate::records::{Mark, ShelfNames};
 use crate::sys::slot::completion;
 
 /// With nsqd's `--mem-queue-size`.
@@ -26,9 +28,9 @@ pub struct Driver {
     machine: SubscriptionMachine,
     client: Client,
     channel: Channel,
-    /// Tells this subscription's connections from all others in `/stats`.
     client_id: String,
     caller: UnboundedSender<Vec<Message>>,
+    pub window: Arc<AtomicUsize>,
     reporter: Reporter,
     links: Vec<Connection>,
     shelves: ShelfDriver,
@@ -45,15 +47,17 @@ impl Driver {
         caller: UnboundedSender<Vec<Message>>,
         reporter: Reporter,
     ) -> Self {
-        let client_id = format!("{}/{:08x}", client.name, fastrand::u32(..));
+        let client_id = client.new_client_id();
         let (client, links) = (client.clone(), Vec::new());
+        let names = ShelfNames::new(&channel.topic, &channel.name);
         Self {
-            shelves: ShelfDriver::new(&client, &channel, &client_id, permit),
+            shelves: ShelfDriver::new(&client, &channel.nsqd, names, &client_id, permit),
             machine,
             client,
             channel,
             client_id,
             caller,
+            window: Arc::new(usize::MAX.into()),
             reporter,
             links,
             opening: None,
@@ -66,6 +70,7 @@ impl Driver {
         let (mut shelf_events, mut has_caller) = (Vec::new(), true);
         loop {
             let wake_at = self.machine.advance(Instant::now());
+            self.window.store(self.machine.window(), Ordering::Relaxed);
             self.reporter.metrics.set(self.machine.gauges());
             if self
                 .machine

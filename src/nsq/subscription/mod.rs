@@ -8,6 +8,7 @@ mod held;
 mod links;
 pub mod machine;
 mod overcount;
+pub mod parking;
 mod pending;
 mod progress;
 pub mod recovery;
@@ -18,6 +19,8 @@ mod sorter;
 mod spill;
 
 use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
@@ -29,11 +32,11 @@ use self::reporter::Reporter;
 pub use self::shelves::{ShelfFailure, ShelfPermit};
 use super::{Channel, Client, Flow, Message, MessageId};
 use crate::records::Mark;
-use crate::records::pack::Origin;
 use crate::telemetry::SubscriptionMetrics;
 
 pub struct Subscription {
     batches: UnboundedReceiver<Vec<Message>>,
+    window: Arc<AtomicUsize>,
     requests: UnboundedSender<Event>,
     task: AbortOnDropHandle<Mark>,
 }
@@ -52,7 +55,7 @@ impl Subscription {
     ) -> Self {
         let ((caller, batches), (requests, inbox)) = (unbounded_channel(), unbounded_channel());
         let machine = SubscriptionMachine::new(
-            Origin { nsqd: channel.nsqd.tcp.to_string(), topic: channel.topic.clone() },
+            channel.origin(),
             inherited,
             flow,
             &client.budget,
@@ -61,12 +64,19 @@ impl Subscription {
         );
         let reporter = Reporter::new(subject.to_string(), &client.telemetry.notices, metrics);
         let driver = Driver::new(machine, client, channel, permit, caller, reporter);
-        Self { batches, requests, task: AbortOnDropHandle::new(tokio::spawn(driver.run(inbox))) }
+        let window = Arc::clone(&driver.window);
+        let task = AbortOnDropHandle::new(tokio::spawn(driver.run(inbox)));
+        Self { batches, window, requests, task }
     }
 
     /// The next messages, or `None` when a drain has ended. Safe to cancel.
     pub async fn next(&mut self) -> Option<Vec<Message>> {
         self.batches.recv().await
+    }
+
+    /// A caller that has this many unfinished gets no more.
+    pub fn window(&self) -> usize {
+        self.window.load(Ordering::Relaxed)
     }
 
     pub fn finish(&self, ids: Vec<MessageId>) {

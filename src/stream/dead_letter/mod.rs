@@ -32,6 +32,8 @@ pub enum Reason {
     MaxAttempts(String),
     #[error("the skip command was used")]
     Skipped,
+    #[error("`keys drop` was used")]
+    Dropped,
 }
 
 impl Reason {
@@ -42,6 +44,7 @@ impl Reason {
             Self::Rejected(_) => "rejected",
             Self::MaxAttempts(_) => "max_attempts",
             Self::Skipped => "skipped",
+            Self::Dropped => "dropped",
         }
     }
 }

@@ -3,10 +3,13 @@
 mod discovery;
 pub mod machine;
 mod marks;
+mod parked_homes;
 mod source;
+mod unconfirmed;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -73,4 +76,20 @@ pub async fn run(context: RoleContext, inherited: Mark, known: KnownSources) -> 
     }
     tasks.join_all().await.into_iter().for_each(|(mark, channel)| marks.ended(channel, mark));
     marks.for_successor(Instant::now())
+}
+
+/// For a reshard: routes what the shards of an earlier layout had parked, which are read from
+/// `channels`. Returns those on which some is left, since nothing moved for `patience`.
+pub async fn move_parked(
+    context: &RoleContext,
+    channels: Vec<Channel>,
+    patience: Duration,
+) -> Vec<Channel> {
+    let (homes, mut left) = (Homes::connect(&context.nsq, &context.layout), Vec::new());
+    for channel in channels {
+        if !source::move_parked(context, &channel, &homes, patience).await {
+            left.push(channel);
+        }
+    }
+    left
 }

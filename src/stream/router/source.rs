@@ -1,18 +1,41 @@
-//! Routes one source topic on one nsqd, as its machine says.
+//! Routes one source topic on one nsqd, or what an earlier layout has left parked, as its machine
+//! says.
 
+use std::future::pending;
 use std::pin::pin;
+use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::{Instant, sleep_until};
 
 use super::Homes;
 use super::machine::{Action, Event, SourceMachine};
-use crate::nsq::{Channel, Message, Receipt};
+use super::parked_homes::ParkedHomes;
+use crate::nsq::parking::ParkingDriver;
+use crate::nsq::{Channel, Message, Receipt, Subscription};
 use crate::records::Mark;
 use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::DeadLetters;
-use crate::sys::slot::completion;
 use crate::telemetry::{Hop, Metrics, NoticeKind, observe_ages};
+
+/// No layout has it, so the shelves of any count as holding every lane.
+const NO_GENERATION: u64 = 0;
+
+enum Input<'a> {
+    Channel(&'a mut Subscription),
+    /// Only what is parked. It gives up when no receipt has come for this long.
+    Parked(Duration),
+}
+
+struct Driver<'a> {
+    context: &'a RoleContext,
+    homes: &'a Homes,
+    machine: SourceMachine,
+    parking: ParkingDriver,
+    parked_homes: ParkedHomes,
+    dead_letters: DeadLetters,
+}
 
 pub(super) async fn run(
     context: &RoleContext,
@@ -20,56 +43,133 @@ pub(super) async fn run(
     inherited: Mark,
     homes: &Homes,
 ) -> Mark {
-    let (layout, telemetry) = (&context.layout, &context.nsq.telemetry);
     let subject = format!("source {} on {}", channel.topic, channel.nsqd);
-    let (mut lapsed, mut drain) =
-        (pin!(context.nsq.fence.lapsed()), pin!(context.drain_deadline()));
-    if layout.writes_to(&channel.topic) {
-        let notice = telemetry.notices.slot(NoticeKind::Config, subject);
+    if context.layout.writes_to(&channel.topic) {
+        let notice = context.nsq.telemetry.notices.slot(NoticeKind::Config, subject);
         notice.warn("not read, since the stored layout makes it a shard or dead-letter topic");
         tokio::select! {
-            _ = drain => return inherited,
-            () = lapsed => return inherited,
+            () = context.drain.cancelled() => return inherited,
+            () = context.nsq.fence.lapsed() => return inherited,
         }
     }
     tracing::info!("{subject}: routing");
-    let mut machine = SourceMachine::new(context.key_rule.clone(), layout.shard_count);
     let mut subscription = context.subscribe(Hop::Router, channel.clone(), inherited, &subject);
-    let mut dead_letters = DeadLetters::new(context, &channel.nsqd, &subject);
-    let ((reply_to, mut inbox), mut receipts) = (unbounded_channel(), Vec::new());
-    let mut alarm = None;
-    loop {
-        tokio::select! {
-            biased;
-            () = &mut lapsed => machine.handle(Event::Stop),
-            deadline = &mut drain => machine.handle(Event::Drain { deadline }),
-            () = completion(&mut alarm) => {}
-            _ = inbox.recv_many(&mut receipts, usize::MAX) => {
-                count_routed(&telemetry.metrics, &receipts);
-                machine.handle(Event::Receipts(std::mem::take(&mut receipts)));
+    let mut driver = Driver::new(context, homes, channel, context.layout.generation, &subject);
+    driver.serve(Input::Channel(&mut subscription)).await;
+    tokio::join!(subscription.close(), driver.parking.close()).0
+}
+
+/// Routes what is parked for `channel`. Returns whether all of it has reached its home.
+pub(super) async fn move_parked(
+    context: &RoleContext,
+    channel: &Channel,
+    homes: &Homes,
+    patience: Duration,
+) -> bool {
+    let subject = format!("the parked messages of {} on {}", channel.topic, channel.nsqd);
+    let mut driver = Driver::new(context, homes, channel, NO_GENERATION, &subject);
+    driver.serve(Input::Parked(patience)).await;
+    driver.parking.close().await;
+    driver.machine.has_nothing_parked()
+}
+
+impl<'a> Driver<'a> {
+    fn new(
+        context: &'a RoleContext,
+        homes: &'a Homes,
+        channel: &Channel,
+        generation: u64,
+        subject: &str,
+    ) -> Self {
+        let (layout, rule) = (&context.layout, context.key_rule.clone());
+        let (parked, parking) = context.parking(channel, generation, subject);
+        Self {
+            context,
+            homes,
+            machine: SourceMachine::new(rule, layout.shard_count, layout.homes.len(), parked),
+            parking,
+            parked_homes: ParkedHomes::new(context, subject),
+            dead_letters: DeadLetters::new(context, &channel.nsqd, subject),
+        }
+    }
+
+    async fn serve(&mut self, mut input: Input<'_>) {
+        let Self { context, homes, machine, parking, parked_homes, dead_letters } = self;
+        let (layout, telemetry) = (&context.layout, &context.nsq.telemetry);
+        let (mut lapsed, mut drain) =
+            (pin!(context.nsq.fence.lapsed()), pin!(context.drain_deadline()));
+        let ((reply_to, mut inbox), mut receipts) = (unbounded_channel(), Vec::new());
+        let (mut alarm, mut receipt_at) = (pin!(sleep_until(Instant::now())), Instant::now());
+        loop {
+            let mut shelf_events = Vec::new();
+            let event = tokio::select! {
+                biased;
+                () = &mut lapsed => Some(Event::Stop),
+                deadline = &mut drain => Some(Event::Drain { deadline }),
+                () = &mut alarm => None,
+                _ = inbox.recv_many(&mut receipts, usize::MAX) => {
+                    match input {
+                        Input::Channel(_) => count_routed(&telemetry.metrics, &receipts),
+                        Input::Parked(_) => receipt_at = Instant::now(),
+                    }
+                    Some(Event::Receipts(std::mem::take(&mut receipts)))
+                }
+                letters = dead_letters.confirmed() => Some(Event::LettersConfirmed(letters)),
+                event = input.next(), if machine.is_routing() => Some(event),
+                events = parking.next() => {
+                    shelf_events = events;
+                    None
+                }
+            };
+            // A busy stream would starve the last branch.
+            shelf_events.extend(parking.next().now_or_never().into_iter().flatten());
+            let now = Instant::now();
+            let events = event.into_iter().chain(shelf_events.into_iter().map(Event::Shelf));
+            events.for_each(|event| machine.handle(event, now));
+            input.tell(|it| machine.handle(Event::Window(it.window()), now));
+            if let Input::Parked(patience) = input
+                && (machine.has_nothing_parked() || now - receipt_at > patience)
+            {
+                machine.handle(Event::Stop, now);
             }
-            letters = dead_letters.confirmed() => machine.handle(Event::LettersConfirmed(letters)),
-            messages = subscription.next() => {
-                machine.handle(messages.map_or(Event::Stop, Event::Delivered));
+            // A deadline that has moved later only costs one early wake, which is cheaper.
+            if let Some(at) =
+                machine.advance(now).filter(|&at| at < alarm.deadline() || alarm.is_elapsed())
+            {
+                alarm.as_mut().reset(at);
+            }
+            parked_homes.show(machine, now);
+            for action in machine.take_actions() {
+                match action {
+                    Action::Publish(shard, batch) => {
+                        let publisher = &homes.publishers[layout.home_index(shard)];
+                        publisher.publish(&homes.topics[shard.index()], batch, &reply_to);
+                    }
+                    Action::DeadLetter(letters) => dead_letters.send(letters),
+                    Action::Finish(ids) => input.tell(|it| it.finish(ids)),
+                    Action::CountKeyless(count) => telemetry.metrics.skipped.inc_by(count as u64),
+                    Action::Sample(key, weight) => telemetry.key_sampler.count(&key, weight),
+                    Action::Parking(action) => {
+                        let shelved = parking.perform(action);
+                        input.tell(|it| it.finish(shelved));
+                    }
+                    Action::DrainSubscription => input.tell(Subscription::drain),
+                    Action::CloseSubscription => return,
+                }
             }
         }
-        alarm = machine.advance(Instant::now()).map(|at| Box::pin(sleep_until(at)));
-        for action in machine.take_actions() {
-            match action {
-                Action::Publish(shard, batch) => {
-                    let publisher = &homes.publishers[layout.home_index(shard)];
-                    publisher.publish(&homes.topics[shard.index()], batch, &reply_to);
-                }
-                Action::DeadLetter(letters) => dead_letters.send(letters),
-                Action::Finish(ids) => subscription.finish(ids),
-                Action::Drop(ids) => {
-                    telemetry.metrics.skipped.inc_by(ids.len() as u64);
-                    subscription.finish(ids);
-                }
-                Action::Sample(key, weight) => telemetry.key_sampler.count(&key, weight),
-                Action::DrainSubscription => subscription.drain(),
-                Action::CloseSubscription => return subscription.close().await,
-            }
+    }
+}
+
+impl Input<'_> {
+    async fn next(&mut self) -> Event {
+        let Self::Channel(subscription) = self else { return pending().await };
+        subscription.next().await.map_or(Event::Drained, Event::Delivered)
+    }
+
+    fn tell(&self, request: impl FnOnce(&Subscription)) {
+        if let Self::Channel(subscription) = self {
+            request(subscription);
         }
     }
 }

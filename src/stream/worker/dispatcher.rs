@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::config;
+use crate::config::{self, OnExhausted};
 use crate::handler::{Failure, FailureKind};
 use crate::nsq::{Message, MessageId};
 use crate::stream::dead_letter::{Letter, Reason};
@@ -15,9 +15,6 @@ use crate::sys::backoff::Backoff;
 
 /// An outage ends for every key at once, so none should sleep long past it.
 const MAX_OUTAGE_PAUSE: Duration = Duration::from_secs(2);
-
-/// A key that has waited for less than this is not reported, even if it is failing.
-const REPORT_AFTER: Duration = Duration::from_secs(1);
 
 /// The oldest unfinished message of a key.
 pub struct KeyHead {
@@ -28,37 +25,58 @@ pub struct KeyHead {
 }
 
 /// A key that has a message in progress, and the messages behind that one.
-struct KeyQueue {
-    behind: VecDeque<Message>,
+pub struct KeyQueue {
+    pub head: Message,
+    pub behind: VecDeque<Message>,
     /// When its head became the oldest.
-    since: Instant,
+    pub since: Instant,
+    /// Whether these are borrowed from the key's parked messages.
+    pub is_parked: bool,
     failing: Option<Box<Failing>>,
+    /// How many of those behind are on their way to the dead-letter topic with the head.
+    dropped: usize,
 }
 
 impl KeyQueue {
-    fn is_stuck(&self, at_least: Duration, now: Instant) -> bool {
-        self.failing.is_some() || now - self.since >= at_least
+    pub fn len(&self) -> usize {
+        1 + self.behind.len()
+    }
+
+    pub fn is_being_dropped(&self) -> bool {
+        self.dropped > 0
+    }
+
+    /// Of the head's last attempt.
+    pub fn error(&self) -> Option<&str> {
+        self.failing.as_ref().map(|failing| failing.error.as_str())
+    }
+
+    /// How many messages it keeps in the window behind a failure that cannot be an outage.
+    fn blocked(&self) -> usize {
+        let is_own = self.failing.as_ref().is_some_and(|it| it.was_attempted);
+        if is_own && !self.is_parked { self.len() } else { 0 }
     }
 }
 
 struct Failing {
     error: String,
+    /// False while the handler has only been unavailable.
+    was_attempted: bool,
     retries: Backoff,
     outages: Backoff,
 }
 
-#[derive(Debug, PartialEq, Eq)]
-pub struct Stuck<'a> {
-    pub key: &'a str,
-    pub waited: Duration,
-    pub error: Option<&'a str>,
-    /// How many keys have failed or waited as long, this one included.
-    pub keys: usize,
+/// Since a call found the handler unavailable, with no answer after it.
+struct Unavailable {
+    key: Arc<str>,
+    /// Present once a call for another key has found that too.
+    outage: Option<Backoff>,
 }
 
 #[derive(Clone, Copy)]
 struct Policy {
     max_attempts: u32,
+    on_exhausted: OnExhausted,
     retries: Backoff,
     outages: Backoff,
 }
@@ -67,6 +85,7 @@ impl From<&config::Handler> for Policy {
     fn from(settings: &config::Handler) -> Self {
         Self {
             max_attempts: settings.max_attempts,
+            on_exhausted: settings.on_exhausted,
             retries: Backoff::new(settings.backoff, settings.max_backoff),
             outages: Backoff::new(settings.backoff, MAX_OUTAGE_PAUSE),
         }
@@ -77,9 +96,12 @@ pub struct Dispatcher {
     queues: HashMap<Arc<str>, KeyQueue>,
     ready: VecDeque<KeyHead>,
     delayed: BTreeMap<(Instant, MessageId), KeyHead>,
+    /// Heads that wait for [`Self::retry`].
+    exhausted: BTreeMap<Arc<str>, KeyHead>,
+    /// The sum of [`KeyQueue::blocked`].
+    blocked: usize,
     policy: Policy,
-    /// Present from a call that found the handler unavailable until one that it answers.
-    outage: Option<Backoff>,
+    unavailable: Option<Unavailable>,
     backoff_until: Option<Instant>,
 }
 
@@ -89,8 +111,10 @@ impl Dispatcher {
             queues: HashMap::new(),
             ready: VecDeque::new(),
             delayed: BTreeMap::new(),
+            exhausted: BTreeMap::new(),
+            blocked: 0,
             policy: settings.into(),
-            outage: None,
+            unavailable: None,
             backoff_until: None,
         }
     }
@@ -100,6 +124,9 @@ impl Dispatcher {
         self.policy = settings.into();
         for failing in self.queues.values_mut().filter_map(|queue| queue.failing.as_mut()) {
             (failing.retries, failing.outages) = (self.policy.retries, self.policy.outages);
+        }
+        if self.policy.on_exhausted != OnExhausted::Park {
+            self.ready.extend(std::mem::take(&mut self.exhausted).into_values());
         }
     }
 
@@ -111,15 +138,14 @@ impl Dispatcher {
             .for_each(|queue| queue.since = now);
     }
 
-    pub fn push(&mut self, key: &str, message: Message, now: Instant) {
+    pub fn push(&mut self, key: &str, message: Message, is_parked: bool, now: Instant) {
         if let Some(queue) = self.queues.get_mut(key) {
+            self.blocked += usize::from(queue.blocked() > 0);
             return queue.behind.push_back(message);
         }
-        let key: Arc<str> = key.into();
-        self.queues.insert(
-            Arc::clone(&key),
-            KeyQueue { behind: VecDeque::new(), since: now, failing: None },
-        );
+        let (key, head, behind) = (Arc::<str>::from(key), message.clone(), VecDeque::new());
+        let queue = KeyQueue { head, behind, since: now, is_parked, failing: None, dropped: 0 };
+        self.queues.insert(Arc::clone(&key), queue);
         self.ready.push_back(KeyHead { key, message, attempts: 1 });
     }
 
@@ -140,72 +166,157 @@ impl Dispatcher {
         self.ready.pop_front_if(|_| self.backoff_until.is_none())
     }
 
-    pub fn succeeded(&mut self, key: Arc<str>, now: Instant) {
-        self.outage = None;
-        self.move_on(key, now);
+    /// Returns what [`Self::move_on`] does.
+    pub fn succeeded(&mut self, key: Arc<str>, now: Instant) -> Option<Arc<str>> {
+        self.unavailable = None;
+        self.move_on(key, now)
     }
 
-    /// Makes the key's next message ready, now that its head is done or dead-lettered.
-    pub fn move_on(&mut self, key: Arc<str>, now: Instant) {
-        let Some(queue) = self.queues.get_mut(&key) else { return };
-        match queue.behind.pop_front() {
-            Some(message) => {
-                (queue.since, queue.failing) = (now, None);
-                self.ready.push_back(KeyHead { key, message, attempts: 1 });
-            }
-            None => _ = self.queues.remove(&key),
+    /// Makes the key's next message ready, now that its head is done or dead-lettered. Returns the
+    /// key if that has to be borrowed first.
+    pub fn move_on(&mut self, key: Arc<str>, now: Instant) -> Option<Arc<str>> {
+        let queue = self.queues.get_mut(&key)?;
+        self.blocked -= queue.blocked();
+        let Some(message) = queue.behind.pop_front() else {
+            return self.queues.remove(&key)?.is_parked.then_some(key);
+        };
+        (queue.head, queue.since, queue.failing) = (message.clone(), now, None);
+        match queue.dropped.checked_sub(1) {
+            Some(left) => queue.dropped = left,
+            None => self.ready.push_back(KeyHead { key, message, attempts: 1 }),
         }
+        None
     }
 
     /// Schedules the next try, or returns a dead letter, behind which the key waits.
     pub fn failed(&mut self, mut head: KeyHead, failure: Failure, now: Instant) -> Option<Letter> {
         let Failure { kind, reason, delay } = failure;
         let queue = self.queues.get_mut(&head.key).expect("a head has a queue");
-        let Policy { max_attempts, retries, outages } = self.policy;
-        let failing = queue
-            .failing
-            .get_or_insert_with(|| Box::new(Failing { error: String::new(), retries, outages }));
+        let Policy { max_attempts, on_exhausted, retries, outages } = self.policy;
+        self.blocked -= queue.blocked();
+        let failing = queue.failing.get_or_insert_with(|| {
+            Box::new(Failing { error: String::new(), was_attempted: false, retries, outages })
+        });
         failing.error.clone_from(&reason);
+        failing.was_attempted |= matches!(kind, FailureKind::Retry | FailureKind::TimedOut);
+        let is_unavailable = matches!(kind, FailureKind::Unavailable);
+        let backoff = if is_unavailable { &mut failing.outages } else { &mut failing.retries };
+        let pause = delay.unwrap_or(backoff.next_pause());
+        self.blocked += queue.blocked();
         let letter = |head: KeyHead, reason| {
             Some(Letter { message: head.message, key: Some(head.key), reason })
         };
 
-        let was_out = self.outage.take();
-        let pause = match kind {
+        let earlier = self.unavailable.take();
+        match kind {
             FailureKind::Reject => return letter(head, Reason::Rejected(reason)),
-            FailureKind::Retry | FailureKind::TimedOut
-                if (1..=head.attempts).contains(&max_attempts) =>
-            {
-                return letter(head, Reason::MaxAttempts(reason));
+            FailureKind::Unavailable => self.note_unavailable(&head.key, earlier, delay, now),
+            _ if !(1..=head.attempts).contains(&max_attempts) => {
+                head.attempts = head.attempts.saturating_add(1)
             }
-            FailureKind::Retry | FailureKind::TimedOut => {
-                head.attempts = head.attempts.saturating_add(1);
-                failing.retries.next_pause()
+            _ if on_exhausted == OnExhausted::Park => {
+                self.exhausted.insert(Arc::clone(&head.key), head);
+                return None;
             }
-            FailureKind::Unavailable => {
-                // One such answer may be about its key. Two in a row, or a delay, pause the shard.
-                let outage = self.outage.insert(was_out.unwrap_or(outages));
-                let repeated = was_out.is_some() && self.backoff_until.is_none();
-                let shard_pause = delay.or_else(|| repeated.then(|| outage.next_pause()));
-                self.backoff_until = self.backoff_until.max(shard_pause.map(|pause| now + pause));
-                failing.outages.next_pause()
-            }
-        };
-        self.delayed.insert((now + delay.unwrap_or(pause), head.message.id), head);
+            _ => return letter(head, Reason::MaxAttempts(reason)),
+        }
+        self.delayed.insert((now + pause, head.message.id), head);
         None
     }
 
-    pub fn is_stuck(&self, key: &str, at_least: Duration, now: Instant) -> bool {
-        self.queues.get(key).is_some_and(|queue| queue.is_stuck(at_least, now))
+    /// Such answers for one key may be about that key. Across keys, or with a delay, they pause the
+    /// shard.
+    fn note_unavailable(
+        &mut self,
+        key: &Arc<str>,
+        earlier: Option<Unavailable>,
+        delay: Option<Duration>,
+        now: Instant,
+    ) {
+        let across_keys =
+            |it: Unavailable| it.outage.or((it.key != *key).then_some(self.policy.outages));
+        let mut outage = earlier.and_then(across_keys);
+        let backoff = outage.as_mut().filter(|_| self.backoff_until.is_none());
+        let pause = delay.or_else(|| backoff.map(Backoff::next_pause));
+        self.backoff_until = self.backoff_until.max(pause.map(|pause| now + pause));
+        self.unavailable = Some(Unavailable { key: Arc::clone(key), outage });
     }
 
     /// Takes out a key's head, if it is waiting here rather than running, and ends any pause.
     pub fn withdraw(&mut self, key: &str) -> Option<KeyHead> {
         self.backoff_until = None;
-        let delayed = self.delayed.extract_if(.., |_, head| &*head.key == key).next();
-        delayed
-            .map(|(_, head)| head)
-            .or_else(|| self.ready.remove(self.ready.iter().position(|head| &*head.key == key)?))
+        let ready = self.ready.iter().rposition(|head| &*head.key == key);
+        (ready.and_then(|index| self.ready.remove(index)))
+            .or_else(|| self.exhausted.remove(key))
+            .or_else(|| Some(self.delayed.extract_if(.., |_, head| &*head.key == key).next()?.1))
+    }
+
+    /// Tries a failing key now. One that has used its attempts gets them all again.
+    pub fn retry(&mut self, key: &str) {
+        let is_exhausted = self.is_exhausted(key);
+        if let Some(head) = self.withdraw(key) {
+            let attempts = if is_exhausted { 1 } else { head.attempts };
+            self.ready.push_front(KeyHead { attempts, ..head });
+        }
+        if let Some(failing) = self.queues.get_mut(key).and_then(|it| it.failing.as_mut()) {
+            (failing.retries, failing.outages) = (self.policy.retries, self.policy.outages);
+        }
+    }
+
+    /// Dead letters for a withdrawn head, and for those behind it that are below `end`.
+    pub fn drop_from(&mut self, head: KeyHead, end: Option<MessageId>) -> Vec<Letter> {
+        let queue = self.queues.get_mut(&head.key).expect("a head has a queue");
+        let behind = queue.behind.iter().take_while(|it| end.is_none_or(|end| it.id < end));
+        let letter =
+            |message| Letter { message, key: Some(Arc::clone(&head.key)), reason: Reason::Dropped };
+        let letters =
+            Vec::from_iter([&head.message].into_iter().chain(behind).cloned().map(letter));
+        queue.dropped = letters.len() - 1;
+        letters
+    }
+
+    /// Marks a key as parked. Returns the messages that it goes on with, and those that it gives up.
+    pub fn park(&mut self, key: &str) -> Option<(Vec<Message>, VecDeque<Message>)> {
+        let queue = self.queues.get_mut(key).filter(|queue| !queue.is_parked)?;
+        self.blocked -= queue.blocked();
+        queue.is_parked = true;
+        let rest = queue.behind.split_off(queue.dropped);
+        Some(([&queue.head].into_iter().chain(&queue.behind).cloned().collect(), rest))
+    }
+
+    /// Forgets the parked keys that have no call or dead letter under way, and returns them.
+    pub fn give_up_parked(&mut self) -> Vec<Arc<str>> {
+        let (queues, mut keys) = (&mut self.queues, Vec::new());
+        let mut stays = |KeyHead { key, .. }: &KeyHead| {
+            let is_parked = queues[key].is_parked;
+            if is_parked {
+                queues.remove(key);
+                keys.push(Arc::clone(key));
+            }
+            !is_parked
+        };
+        self.ready.retain(&mut stays);
+        self.delayed.retain(|_, head| stays(head));
+        self.exhausted.retain(|_, head| stays(head));
+        keys
+    }
+
+    pub fn queue(&self, key: &str) -> Option<&KeyQueue> {
+        self.queues.get(key)
+    }
+
+    /// In no order.
+    pub fn queues(&self) -> impl Iterator<Item = (&Arc<str>, &KeyQueue)> {
+        self.queues.iter()
+    }
+
+    pub fn is_exhausted(&self, key: &str) -> bool {
+        self.exhausted.contains_key(key)
+    }
+
+    /// How many messages that are not parked wait behind a failure of their own key.
+    pub fn blocked(&self) -> usize {
+        self.blocked
     }
 
     /// Whether the whole shard waits for an unavailable handler.
@@ -213,22 +324,19 @@ impl Dispatcher {
         self.backoff_until.is_some()
     }
 
-    /// Whether it holds messages, with no call or dead letter under way.
-    pub fn only_waits(&self) -> bool {
-        !self.queues.is_empty() && self.queues.len() == self.ready.len() + self.delayed.len()
+    /// The same, or it is just trying the handler again.
+    pub fn is_in_outage(&self) -> bool {
+        self.is_backing_off() || self.unavailable.as_ref().is_some_and(|it| it.outage.is_some())
     }
 
-    /// The key that has waited longest, among those that have failed or waited for `at_least`.
-    pub fn most_stuck(&self, at_least: Duration, now: Instant) -> Option<Stuck<'_>> {
-        let stuck = || {
-            self.queues.iter().filter(|(_, queue)| {
-                queue.is_stuck(at_least, now) && now - queue.since >= REPORT_AFTER
-            })
-        };
-        let (key, queue) =
-            stuck().min_by_key(|(key, queue)| (queue.failing.is_none(), queue.since, *key))?;
-        let error = queue.failing.as_ref().map(|failing| failing.error.as_str());
-        Some(Stuck { key, waited: now - queue.since, error, keys: stuck().count() })
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_empty()
+    }
+
+    /// Whether it holds messages, with no call or dead letter under way.
+    pub fn only_waits(&self) -> bool {
+        let waiting = self.ready.len() + self.delayed.len() + self.exhausted.len();
+        !self.is_empty() && self.queues.len() == waiting
     }
 }
 
@@ -248,6 +356,7 @@ mod tests {
             dispatcher.push(
                 &key.to_string(),
                 Message { id: id(n), timestamp: 0, body: "x".into() },
+                false,
                 now,
             );
         }
@@ -263,9 +372,7 @@ mod tests {
         assert!(shard.failed(a, Failure::retry("boom"), now).is_none());
         shard.succeeded(b.key, now);
         assert_eq!(shard.pop().unwrap().message.id, id(3));
-        let stuck = Stuck { key: "a", waited: REPORT_AFTER, error: Some("boom"), keys: 1 };
-        assert_eq!(shard.most_stuck(LATER, now), None);
-        assert_eq!(shard.most_stuck(LATER, now + REPORT_AFTER), Some(stuck));
+        assert_eq!((shard.queue("a").unwrap().error(), shard.blocked()), (Some("boom"), 2));
 
         shard.wake(now + LATER);
         let a = shard.pop().unwrap();
@@ -273,7 +380,20 @@ mod tests {
         let letter = shard.failed(a, Failure::retry("boom"), now).unwrap();
         assert!(shard.pop().is_none(), "the key waits for its dead letter to be confirmed");
         shard.move_on(letter.key.unwrap(), now);
-        assert_eq!(shard.pop().unwrap().message.id, id(1));
+        assert_eq!((shard.pop().unwrap().message.id, shard.blocked()), (id(1), 0));
+    }
+
+    #[test]
+    fn a_handler_that_is_unavailable_for_one_key_is_no_outage() {
+        let mut now = Instant::now();
+        let mut shard = dispatcher("a", now);
+        for _ in 0..5 {
+            let head = shard.pop().unwrap();
+            shard.failed(head, Failure::unavailable("its database is down"), now);
+            assert!(!shard.is_in_outage());
+            now += LATER;
+            shard.wake(now);
+        }
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! Connects a shard's machine to its subscription, the handler and the dead-letter topic.
 
+use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,15 +11,18 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until};
 
+use super::SharedHandler;
 use super::call::Call;
 use super::dispatcher::KeyHead;
-use super::machine::{Action, Event, ShardMachine};
-use super::stuck_keys::StuckKeySlot;
-use super::{SharedHandler, skips};
+use super::machine::{Action, Event, ShardMachine, Steering};
+use super::requests::{KeyView, Request};
+use super::waiting_keys::WaitingKeysSlot;
 use crate::handler::{Delivery, Failure, FailureKind};
-use crate::nsq::{Channel, MessageId, Subscription};
-use crate::records::{Grant, Mark, Role};
-use crate::stream::context::RoleContext;
+use crate::nsq::parking::ParkingDriver;
+use crate::nsq::subscription::shelves::ShelfEvent;
+use crate::nsq::{MessageId, Subscription};
+use crate::records::{Grant, KeyAction, Mark, Role};
+use crate::stream::context::{RoleContext, shard_channel};
 use crate::stream::dead_letter::{DeadLetters, Letter};
 use crate::sys::slot::completion;
 use crate::telemetry::{Hop, observe_ages};
@@ -31,15 +35,18 @@ pub struct Driver<'a> {
     context: &'a RoleContext,
     handler: &'a SharedHandler,
     grant: Grant,
-    paused: watch::Receiver<bool>,
+    steering: watch::Receiver<Steering>,
     subscription: Subscription,
     dead_letters: DeadLetters,
-    stuck: StuckKeySlot,
+    parking: ParkingDriver,
+    waiting: WaitingKeysSlot,
     calls: FuturesUnordered<Call>,
     /// The timestamps of handled messages, until they are counted as one batch.
     handled: Vec<i64>,
     /// Skip requests that wait for their dead letters to be confirmed.
     skipping: Vec<(MessageId, oneshot::Sender<()>)>,
+    /// Requests that wait for a key's oldest messages to be read, by their tickets.
+    showing: HashMap<u64, (String, oneshot::Sender<KeyView>)>,
 }
 
 impl<'a> Driver<'a> {
@@ -48,37 +55,40 @@ impl<'a> Driver<'a> {
         handler: &'a SharedHandler,
         grant: Grant,
         inherited: Mark,
-        paused: watch::Receiver<bool>,
+        steering: watch::Receiver<Steering>,
     ) -> Self {
         let (shard, layout) = (grant.shard, &context.layout);
-        let (nsqd, name) = (layout.home(shard).clone(), layout.shard_channel.clone());
-        let channel = Channel { nsqd, topic: layout.topic(shard), name };
-        let (rule, is_paused) = (context.key_rule.clone(), *paused.borrow());
+        let channel = shard_channel(layout, shard);
+        let (rule, first_steering) = (context.key_rule.clone(), *steering.borrow());
+        let (parked, parking) = context.parking(&channel, layout.generation, Role::Shard(shard));
         Self {
             machine: ShardMachine::new(
                 shard,
                 rule,
                 &context.config.handler,
-                is_paused,
+                first_steering,
+                parked,
                 Instant::now(),
             ),
             dead_letters: DeadLetters::new(context, &channel.nsqd, Role::Shard(shard)),
             subscription: context.subscribe(Hop::Worker, channel, inherited, Role::Shard(shard)),
-            stuck: handler.stuck_keys.slot(shard, &context.nsq.telemetry.notices),
+            parking,
+            waiting: handler.waiting_keys.slot(shard, &context.nsq.telemetry.notices),
             calls: FuturesUnordered::new(),
             handled: Vec::new(),
             skipping: Vec::new(),
+            showing: HashMap::new(),
             context,
             handler,
             grant,
-            paused,
+            steering,
         }
     }
 
     pub async fn run(mut self) -> Mark {
         self.serve().await;
         drop((self.calls, self.dead_letters));
-        self.subscription.close().await
+        tokio::join!(self.subscription.close(), self.parking.close()).0
     }
 
     async fn serve(&mut self) {
@@ -86,9 +96,9 @@ impl<'a> Driver<'a> {
         let mut lapsed = pin!(context.nsq.fence.lapsed());
         let mut drain = pin!(context.drain_deadline());
         let mut alarm = pin!(sleep_until(Instant::now()));
-        let mut skips = self.handler.skips.listen(self.grant.shard);
+        let mut requests = self.handler.requests.listen(self.grant.shard);
         let mut reloads = pin!(changes(context.live.clone()));
-        let mut pauses = pin!(changes(self.paused.clone()));
+        let mut steerings = pin!(changes(self.steering.clone()));
         let mut slot = None;
         loop {
             tokio::select! {
@@ -97,9 +107,9 @@ impl<'a> Driver<'a> {
                 deadline = &mut drain => self.tell(Event::Drain { deadline }),
                 () = &mut alarm => {}
                 Some(config) = reloads.next() => self.tell(Event::Reloaded(&config.handler)),
-                Some(paused) = pauses.next() => self.tell(Event::Paused(paused)),
+                Some(steering) = steerings.next() => self.tell(Event::Steered(steering)),
                 letters = self.dead_letters.confirmed() => self.on_letters_confirmed(letters),
-                Some(request) = skips.recv() => self.skip(request),
+                Some(request) = requests.recv() => self.on_request(request),
                 messages = self.subscription.next(), if self.machine.is_dispatching() => {
                     self.tell(messages.map_or(Event::Drained, Event::Delivered));
                 }
@@ -109,9 +119,16 @@ impl<'a> Driver<'a> {
                         yield_now().await;
                     }
                 }
+                events = self.parking.next() => self.tell_of_shelves(events),
+            }
+            // A busy stream would starve the last branch.
+            if let Some(events) = self.parking.next().now_or_never() {
+                self.tell_of_shelves(events);
             }
             self.count_handled();
-            let wake_at = self.machine.advance(Instant::now());
+            let now = Instant::now();
+            self.machine.handle(Event::Window(self.subscription.window()), now);
+            let wake_at = self.machine.advance(now);
             if self
                 .machine
                 .take_actions()
@@ -135,15 +152,26 @@ impl<'a> Driver<'a> {
         self.machine.handle(event, Instant::now());
     }
 
+    fn tell_of_shelves(&mut self, events: Vec<ShelfEvent>) {
+        let now = Instant::now();
+        events.into_iter().for_each(|event| self.machine.handle(Event::Shelf(event), now));
+    }
+
     fn perform(&mut self, action: Action) -> ControlFlow<()> {
         match action {
             Action::DeadLetter(letters) => self.dead_letters.send(letters),
             Action::Finish(ids) => self.subscription.finish(ids),
-            Action::Drop(ids) => {
-                self.context.nsq.telemetry.metrics.skipped.inc_by(ids.len() as u64);
-                self.subscription.finish(ids);
+            Action::CountKeyless(count) => {
+                self.context.nsq.telemetry.metrics.skipped.inc_by(count as u64)
             }
-            Action::ShowStuck(stuck) => self.stuck.set(stuck),
+            Action::Parking(action) => self.subscription.finish(self.parking.perform(action)),
+            Action::ShowWaiting(keys) => self.waiting.set(keys),
+            Action::Peeked(ticket, oldest) => {
+                if let Some((key, answer)) = self.showing.remove(&ticket) {
+                    let waiting = self.machine.waiting_key(&key, Instant::now());
+                    let _ = answer.send(KeyView { waiting, oldest });
+                }
+            }
             Action::DrainSubscription => self.subscription.drain(),
             Action::ReportDrainTimeout => {
                 tracing::warn!("shard {}: the drain ran out of time", self.grant.shard);
@@ -220,7 +248,9 @@ impl<'a> Driver<'a> {
         }
     }
 
-    fn skip(&mut self, (key, confirm): skips::Request) {
+    fn on_request(&mut self, request: Request) {
+        let (Request::Skip(key, _) | Request::Act(key, ..)) = &request;
+        let (key, now) = (key.clone(), Instant::now());
         let cancel = || {
             let is_its_call = |call: &Call| call.head.as_ref().is_some_and(|head| *head.key == key);
             let (cancelled, others): (Vec<_>, _) =
@@ -228,8 +258,25 @@ impl<'a> Driver<'a> {
             self.calls.extend(others);
             cancelled.into_iter().find_map(|call| call.head)
         };
-        let skipped = self.machine.skip(&key, cancel, Instant::now());
-        self.skipping.extend(skipped.map(|id| (id, confirm)));
+        match request {
+            Request::Skip(_, confirm) => {
+                let skipped = self.machine.skip(&key, cancel, now);
+                self.skipping.extend(skipped.map(|id| (id, confirm)));
+            }
+            Request::Act(_, KeyAction::Show(count), answer) => {
+                let ticket = fastrand::u64(..);
+                self.machine.peek(ticket, &key, count);
+                self.showing.insert(ticket, (key, answer));
+            }
+            Request::Act(_, action, answer) => {
+                match action {
+                    KeyAction::Drop => self.machine.drop_key(&key, cancel, now),
+                    _ => self.machine.retry(&key),
+                }
+                let waiting = self.machine.waiting_key(&key, now);
+                let _ = answer.send(KeyView { waiting, oldest: Vec::new() });
+            }
+        }
     }
 
     fn on_letters_confirmed(&mut self, letters: Vec<Letter>) {

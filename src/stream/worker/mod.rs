@@ -4,9 +4,9 @@ mod call;
 pub mod dispatcher;
 mod driver;
 pub mod machine;
+mod requests;
 mod shared_handler;
-mod skips;
-mod stuck_keys;
+mod waiting_keys;
 
 use std::time::Duration;
 
@@ -14,9 +14,10 @@ use tokio::sync::watch;
 use tokio::time::timeout;
 
 use self::driver::Driver;
+pub use self::machine::Steering;
+pub use self::requests::{KeyRequests, KeyView};
 pub use self::shared_handler::SharedHandler;
-pub use self::skips::Skips;
-pub use self::stuck_keys::StuckKeys;
+pub use self::waiting_keys::WaitingKeys;
 use crate::handler::Lifecycle;
 use crate::key::Shard;
 use crate::records::{Epoch, Grant, Mark, Role};
@@ -35,7 +36,7 @@ pub async fn run(
     shard: Shard,
     epoch: Epoch,
     inherited: Mark,
-    paused: watch::Receiver<bool>,
+    steering: watch::Receiver<Steering>,
 ) -> Mark {
     let (role, fence) = (Role::Shard(shard), &context.nsq.fence);
     let notice = context.nsq.telemetry.notices.slot(NoticeKind::Handler, role);
@@ -47,7 +48,7 @@ pub async fn run(
     };
     let mark = match accepted {
         true => {
-            Driver::new(&context, &handler, Grant { shard, epoch }, inherited, paused).run().await
+            Driver::new(&context, &handler, Grant { shard, epoch }, inherited, steering).run().await
         }
         false => inherited,
     };

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::{Skips, StuckKeys};
+use super::{KeyRequests, WaitingKeys};
 use crate::config::Live;
 use crate::handler::{AnyHandler, HandlerHealth};
 
@@ -12,20 +12,20 @@ use crate::handler::{AnyHandler, HandlerHealth};
 pub struct SharedHandler {
     pub inner: AnyHandler,
     pub health: HandlerHealth,
-    pub(super) skips: Skips,
-    pub(super) stuck_keys: StuckKeys,
+    pub(super) requests: KeyRequests,
+    pub(super) waiting_keys: WaitingKeys,
     /// One permit per running call. Waiters are served in turn, so no shard starves.
     pub(super) slots: Arc<Semaphore>,
 }
 
 impl SharedHandler {
     /// It has no slots until [`Self::follow_concurrency`] runs.
-    pub fn new(handler: AnyHandler, skips: Skips, stuck_keys: StuckKeys) -> Self {
+    pub fn new(handler: AnyHandler, requests: KeyRequests, waiting_keys: WaitingKeys) -> Self {
         Self {
             inner: handler,
             health: HandlerHealth::default(),
-            skips,
-            stuck_keys,
+            requests,
+            waiting_keys,
             slots: Arc::new(Semaphore::new(0)),
         }
     }

@@ -73,7 +73,12 @@ impl SubscriptionMachine {
         let room = self.merge_memory().saturating_sub(self.shelves.memory());
         let caller_will_make_room =
             !self.is_blocked() || self.with_caller >= self.sorter.len().max(1);
-        if (room > 0 && !self.shelves.is_reader_full()) || caller_will_make_room {
+        if room > 0 && !self.shelves.is_reader_full() {
+            return room;
+        }
+        if caller_will_make_room {
+            // However few it has, they keep their packs in memory, and so it may have to park them.
+            self.window = if self.is_blocked() { window.min(self.with_caller) } else { window };
             return room;
         }
         self.evicting_from = self.eviction_start().filter(|_| self.shelves.refusal().is_none());

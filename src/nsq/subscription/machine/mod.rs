@@ -137,6 +137,8 @@ pub struct SubscriptionMachine {
     flow: Flow,
     share: Share,
     limits: Limits,
+    /// A caller that has this many unfinished gets no more.
+    window: usize,
     /// What has come from the channel, wherever it is now.
     held: Held,
     watch: SpillWatch,
@@ -184,6 +186,7 @@ impl SubscriptionMachine {
             flow,
             share: budget.share(flow),
             limits: Limits::default(),
+            window: 1,
             held: Held::new(msg_timeout, budget.most_messages()),
             watch: SpillWatch::new(0),
             sorter: Sorter::default(),
@@ -252,6 +255,7 @@ impl SubscriptionMachine {
             self.send_finishes(now);
         }
         let window = self.account();
+        self.window = window;
         self.deliver();
         self.keep_order(window, now);
         self.control_flow(window, now);
@@ -270,6 +274,10 @@ impl SubscriptionMachine {
     /// What the driver must do, in this order, before the next event.
     pub fn take_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.actions)
+    }
+
+    pub fn window(&self) -> usize {
+        self.window
     }
 
     /// The mark for the next consumer. `quiet` is whether nsqd acted on every command before it

@@ -128,8 +128,7 @@ impl SubscriptionMachine {
             // The rest is for what earlier shelves have left, and for loading early.
             memory: (self.limits.merging / 3 * 2).max(1),
             to_come: if is_gather { self.latest.queued as usize } else { 0 },
-            mem_queue_size: self.watch.mem_queue_size(),
-            max_rdy: self.links.max_rdy,
+            ..Bounds::default()
         };
         self.shelves.shelve(&mut self.sorter, start, bounds, now)
     }

@@ -12,11 +12,14 @@ use futures_util::{FutureExt, StreamExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, timeout_at};
 
-use super::{BALLAST, ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure};
+use super::{
+    BALLAST, ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure, ShelfFlags,
+};
+use crate::config::Nsqd;
 use crate::nsq::codec::{self, Command, Frame};
 use crate::nsq::connection::Connection;
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
-use crate::nsq::{Channel, Client, Error, ServerLimits, shelf};
+use crate::nsq::{Client, Error, ServerLimits, shelf};
 use crate::records::{Shelf, ShelfNames};
 
 /// More than a block of a file system, which could have room at its end.
@@ -33,7 +36,7 @@ pub trait ShelfPermit: Send + Sync {
 /// What every request about one channel's shelves needs.
 struct Place {
     client: Client,
-    channel: Channel,
+    nsqd: Nsqd,
     names: ShelfNames,
     client_id: String,
 }
@@ -70,13 +73,13 @@ pub struct ShelfDriver {
 impl ShelfDriver {
     pub fn new(
         client: &Client,
-        channel: &Channel,
+        nsqd: &Nsqd,
+        names: ShelfNames,
         client_id: &str,
         permit: Option<Box<dyn ShelfPermit>>,
     ) -> Self {
-        let names = ShelfNames::new(&channel.topic, &channel.name);
-        let (client, channel, client_id) = (client.clone(), channel.clone(), client_id.to_owned());
-        let place = Arc::new(Place { client, channel, names, client_id });
+        let (client, nsqd, client_id) = (client.clone(), nsqd.clone(), client_id.to_owned());
+        let place = Arc::new(Place { client, nsqd, names, client_id });
         let (requests, readers) = Default::default();
         Self { place, permit, listing: None, requests, writer: None, readers }
     }
@@ -143,6 +146,10 @@ impl ShelfDriver {
         if has_read || !events.is_empty() { Poll::Ready(()) } else { Poll::Pending }
     }
 
+    pub fn is_reading(&self) -> bool {
+        !self.readers.is_empty()
+    }
+
     pub fn silent_readers(&self, now: Instant) -> Vec<ShelfEvent> {
         let is_silent =
             |it: &ReaderLink| it.connection.as_ref().is_some_and(|it| it.read_deadline() <= now);
@@ -197,7 +204,7 @@ impl WriterLink {
 impl Place {
     async fn list(self: Arc<Self>, may_have_shelves: bool) -> ShelfEvent {
         let listed = match may_have_shelves {
-            true => shelf::list(&self.client.http, &self.channel).await,
+            true => shelf::list(&self.client.http, &self.nsqd, &self.names).await,
             false => Ok(Vec::new()),
         };
         ShelfEvent::Listed(listed.map_err(|error| error.to_string()))
@@ -206,16 +213,20 @@ impl Place {
     async fn require(
         self: Arc<Self>,
         required: Option<BoxFuture<'static, Result<(), ShelfFailure>>>,
-    ) -> Result<usize, ShelfFailure> {
+    ) -> Result<ShelfFlags, ShelfFailure> {
         self.check_fence().map_err(failure)?;
         required
             .ok_or_else(|| ShelfFailure::Refused("a command keeps no shelves".to_owned()))?
             .await?;
-        self.client
-            .http
-            .max_msg_size(&self.channel.nsqd)
-            .await
-            .map_err(|error| failure(error.into()))
+        let (http, nsqd) = (&self.client.http, &self.nsqd);
+        let flags = tokio::try_join!(
+            http.max_msg_size(nsqd),
+            http.mem_queue_size(nsqd),
+            http.max_rdy_count(nsqd)
+        );
+        let (max_msg_size, mem_queue_size, max_rdy_count) =
+            flags.map_err(|error| failure(error.into()))?;
+        Ok(ShelfFlags { max_msg_size, mem_queue_size, max_rdy_count })
     }
 
     /// Not once the lease has ended: a successor that had counted the shelf would report a loss.
@@ -224,20 +235,19 @@ impl Place {
             return ShelfEvent::Deleted(shelf, Err(error.to_string()));
         }
         let (client, topic) = (&self.client, self.names.topic(shelf));
-        let deleted =
-            shelf::delete(&client.http, &client.lookupds, &self.channel.nsqd, &topic).await;
+        let deleted = shelf::delete(&client.http, &client.lookupds, &self.nsqd, &topic).await;
         ShelfEvent::Deleted(shelf, deleted.map_err(|error| error.to_string()))
     }
 
     async fn read_snapshot(self: Arc<Self>, shelf: Shelf) -> Result<Answer, Error> {
-        let topic = self.client.http.topic(&self.channel.nsqd, &self.names.topic(shelf)).await?;
+        let topic = self.client.http.topic(&self.nsqd, &self.names.topic(shelf)).await?;
         Ok(Answer::Snapshot(ChannelSnapshot::new(&topic, &self.names.channel, &self.client_id)))
     }
 
     /// Unpausing moves the shelf from its topic to its channel, and nsqd drops what then fits
     /// neither in memory nor on disk. So one more write must first show that the disk has room.
     async fn open_reader(self: Arc<Self>, shelf: Shelf) -> Result<Answer, Error> {
-        let (http, nsqd, topic) = (&self.client.http, &self.channel.nsqd, self.names.topic(shelf));
+        let (http, nsqd, topic) = (&self.client.http, &self.nsqd, self.names.topic(shelf));
         let (mut connection, limits) = self.subscribe(&topic).await?;
         let probe = vec![BALLAST; PROBE_SIZE.min(http.max_msg_size(nsqd).await?)];
         let probes = match self.publish(&mut connection, &topic, vec![probe.into()], 0).await {
@@ -256,7 +266,7 @@ impl Place {
         let client = &self.client;
         self.check_fence()?;
         let sub = (Command::Sub { topic, channel: &self.names.channel }, client.msg_timeout);
-        Connection::open(client, &self.channel.nsqd.tcp, &self.client_id, Some(sub)).await
+        Connection::open(client, &self.nsqd.tcp, &self.client_id, Some(sub)).await
     }
 
     /// Answers each write. The connection is kept between them, with nsqd's `--max-body-size`.
@@ -290,7 +300,7 @@ impl Place {
         bodies: Vec<Bytes>,
         link: &mut Option<(Connection, usize)>,
     ) -> Result<(), Error> {
-        let (http, nsqd) = (&self.client.http, &self.channel.nsqd);
+        let (http, nsqd) = (&self.client.http, &self.nsqd);
         let (mut connection, max_size) = match link.take() {
             Some(link) => link,
             None => {

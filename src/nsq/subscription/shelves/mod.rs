@@ -19,7 +19,7 @@ pub use self::driver::ShelfPermit;
 use self::reader::Reader;
 use self::unpacked::Unpacked;
 use self::writer::Writer;
-pub(super) use self::writer::{Bounds, MAX_BALLAST};
+pub(super) use self::writer::{Bounds, MAX_BALLAST, WRITE_SIZE, memory_of};
 use super::pending::Pending;
 use super::recovery::Wait;
 use super::snapshot::ChannelSnapshot;
@@ -42,11 +42,18 @@ const CLIENT_POLL: Duration = Duration::from_millis(10);
 #[derive(Debug)]
 pub enum ShelfEvent {
     Listed(Result<Vec<ListedShelf>, String>),
-    /// With nsqd's `--max-msg-size`.
-    Required(Result<usize, ShelfFailure>),
+    Required(Result<ShelfFlags, ShelfFailure>),
     Written(Result<(), ShelfFailure>),
     Reader(Shelf, ReaderEvent),
     Deleted(Shelf, Result<(), String>),
+}
+
+/// The flags of nsqd that decide what fits on a shelf.
+#[derive(Clone, Copy, Debug)]
+pub struct ShelfFlags {
+    pub max_msg_size: usize,
+    pub mem_queue_size: usize,
+    pub max_rdy_count: usize,
 }
 
 #[derive(Debug)]
@@ -63,7 +70,7 @@ pub enum ReaderEvent {
 pub enum ShelfAction {
     /// In place of any listing that is still under way.
     List,
-    /// Asks for leave to create shelves, and for nsqd's limit on a pack.
+    /// Asks for leave to create shelves, and for nsqd's flags.
     Require,
     /// Says that there are no shelves, and will be none before the next `Require`.
     Lift,
@@ -308,10 +315,21 @@ impl Shelves {
 
     /// Where each shelf starts that may still hold a message that is not in memory, in rising order.
     pub fn unread_starts(&self) -> impl Iterator<Item = MessageId> {
-        self.known
-            .iter()
-            .filter(|(_, known)| known.is_unread())
-            .map(|(shelf, _)| shelf.start.into())
+        self.unread().map(|shelf| shelf.start.into())
+    }
+
+    pub fn unread(&self) -> impl Iterator<Item = Shelf> {
+        self.known.iter().filter(|(_, known)| known.is_unread()).map(|(&shelf, _)| shelf)
+    }
+
+    pub fn is_unread(&self, shelf: Shelf) -> bool {
+        self.known.get(&shelf).is_some_and(Known::is_unread)
+    }
+
+    /// Those that an earlier consumer wrote, so that only their names say what is on them.
+    pub fn unread_inherited(&self) -> impl Iterator<Item = Shelf> {
+        let inherited = self.known.iter().filter(|(_, it)| it.is_inherited && it.is_unread());
+        inherited.map(|(&shelf, _)| shelf)
     }
 
     pub fn is_loading(&self) -> bool {
@@ -325,10 +343,14 @@ impl Shelves {
 
     /// Starts to load the lowest shelf that is unread, unless a write to it is under way.
     pub fn load_next(&mut self, now: Instant) {
-        let Some((&shelf, known)) = self.known.iter_mut().find(|(_, it)| it.reader.is_none())
-        else {
-            return;
-        };
+        if let Some((&shelf, _)) = self.known.iter().find(|(_, it)| it.reader.is_none()) {
+            self.load(shelf, now);
+        }
+    }
+
+    /// The same for any that is unread.
+    pub fn load(&mut self, shelf: Shelf, now: Instant) {
+        let Some(known) = self.known.get_mut(&shelf) else { return };
         if self.writer.open_shelf() == Some(shelf) {
             if self.writer.is_busy() {
                 return;
@@ -344,6 +366,10 @@ impl Shelves {
 
     pub fn unconfirmed(&self) -> usize {
         self.writer.unconfirmed()
+    }
+
+    pub fn open_shelf(&self) -> Option<Shelf> {
+        self.writer.open_shelf()
     }
 
     pub fn open_start(&self) -> Option<MessageId> {
@@ -369,8 +395,13 @@ impl Shelves {
     pub fn stop_writing(&mut self) {
         if !self.writer.is_busy() {
             self.writer.close_shelf();
-            self.writer.failure.take_if(|failure| matches!(failure, ShelfFailure::Failed(_)));
+            self.forget_failed_write();
         }
+    }
+
+    /// The same, with the shelf left open.
+    pub fn forget_failed_write(&mut self) {
+        self.writer.failure.take_if(|failure| matches!(failure, ShelfFailure::Failed(_)));
     }
 
     /// Why nothing can be shelved, if waiting would not help.
@@ -399,7 +430,12 @@ impl Shelves {
 
     /// Whether no shelf is being written, read or deleted.
     pub fn is_at_rest(&self) -> bool {
-        self.readers().next().is_none() && self.deleting.is_empty() && self.open_start().is_none()
+        !self.is_retiring() && self.open_start().is_none()
+    }
+
+    /// Whether one is being read or deleted.
+    pub fn is_retiring(&self) -> bool {
+        self.readers().next().is_some() || !self.deleting.is_empty()
     }
 
     pub fn memory(&self) -> usize {

@@ -40,6 +40,13 @@ fn a_refusal_beside_inherited_shelves_is_a_fault_and_ends_once_access_is_granted
     let retry_at = shelves.advance(0, now).unwrap();
     shelves.advance(0, retry_at);
     assert!(shelves.take_actions().any(|action| action == ShelfAction::Require));
-    shelves.handle(ShelfEvent::Required(Ok(100)), retry_at);
+    shelves.handle(
+        ShelfEvent::Required(Ok(ShelfFlags {
+            max_msg_size: 100,
+            mem_queue_size: 0,
+            max_rdy_count: 10,
+        })),
+        retry_at,
+    );
     assert_eq!(shelves.refusal(), None);
 }

@@ -6,11 +6,11 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::unpacked::MESSAGE_OVERHEAD;
-use super::{BALLAST, ShelfAction, ShelfFailure};
+use super::{BALLAST, ShelfAction, ShelfFailure, ShelfFlags};
 use crate::nsq::subscription::sorter::Sorter;
 use crate::nsq::{Message, MessageId};
-use crate::records::Shelf;
 use crate::records::pack::{Origin, Packer};
+use crate::records::{LaneFilter, Shelf};
 use crate::sys::backoff::Backoff;
 
 /// Small, since one message that is handled late keeps its whole pack in flight.
@@ -19,7 +19,7 @@ const PACK_SIZE: usize = 32 << 10;
 const MAX_PACKS: usize = 1250;
 /// Below this, one connection could not hold a message that was split.
 const MIN_RDY: usize = 8;
-const WRITE_SIZE: usize = 1 << 20;
+pub const WRITE_SIZE: usize = 1 << 20;
 /// What each message of ballast takes in nsqd's memory.
 const BALLAST_COST: usize = 130;
 /// Far above nsqd's default queue, ballast would take longer to write and read than the packs.
@@ -29,23 +29,27 @@ const MIN_SAVING: usize = 8;
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(5);
 
 /// What a new shelf must fit.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Bounds {
     /// The memory that it may take once it is loaded.
     pub memory: usize,
     /// How many more messages are waiting to be shelved.
     pub to_come: usize,
-    pub mem_queue_size: usize,
-    pub max_rdy: usize,
+    /// Whether it is likely to stay too small to be worth its ballast.
+    pub is_brief: bool,
+    /// If a later write will be of lower IDs than this one.
+    pub lowest_to_come: Option<MessageId>,
+    /// Present if the messages are parked.
+    pub lanes: Option<LaneFilter>,
 }
 
 impl Bounds {
     /// Small shelves are not worth their ballast, so a long backlog would move from nsqd's disk
     /// into its memory. It gets larger ones instead, which the merge splits one at a time.
-    fn for_messages_like(self, message: &Message) -> Self {
-        let worthwhile = self.mem_queue_size * BALLAST_COST * MIN_SAVING;
-        let is_long = self.mem_queue_size <= MAX_BALLAST
-            && self.to_come * memory_of(message) > 2 * worthwhile;
+    fn for_messages_like(self, message: &Message, mem_queue_size: usize) -> Self {
+        let worthwhile = mem_queue_size * BALLAST_COST * MIN_SAVING;
+        let is_long =
+            mem_queue_size <= MAX_BALLAST && self.to_come * memory_of(message) > 2 * worthwhile;
         Self { memory: if is_long { self.memory.max(worthwhile) } else { self.memory }, ..self }
     }
 }
@@ -53,7 +57,7 @@ impl Bounds {
 enum Access {
     Unasked,
     Asking,
-    Granted { max_msg_size: usize },
+    Granted(ShelfFlags),
 }
 
 struct OpenShelf {
@@ -130,12 +134,12 @@ impl Writer {
         self.actions.push(ShelfAction::Lift);
     }
 
-    pub fn on_required(&mut self, max_msg_size: Result<usize, ShelfFailure>, now: Instant) {
-        if std::mem::replace(&mut self.lacked_access, max_msg_size.is_err()) {
+    pub fn on_required(&mut self, flags: Result<ShelfFlags, ShelfFailure>, now: Instant) {
+        if std::mem::replace(&mut self.lacked_access, flags.is_err()) {
             self.failure = None;
         }
-        match max_msg_size {
-            Ok(max_msg_size) => self.access = Access::Granted { max_msg_size },
+        match flags {
+            Ok(flags) => self.access = Access::Granted(flags),
             Err(failure) => self.fail(failure, now),
         }
     }
@@ -150,25 +154,27 @@ impl Writer {
         now: Instant,
     ) -> Option<(Shelf, MessageId)> {
         self.ask_for_access(now);
-        let (Access::Granted { max_msg_size }, None) = (&self.access, &self.write) else {
-            return None;
-        };
+        let (&Access::Granted(flags), None) = (&self.access, &self.write) else { return None };
+        let ShelfFlags { max_msg_size, mem_queue_size, max_rdy_count } = flags;
         let first = sorter.messages_from(start).next()?;
-        let (lowest, bounds) = (first.id, bounds.for_messages_like(first));
-        let max_packs = MAX_PACKS.min(bounds.max_rdy / 2);
-        let pack_size = PACK_SIZE.max(bounds.memory / max_packs.max(1) / 2).min(*max_msg_size);
-        let packer = Packer::new(&self.origin, pack_size, *max_msg_size);
-        let Some(mut packer) = packer.filter(|_| bounds.max_rdy >= MIN_RDY) else {
+        let (lowest, bounds) = (first.id, bounds.for_messages_like(first, mem_queue_size));
+        let max_packs = max_packs(flags);
+        let pack_size = PACK_SIZE.max(bounds.memory / max_packs.max(1) / 2).min(max_msg_size);
+        let packer = Packer::new(&self.origin, pack_size, max_msg_size);
+        let Some(mut packer) = packer.filter(|_| max_rdy_count >= MIN_RDY) else {
             let why = "nsqd's --max-msg-size or --max-rdy-count is too small for a shelf";
             self.fail(ShelfFailure::Refused(why.to_owned()), now);
             return None;
         };
         let takes_more = |it: &OpenShelf| {
-            it.shelf.start <= lowest.digits() && it.packs < max_packs && it.memory < bounds.memory
+            it.shelf.start <= lowest.digits()
+                && it.shelf.lanes.zip(bounds.lanes).is_none_or(|(own, new)| own.covers(new))
+                && it.packs < max_packs
+                && it.memory < bounds.memory
         };
         if !self.open.as_ref().is_some_and(takes_more) {
             self.close_shelf();
-            self.open = Some(OpenShelf::new(sorter, lowest, packer, bounds));
+            self.open = Some(OpenShelf::new(sorter, lowest, packer, bounds, flags));
             return self.write_ballast();
         }
         let open = self.open.as_mut().expect("it was just looked at");
@@ -242,7 +248,13 @@ impl Writer {
 
 impl OpenShelf {
     /// Packs the first messages on trial, to see how many go into a pack.
-    fn new(sorter: &Sorter, start: MessageId, mut packer: Packer, bounds: Bounds) -> Self {
+    fn new(
+        sorter: &Sorter,
+        start: MessageId,
+        mut packer: Packer,
+        bounds: Bounds,
+        flags: ShelfFlags,
+    ) -> Self {
         let mut bytes = 0;
         let sample = sorter.messages_from(start).take_while(|it| {
             bytes += memory_of(it);
@@ -250,14 +262,20 @@ impl OpenShelf {
         });
         let count = sample.map(|it| packer.push(it.id.digits(), it.timestamp, &it.body)).count();
         let per_pack = count.div_ceil(packer.count().max(1)).try_into().unwrap_or(u16::MAX);
-        let is_worthwhile =
-            bounds.mem_queue_size <= MAX_BALLAST.min(bounds.memory / BALLAST_COST / 2);
-        let ballast = if is_worthwhile { bounds.mem_queue_size } else { 0 };
-        let shelf = Shelf::new(start.digits(), per_pack, ballast.max(1) as u16);
+        let likely_memory = bounds.memory.min(bytes / packer.count().max(1) * max_packs(flags));
+        let is_worthwhile = !bounds.is_brief
+            && flags.mem_queue_size <= MAX_BALLAST.min(likely_memory / BALLAST_COST / 2);
+        let ballast = if is_worthwhile { flags.mem_queue_size } else { 0 };
+        let start = start.min(bounds.lowest_to_come.unwrap_or(start)).digits();
+        let shelf = Shelf::new(start, per_pack, ballast.max(1) as u16).with_lanes(bounds.lanes);
         Self { shelf, is_ready: false, is_used: false, packs: 0, memory: 0 }
     }
 }
 
-fn memory_of(message: &Message) -> usize {
+fn max_packs(flags: ShelfFlags) -> usize {
+    MAX_PACKS.min(flags.max_rdy_count / 2)
+}
+
+pub fn memory_of(message: &Message) -> usize {
     message.body.len() + MESSAGE_OVERHEAD
 }

@@ -200,8 +200,15 @@ mod tests {
     #[test]
     fn a_call_with_no_answer_is_a_fault_once_it_has_outlasted_the_timeout() {
         let severity = |seconds| {
-            let key =
-                StuckKey { shard: Shard(0), key: "k".to_owned(), seconds, error: None, keys: 1 };
+            let key = StuckKey {
+                shard: Shard(0),
+                key: "k".to_owned(),
+                seconds,
+                error: None,
+                keys: 1,
+                parked: 0,
+                state: None,
+            };
             stuck(&config(1), &key).severity
         };
         assert_eq!([59, 60].map(severity), [Severity::Warning, Severity::Fault]);

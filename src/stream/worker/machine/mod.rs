@@ -1,0 +1,326 @@
+//! A shard owner's decisions: which call may start, what may be finished, which keys are parked,
+//! and when a drain ends.
+//!
+//! ```text
+//! Running ──► Resting ──► Draining ──► AwaitingCalls ──► Stopped
+//! ```
+//!
+//! A lost lease goes straight to `Stopped`.
+
+mod parked_keys;
+mod requests;
+#[cfg(test)]
+mod tests;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::dispatcher::{Dispatcher, KeyHead};
+use crate::config;
+use crate::handler::Failure;
+use crate::key::Shard;
+use crate::nsq::parking::{Parking, ParkingAction};
+use crate::nsq::subscription::shelves::ShelfEvent;
+use crate::nsq::{Body, Message, MessageId};
+use crate::records::WaitingKey;
+use crate::stream::dead_letter::{Letter, Reason};
+use crate::stream::key_rule::{KeyOutcome, KeyRule};
+
+/// How long running calls get once a drain is cut short.
+const CALL_GRACE: Duration = Duration::from_secs(2);
+const INSPECT_INTERVAL: Duration = Duration::from_secs(1);
+
+pub enum Event<'a> {
+    Delivered(Vec<Message>),
+    /// How many unfinished messages the subscription allows now.
+    Window(usize),
+    /// The end of a call that [`ShardMachine::start_call`] gave out.
+    Answered(KeyHead, Result<(), Failure>),
+    LettersConfirmed(Vec<Letter>),
+    Shelf(ShelfEvent),
+    Steered(Steering),
+    Reloaded(&'a config::Handler),
+    Drain {
+        deadline: Instant,
+    },
+    /// The subscription has ended.
+    Drained,
+    LeaseLost,
+}
+
+/// What the cluster's records ask of a shard.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Steering {
+    pub is_paused: bool,
+    /// A reshard waits for its channel to be empty.
+    pub is_resharding: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    DeadLetter(Vec<Letter>),
+    Finish(Vec<MessageId>),
+    /// This many had no key, and are finished without being kept.
+    CountKeyless(usize),
+    Parking(ParkingAction),
+    ShowWaiting(Vec<WaitingKey>),
+    /// The answer to [`ShardMachine::peek`].
+    Peeked(u64, Vec<Message>),
+    DrainSubscription,
+    ReportDrainTimeout,
+    /// The last action. Calls that still run are cancelled, and what is unfinished is requeued.
+    CloseSubscription,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Running,
+    /// Moves parked messages out of memory, while the other keys still flow.
+    Resting {
+        until: Instant,
+        deadline: Instant,
+    },
+    /// Works through what it holds.
+    Draining {
+        deadline: Instant,
+    },
+    /// Starts no call, and waits for those that run: the next owner would have to repeat them.
+    AwaitingCalls {
+        deadline: Instant,
+    },
+    Stopped,
+}
+
+pub struct ShardMachine {
+    phase: Phase,
+    shard: Shard,
+    rule: KeyRule,
+    dispatcher: Dispatcher,
+    parking: Parking,
+    /// Arrived before it was known which keys are parked.
+    early: Vec<Message>,
+    /// The keys that `keys drop` is emptying, each with the first ID that has arrived since.
+    dropping: HashMap<Arc<str>, Option<MessageId>>,
+    steering: Steering,
+    window: usize,
+    running_calls: usize,
+    /// Whether a call has failed since the last [`Self::advance`], or the steering has changed.
+    may_need_parking: bool,
+    succeeded_at: Instant,
+    /// How many looks in a row have found the window full, with no call to start.
+    crowded_looks: u32,
+    look_at: Instant,
+    /// Since the last [`Self::advance`], which finishes them as one batch.
+    finished: Vec<MessageId>,
+    inspect_at: Instant,
+    actions: Vec<Action>,
+}
+
+impl ShardMachine {
+    pub fn new(
+        shard: Shard,
+        rule: KeyRule,
+        settings: &config::Handler,
+        steering: Steering,
+        parking: Parking,
+        now: Instant,
+    ) -> Self {
+        Self {
+            phase: Phase::Running,
+            shard,
+            rule,
+            dispatcher: Dispatcher::new(settings),
+            parking,
+            early: Vec::new(),
+            dropping: HashMap::new(),
+            steering,
+            window: usize::MAX,
+            running_calls: 0,
+            may_need_parking: false,
+            succeeded_at: now,
+            crowded_looks: 0,
+            look_at: now,
+            finished: Vec::new(),
+            inspect_at: now,
+            actions: Vec::new(),
+        }
+    }
+
+    /// Call [`Self::advance`] after each event, or each run of them.
+    pub fn handle(&mut self, event: Event<'_>, now: Instant) {
+        match (event, self.phase) {
+            (_, Phase::Stopped) => {}
+            (Event::Delivered(messages), _) if self.is_dispatching() => self.accept(messages, now),
+            (Event::Window(window), _) => self.window = window,
+            (Event::Answered(head, answer), _) => self.on_answer(head, answer, now),
+            (Event::LettersConfirmed(letters), _) => {
+                for Letter { message, key, .. } in letters {
+                    self.settle(message.id, now);
+                    let parked = key.and_then(|key| self.dispatcher.move_on(key, now));
+                    parked.into_iter().for_each(|key| self.borrow(&key, now));
+                }
+            }
+            (Event::Shelf(event), _) => self.on_shelf_event(event, now),
+            (Event::Steered(steering), _) => {
+                (self.steering, self.may_need_parking) = (steering, true);
+                self.dispatcher.restart_clocks(now);
+            }
+            (Event::Reloaded(settings), _) => self.dispatcher.reload(settings),
+            (Event::Drain { deadline }, Phase::Running) => {
+                self.phase = Phase::Resting { until: now + (deadline - now) / 2, deadline };
+                self.park_failing_keys(now);
+                self.parking.rest();
+            }
+            // The call of a parked key holds no message of the channel, and so may outlast its drain.
+            (Event::Drained, Phase::Draining { deadline }) if self.has_healthy_parked_key() => {
+                self.phase = Phase::AwaitingCalls { deadline: deadline.max(now + CALL_GRACE) };
+            }
+            (Event::Drained, _) if self.is_dispatching() => self.await_calls(now),
+            (Event::LeaseLost, _) => self.stop(now),
+            (Event::Delivered(_) | Event::Drain { .. } | Event::Drained, _) => {}
+        }
+    }
+
+    /// Does whatever is due, and returns when something will be due next.
+    pub fn advance(&mut self, now: Instant) -> Instant {
+        if self.phase == Phase::Stopped {
+            return now + INSPECT_INTERVAL;
+        }
+        let parking_at = self.tend_parked_keys(now);
+        self.finish();
+        if self.inspect_at <= now {
+            self.inspect_at = now + INSPECT_INTERVAL;
+            self.actions.push(Action::ShowWaiting(self.waiting_keys(now)));
+        }
+        let retry_at = self.dispatcher.wake(now);
+        let deadline = self.advance_drain(now);
+        retry_at.into_iter().chain(deadline).fold(self.inspect_at.min(parking_at), Instant::min)
+    }
+
+    pub fn take_actions(&mut self) -> Vec<Action> {
+        std::mem::take(&mut self.actions)
+    }
+
+    /// Whether it still takes messages and starts calls.
+    pub fn is_dispatching(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::Resting { .. } | Phase::Draining { .. })
+    }
+
+    pub fn has_call(&self) -> bool {
+        self.is_dispatching() && !self.steering.is_paused && self.dispatcher.has_ready()
+    }
+
+    /// The next message to give to the handler. Ask only with a free slot, under a lease that holds.
+    pub fn start_call(&mut self) -> Option<KeyHead> {
+        let head = self.has_call().then(|| self.dispatcher.pop())??;
+        self.running_calls += 1;
+        Some(head)
+    }
+
+    fn accept(&mut self, mut messages: Vec<Message>, now: Instant) {
+        if !self.parking.is_listed() {
+            return self.early.append(&mut messages);
+        }
+        let (mut keyless, mut letters) = (0, Vec::new());
+        for mut message in messages {
+            let body = message.body.clone();
+            message.detach();
+            match self.rule.apply(&body) {
+                KeyOutcome::Key(key) => self.enqueue(&key, message, now),
+                KeyOutcome::Drop => {
+                    keyless += 1;
+                    self.settle(message.id, now);
+                }
+                KeyOutcome::DeadLetter(why) => {
+                    letters.push(Letter { message, key: None, reason: Reason::NoKey(why) });
+                }
+            }
+        }
+        self.actions.extend((keyless > 0).then_some(Action::CountKeyless(keyless)));
+        self.actions.extend((!letters.is_empty()).then_some(Action::DeadLetter(letters)));
+    }
+
+    fn on_answer(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {
+        self.running_calls -= 1;
+        let Err(failure) = answer else {
+            self.succeeded_at = now;
+            self.settle(head.message.id, now);
+            let parked = self.dispatcher.succeeded(head.key, now);
+            return parked.into_iter().for_each(|key| self.borrow(&key, now));
+        };
+        let key = Arc::clone(&head.key);
+        let letter = self.dispatcher.failed(head, failure, now);
+        self.actions.extend(letter.map(|letter| Action::DeadLetter(vec![letter])));
+        self.may_need_parking = true;
+        if self.dispatcher.is_exhausted(&key) && self.parking.has_room_for_lanes() {
+            self.park(&key, now);
+        }
+    }
+
+    fn settle(&mut self, id: MessageId, now: Instant) {
+        if self.parking.settle(id, now) {
+            self.finished.push(id);
+        }
+    }
+
+    /// Returns when the present phase runs out of time.
+    fn advance_drain(&mut self, now: Instant) -> Option<Instant> {
+        let is_obstructed = self.parking.is_obstructed();
+        if let Phase::Resting { until, deadline } = self.phase {
+            let has_rested = self.parking.is_nearly_at_rest() && !self.has_parked_call();
+            if has_rested || is_obstructed || until <= now {
+                self.phase = Phase::Draining { deadline };
+                self.actions.push(Action::DrainSubscription);
+            }
+        }
+        match self.phase {
+            Phase::Draining { deadline } if deadline <= now => {
+                self.actions.push(Action::ReportDrainTimeout);
+                self.await_calls(now);
+            }
+            Phase::Draining { .. } if self.cannot_drain() => self.await_calls(now),
+            _ => {}
+        }
+        let is_done = self.running_calls == 0 && (is_obstructed || self.parking.is_at_rest());
+        match self.phase {
+            Phase::AwaitingCalls { deadline } if is_done || deadline <= now => {
+                self.stop(now);
+                None
+            }
+            Phase::Resting { until: deadline, .. }
+            | Phase::Draining { deadline }
+            | Phase::AwaitingCalls { deadline } => Some(deadline),
+            Phase::Running | Phase::Stopped => None,
+        }
+    }
+
+    /// Under a pause, with the handler unavailable or with no shelf to be had, what is held is
+    /// better left to the next owner.
+    fn cannot_drain(&self) -> bool {
+        let is_stopped = self.steering.is_paused || self.dispatcher.is_backing_off();
+        let needs_shelf = self.parking.unwritten() > 0 || !self.early.is_empty();
+        (self.dispatcher.only_waits() && is_stopped)
+            || (self.dispatcher.is_empty() && needs_shelf && self.parking.is_obstructed())
+    }
+
+    fn await_calls(&mut self, now: Instant) {
+        self.phase = Phase::AwaitingCalls { deadline: now + CALL_GRACE };
+    }
+
+    fn stop(&mut self, now: Instant) {
+        self.parking.close(now);
+        self.take_parking_actions();
+        self.finish();
+        self.phase = Phase::Stopped;
+        self.actions.push(Action::CloseSubscription);
+    }
+
+    fn finish(&mut self) {
+        if !self.finished.is_empty() {
+            self.actions.push(Action::Finish(std::mem::take(&mut self.finished)));
+        }
+    }
+}

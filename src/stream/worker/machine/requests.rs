@@ -1,0 +1,129 @@
+//! What an operator can see of a shard's waiting keys, and do about one.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Action, Phase, ShardMachine};
+use crate::nsq::MessageId;
+use crate::records::{KeyState, WaitingKey};
+use crate::stream::dead_letter::{Letter, Reason};
+use crate::stream::worker::dispatcher::{KeyHead, KeyQueue};
+
+/// A key whose call has had no answer for this long counts as stuck.
+const SLOW_KEY: Duration = Duration::from_secs(5);
+/// A key that has waited for less than this is not listed, even if it is failing.
+const LIST_AFTER: Duration = Duration::from_secs(1);
+
+impl ShardMachine {
+    /// Dead-letters the message that `key` is stuck on, and returns its ID. `cancel` must end the
+    /// key's call, if one is running.
+    pub fn skip(
+        &mut self,
+        key: &str,
+        cancel: impl FnOnce() -> Option<KeyHead>,
+        now: Instant,
+    ) -> Option<MessageId> {
+        self.dispatcher.queue(key).filter(|it| self.is_dispatching() && is_stuck(it, now))?;
+        let KeyHead { key, message, .. } = self.take_head(key, cancel)?;
+        let id = message.id;
+        let letter = Letter { message, key: Some(key), reason: Reason::Skipped };
+        self.actions.push(Action::DeadLetter(vec![letter]));
+        Some(id)
+    }
+
+    pub fn retry(&mut self, key: &str) {
+        self.dispatcher.retry(key);
+    }
+
+    /// Starts to dead-letter all that waits for a stuck or parked key. `cancel` is as for a skip.
+    pub fn drop_key(&mut self, key: &str, cancel: impl FnOnce() -> Option<KeyHead>, now: Instant) {
+        let is_due = self.parking.parked_at(key).is_some()
+            || self.dispatcher.queue(key).is_some_and(|it| is_stuck(it, now));
+        if !is_due || self.phase != Phase::Running || self.dropping.contains_key(key) {
+            return;
+        }
+        // As a parked key, each of its batches is borrowed, which is where a drop goes on.
+        self.park(key, now);
+        self.dropping.insert(key.into(), None);
+        if let Some(head) = self.take_head(key, cancel) {
+            self.actions.push(Action::DeadLetter(self.dispatcher.drop_from(head, None)));
+        }
+    }
+
+    /// For a key whose next messages have just been borrowed.
+    pub(super) fn go_on_dropping(&mut self, key: &Arc<str>, is_last: bool) {
+        let (end, queue) = (self.dropping[key], self.dispatcher.queue(key));
+        let is_old = |id: MessageId| end.is_none_or(|end| id < end);
+        let has_old = queue.is_some_and(|it| is_old(it.head.id));
+        let has_new = queue.is_some_and(|it| !is_old(it.behind.back().unwrap_or(&it.head).id));
+        if has_old && let Some(head) = self.dispatcher.withdraw(key) {
+            self.actions.push(Action::DeadLetter(self.dispatcher.drop_from(head, end)));
+        }
+        if is_last || has_new {
+            self.dropping.remove(key);
+        }
+    }
+
+    /// Asks for copies of a key's oldest messages, which come as [`Action::Peeked`].
+    pub fn peek(&mut self, ticket: u64, key: &str, count: usize) {
+        match self.dispatcher.queue(key).filter(|queue| !queue.is_parked) {
+            Some(KeyQueue { head, behind, .. }) => {
+                let oldest = [head].into_iter().chain(behind).take(count).cloned();
+                self.actions.push(Action::Peeked(ticket, oldest.collect()));
+            }
+            None => self.parking.peek(ticket, key, count),
+        }
+    }
+
+    /// `None` if the owner has no message of it.
+    pub fn waiting_key(&self, key: &str, now: Instant) -> Option<WaitingKey> {
+        let (queue, parked_at) = (self.dispatcher.queue(key), self.parking.parked_at(key));
+        let state = match queue {
+            _ if self.dropping.contains_key(key) => KeyState::Dropping,
+            Some(queue) if queue.is_being_dropped() => KeyState::Dropping,
+            _ if self.dispatcher.is_exhausted(key) => KeyState::Exhausted,
+            _ if self.steering.is_paused => KeyState::Paused,
+            Some(queue) if queue.error().is_some() => KeyState::Failing,
+            Some(queue) if is_stuck(queue, now) => KeyState::Unanswered,
+            _ => KeyState::Flowing,
+        };
+        let since = queue.filter(|_| state != KeyState::Flowing).map(|it| it.since);
+        let since = since.or(parked_at).or(queue.map(|it| it.since))?;
+        let in_queue = || queue.map_or(0, KeyQueue::len) as u64;
+        Some(WaitingKey {
+            key: key.to_owned(),
+            shard: self.shard,
+            state,
+            parked: parked_at.is_some(),
+            messages: parked_at.map_or_else(in_queue, |_| self.parking.waiting_in(key)),
+            counting: parked_at.is_some() && self.parking.is_counting(),
+            seconds: (now - since).as_secs(),
+            oldest_ms: queue.map(|it| it.head.timestamp as u64 / 1_000_000),
+            error: queue.and_then(KeyQueue::error).map(str::to_owned),
+        })
+    }
+
+    /// Those that are stuck or parked, in the order of their keys.
+    pub(super) fn waiting_keys(&self, now: Instant) -> Vec<WaitingKey> {
+        let stuck = self.dispatcher.queues().filter(|(_, queue)| {
+            !self.steering.is_paused && is_stuck(queue, now) && now - queue.since >= LIST_AFTER
+        });
+        let keys = BTreeSet::from_iter(stuck.map(|(key, _)| key).chain(self.parking.lanes()));
+        keys.into_iter().filter_map(|key| self.waiting_key(key, now)).collect()
+    }
+
+    fn take_head(
+        &mut self,
+        key: &str,
+        cancel: impl FnOnce() -> Option<KeyHead>,
+    ) -> Option<KeyHead> {
+        cancel().inspect(|_| self.running_calls -= 1).or_else(|| self.dispatcher.withdraw(key))
+    }
+}
+
+fn is_stuck(queue: &KeyQueue, now: Instant) -> bool {
+    queue.error().is_some() || now - queue.since >= SLOW_KEY
+}

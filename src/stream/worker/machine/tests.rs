@@ -1,0 +1,194 @@
+use super::*;
+use crate::records::KeyState;
+use crate::testing::{config, id, key_rule, keyed, parking};
+
+const WINDOW: usize = 16;
+const SLOW_KEY: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// Holds one message for each letter of `keys`, numbered from 0.
+fn holding(keys: &str, now: Instant) -> ShardMachine {
+    holding_with(&config(1).handler, keys, now)
+}
+
+fn holding_with(settings: &config::Handler, keys: &str, now: Instant) -> ShardMachine {
+    let mut worker =
+        ShardMachine::new(Shard(0), key_rule(), settings, Steering::default(), parking(now), now);
+    let messages = (0..).zip(keys.chars()).map(|(n, key)| keyed(n, &key.to_string()));
+    worker.handle(Event::Window(WINDOW), now);
+    worker.handle(Event::Delivered(messages.collect()), now);
+    worker
+}
+
+fn after(worker: &mut ShardMachine, event: Event<'_>, now: Instant) -> Vec<Action> {
+    worker.handle(event, now);
+    at(worker, now)
+}
+
+fn at(worker: &mut ShardMachine, now: Instant) -> Vec<Action> {
+    worker.advance(now);
+    let mut actions = worker.take_actions();
+    actions.retain(|action| !matches!(action, Action::ShowWaiting(_)));
+    actions
+}
+
+#[test]
+fn a_message_is_finished_only_once_it_is_handled_or_its_dead_letter_is_confirmed() {
+    let now = Instant::now();
+    let mut worker = holding("ab", now);
+    let (a, b) = (worker.start_call().unwrap(), worker.start_call().unwrap());
+    assert_eq!(at(&mut worker, now), []);
+    assert_eq!(after(&mut worker, Event::Answered(a, Ok(())), now), [Action::Finish(vec![id(0)])]);
+    let rejected = after(&mut worker, Event::Answered(b, Err(Failure::reject("no"))), now);
+    let Ok([Action::DeadLetter(letters)]) = <[_; 1]>::try_from(rejected) else { panic!() };
+    let confirmed = Event::LettersConfirmed(letters);
+    assert_eq!(after(&mut worker, confirmed, now), [Action::Finish(vec![id(1)])]);
+}
+
+#[test]
+fn a_drain_that_runs_out_of_time_starts_no_call_and_waits_for_those_that_run() {
+    let now = Instant::now();
+    let (mut worker, deadline) = (holding("aa", now), now + DRAIN_TIMEOUT);
+    assert_eq!(after(&mut worker, Event::Drain { deadline }, now), [Action::DrainSubscription]);
+    let running = worker.start_call().unwrap();
+    assert_eq!(at(&mut worker, deadline), [Action::ReportDrainTimeout]);
+    worker.handle(Event::Answered(running, Ok(())), deadline);
+    assert!(worker.start_call().is_none());
+    assert_eq!(at(&mut worker, deadline), [Action::Finish(vec![id(0)]), Action::CloseSubscription]);
+}
+
+#[test]
+fn a_call_that_never_ends_does_not_hold_the_shard_for_ever() {
+    let now = Instant::now();
+    let mut worker = holding("a", now);
+    worker.start_call().unwrap();
+    assert_eq!(after(&mut worker, Event::Drained, now), []);
+    assert_eq!(at(&mut worker, now + CALL_GRACE), [Action::CloseSubscription]);
+}
+
+#[test]
+fn a_paused_shard_starts_no_call_and_gives_up_a_drain_at_once() {
+    let now = Instant::now();
+    let mut worker = holding("a", now);
+    worker.handle(Event::Steered(Steering { is_paused: true, is_resharding: false }), now);
+    assert!(worker.start_call().is_none());
+    let drained = after(&mut worker, Event::Drain { deadline: now + DRAIN_TIMEOUT }, now);
+    assert_eq!(drained, [Action::DrainSubscription, Action::CloseSubscription]);
+}
+
+#[test]
+fn a_lost_lease_finishes_what_was_handled_and_waits_for_nothing() {
+    let now = Instant::now();
+    let mut worker = holding("ab", now);
+    let (a, _running) = (worker.start_call().unwrap(), worker.start_call().unwrap());
+    worker.handle(Event::Answered(a, Ok(())), now);
+    let actions = after(&mut worker, Event::LeaseLost, now);
+    assert_eq!(actions, [Action::Finish(vec![id(0)]), Action::CloseSubscription]);
+}
+
+#[test]
+fn only_a_stuck_key_is_skipped_and_its_next_message_waits_for_the_dead_letter() {
+    let now = Instant::now();
+    let mut worker = holding("aa", now);
+    let running = worker.start_call();
+    assert_eq!(worker.skip("a", || panic!("its call must go on"), now), None);
+    assert_eq!(worker.skip("a", || running, now + SLOW_KEY), Some(id(0)));
+    assert!(matches!(at(&mut worker, now + SLOW_KEY)[..], [Action::DeadLetter(_)]));
+    assert!(!worker.has_call());
+}
+
+fn parked(worker: &ShardMachine) -> String {
+    worker.parking.lanes().map(|key| &**key).collect()
+}
+
+/// Answers every call that can start, and lets a second pass.
+fn answer_for_a_second(
+    worker: &mut ShardMachine,
+    answer: impl Fn(&str) -> Result<(), Failure>,
+    start: Instant,
+) {
+    for now in (0..=10).map(|tenth| start + Duration::from_millis(100) * tenth) {
+        worker.advance(now);
+        while let Some(head) = worker.start_call() {
+            let answer = answer(&head.key);
+            worker.handle(Event::Answered(head, answer), now);
+        }
+        worker.advance(now);
+    }
+}
+
+#[test]
+fn failing_keys_are_parked_once_they_have_a_quarter_of_the_window() {
+    let fails = |key: &str| if key == "z" { Ok(()) } else { Err(Failure::retry("no")) };
+    for (keys, expected) in
+        [("aaazzzz", ""), ("aaaaz", "a"), ("aabbz", "ab"), (&"a".repeat(WINDOW), "a")]
+    {
+        let now = Instant::now();
+        let mut worker = holding(keys, now);
+        answer_for_a_second(&mut worker, fails, now);
+        assert_eq!(parked(&worker), expected, "{keys}");
+    }
+}
+
+#[test]
+fn an_unavailable_handler_parks_one_key_but_none_of_several() {
+    for (keys, expected) in [("aaaaaaaaaaaaaaaa", "a"), ("aaaaaaaaaaaaaaab", "")] {
+        let now = Instant::now();
+        let mut worker = holding(keys, now);
+        answer_for_a_second(&mut worker, |_| Err(Failure::unavailable("down")), now);
+        assert_eq!(parked(&worker), expected, "{keys}");
+    }
+}
+
+#[test]
+fn a_hot_key_is_parked_only_if_the_window_is_full_and_the_handler_has_room() {
+    for (keys, calls, expected) in
+        [("aaaaaaaaaaaaaaab", 2, "a"), ("aaaaaaaaaaaaaaab", 1, ""), ("aaaaaaab", 2, "")]
+    {
+        let now = Instant::now();
+        let mut worker = holding(keys, now);
+        (0..calls).for_each(|_| _ = worker.start_call().unwrap());
+        (0..=10).for_each(|tenth| _ = worker.advance(now + Duration::from_millis(100) * tenth));
+        assert_eq!(parked(&worker), expected, "{keys} with {calls} calls");
+    }
+}
+
+#[test]
+fn an_exhausted_key_waits_for_a_retry_and_then_has_all_its_attempts() {
+    let (now, on_exhausted) = (Instant::now(), config::OnExhausted::Park);
+    let settings = config::Handler { max_attempts: 2, on_exhausted, ..config(1).handler };
+    let mut worker = holding_with(&settings, "aa", now);
+    answer_for_a_second(&mut worker, |_| Err(Failure::retry("no")), now);
+    let later = now + Duration::from_hours(1);
+    assert!(!at(&mut worker, later).iter().any(|it| matches!(it, Action::DeadLetter(_))));
+    let waiting = worker.waiting_key("a", later).unwrap();
+    assert_eq!(
+        (waiting.state, waiting.messages, worker.has_call()),
+        (KeyState::Exhausted, 2, false)
+    );
+    worker.retry("a");
+    let head = worker.start_call().unwrap();
+    assert_eq!((head.message.id, head.attempts), (id(0), 1));
+}
+
+#[test]
+fn a_drop_takes_what_waits_in_order_and_leaves_what_comes_later() {
+    let now = Instant::now();
+    let mut worker = holding("aaa", now);
+    answer_for_a_second(&mut worker, |_| Err(Failure::retry("no")), now);
+    let now = now + Duration::from_secs(1);
+    worker.drop_key("a", || None, now);
+    worker.handle(Event::Delivered(vec![keyed(3, "a")]), now);
+    let mut dropped = Vec::new();
+    while let Some(letters) = at(&mut worker, now).into_iter().find_map(|action| match action {
+        Action::DeadLetter(letters) => Some(letters),
+        _ => None,
+    }) {
+        dropped.extend(letters.iter().map(|letter| letter.message.id));
+        worker.handle(Event::LettersConfirmed(letters), now);
+    }
+    assert_eq!(
+        (dropped, worker.start_call().unwrap().message.id),
+        (vec![id(0), id(1), id(2)], id(3))
+    );
+}
