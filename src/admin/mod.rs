@@ -28,6 +28,10 @@ pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
         .route("/v1/steer", post(commands::steer))
         .route("/v1/skip", post(commands::skip))
         .route("/v1/locate", post(commands::locate))
+        .route("/v1/keys/list", post(commands::list_keys))
+        .route("/v1/keys/show", post(commands::show_key))
+        .route("/v1/keys/retry", post(commands::retry_key))
+        .route("/v1/keys/drop", post(commands::drop_key))
         .route("/v1/dead-letters", post(commands::dead_letters))
         .route_layer(middleware::from_fn_with_state(access.clone(), access::require))
         // Losing etcd or nsqd is no reason to restart a pod, so this asks nothing of them.

@@ -2,14 +2,12 @@
 
 use anyhow::{Context, Result, ensure};
 
-use super::output::{print, printable, table};
+use super::output::{print, printable, shorten, table};
 use crate::cluster::RecordReader;
 use crate::config::Config;
 use crate::records::Layout;
 use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, ListedLetter};
 use crate::sys::clock::rfc3339;
-
-const BODY_CHARS_SHOWN: usize = 60;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -74,11 +72,10 @@ async fn list(reader: &DeadLetterReader<'_>, json: bool) -> Result<Vec<String>> 
 }
 
 fn row(ListedLetter { message, key, why, .. }: &ListedLetter) -> [String; 4] {
-    let short = |text: &str| printable(text).chars().take(BODY_CHARS_SHOWN).collect();
     [
         rfc3339(message.timestamp / 1_000_000_000),
-        short(key.as_deref().unwrap_or("-")),
+        shorten(key.as_deref().unwrap_or("-")),
         printable(why.as_deref().unwrap_or("unknown")),
-        short(&String::from_utf8_lossy(&message.body)),
+        shorten(&String::from_utf8_lossy(&message.body)),
     ]
 }

@@ -75,6 +75,16 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     let members = Vec::from_iter(state.members.keys().map(String::as_str));
     ensure!(members.is_empty(), "stop the cluster's members first: {}", members.join(", "));
     ensure!(*state != State::default(), "etcd has no records of a cluster {}", config.cluster);
+    let backlog = match &state.layout {
+        Some(layout) => Some(ShardBacklog::read(http, layout, &[], true).await?),
+        None => None,
+    };
+    if let Some((shard, parked)) = backlog.iter().flat_map(|it| &it.parked).next() {
+        bail!(
+            "shard {shard} has about {parked} parked messages; start a member, and see `keys list` \
+             for whose they are. `keys drop` gives them up"
+        );
+    }
     // Without the requirement, an old version could start a cluster over state that it cannot see.
     if let Some(capability) = state.requirements.keys().next() {
         bail!(
@@ -84,9 +94,7 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     }
     let Some(layout) = &state.layout else { return Ok(Vec::new()) };
     // Without the layout, nothing would say where those messages belong.
-    if let Some((backlog, shard, channel)) =
-        ShardBacklog::read(http, layout, &[], true).await?.largest
-    {
+    if let Some((backlog, shard, channel)) = backlog.and_then(|it| it.largest) {
         let remedy = match channel == layout.shard_channel {
             true => "start a member, and `drain` first",
             false => "let its consumers finish, or delete that channel",

@@ -5,6 +5,7 @@ mod dead_letters;
 mod destroy;
 mod doctor;
 mod jobs;
+mod keys;
 mod load;
 mod output;
 mod process;
@@ -67,11 +68,14 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Show a key's shard, topic and owner
+    /// Show a key's shard, topic and owner, and how many of its messages wait
     Locate {
         #[arg(allow_negative_numbers = true)]
         key: String,
     },
+    /// Show stuck and parked keys, try one again, or give up its messages
+    #[command(subcommand)]
+    Keys(keys::Action),
     /// Publish test messages to a source topic
     Load(load::Options),
     /// Show dead letters, or route them again
@@ -132,6 +136,7 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
         Command::Status { json, watch: true } => status::watch(&settings()?, json).await,
         Command::Doctor { json } => doctor::run(settings(), json).await,
         Command::Locate { key } => status::locate(&settings()?, &key).await,
+        Command::Keys(action) => keys::run(&settings()?, action).await,
         Command::Load(options) => load::run(&settings()?, options).await,
         Command::DeadLetters(options) => dead_letters::run(&settings()?, options).await,
         Command::Steer(steer) => steer::run(&settings()?, steer).await,

@@ -29,3 +29,9 @@ pub fn or_dash(value: Option<impl Display>) -> String {
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, "·")
 }
+
+/// The start of users' text, for a cell of a table.
+pub fn shorten(text: &str) -> String {
+    const CHARS_SHOWN: usize = 60;
+    printable(text).chars().take(CHARS_SHOWN).collect()
+}

@@ -7,10 +7,11 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Cluster, KeyListing, KeyReport};
 use crate::config::Config;
 use crate::nsq::Http;
 use crate::plan::Command;
+use crate::records::KeyAction;
 use crate::status::Status;
 use crate::sys::clock::{millis, unix_time};
 use crate::sys::{text_file, tls};
@@ -93,6 +94,29 @@ impl<'a> Remote<'a> {
             Access::Standalone(client) => {
                 let request = json!({"key": key});
                 Ok(self.ask(client, "skip", Some(request)).await?["skipped"] == true)
+            }
+        }
+    }
+
+    pub async fn list_keys(&self) -> Result<KeyListing> {
+        match &self.access {
+            Access::Etcd(cluster, _) => Ok(cluster.list_keys().await),
+            Access::Standalone(client) => {
+                Ok(serde_json::from_value(self.ask(client, "keys/list", Some(json!({}))).await?)?)
+            }
+        }
+    }
+
+    pub async fn act_on_key(&self, key: &str, action: KeyAction) -> Result<KeyReport> {
+        let (route, request) = match action {
+            KeyAction::Show(limit) => ("keys/show", json!({"key": key, "limit": limit})),
+            KeyAction::Retry => ("keys/retry", json!({"key": key})),
+            KeyAction::Drop => ("keys/drop", json!({"key": key})),
+        };
+        match &self.access {
+            Access::Etcd(cluster, _) => cluster.act_on_key(key, action).await,
+            Access::Standalone(client) => {
+                Ok(serde_json::from_value(self.ask(client, route, Some(request)).await?)?)
             }
         }
     }

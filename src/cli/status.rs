@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::output::{or_dash, print, printable, table};
 use super::remote::Remote;
@@ -13,10 +13,12 @@ use crate::config::Config;
 use crate::key::shard_of;
 use crate::nsq::Http;
 use crate::plan::ranges;
-use crate::records::Layout;
+use crate::records::{KeyAction, Layout};
 use crate::status::{MemberStatus, Place, RequirementStatus, Status};
 
 const REFRESH: Duration = Duration::from_secs(1);
+/// Where a key lives is worth knowing even if its owner is dead.
+const OWNER_PATIENCE: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub async fn show(config: &Config, json: bool) -> Result<()> {
@@ -45,23 +47,38 @@ pub async fn watch(config: &Config, json: bool) -> Result<()> {
 pub async fn locate(config: &Config, key: &str) -> Result<()> {
     let file = Layout::of_file(config).context(super::NO_STREAM)?;
     let etcd = RecordReader::new(config);
-    let Place { shard, topic, home, owner } = match fetch(config, etcd.as_ref()).await {
+    let (place, waiting) = match fetch(config, etcd.as_ref()).await {
         Ok(mut status) => {
             let count = status.shard_count.try_into().context("the cluster has no shards")?;
             let it = status.shards.swap_remove(shard_of(key, count).index());
-            Place { shard: it.shard, topic: it.topic, home: it.home, owner: it.owner }
+            let waiting = waiting(config, key, it.backlog.is_some()).await;
+            (Place { shard: it.shard, topic: it.topic, home: it.home, owner: it.owner }, waiting)
         }
         Err(error) => {
             tracing::warn!(
                 "{error:#}; going by the file, which the cluster's layout may differ from"
             );
-            Place { owner: Some("unknown".to_owned()), ..Place::of(key, &file) }
+            let unknown = "unknown".to_owned();
+            (Place { owner: Some(unknown.clone()), ..Place::of(key, &file) }, unknown)
         }
     };
-    let owner = owner.as_deref().unwrap_or("none");
+    let Place { shard, topic, home, owner } = place;
+    let (owner, waiting) = (owner.as_deref().unwrap_or("none"), printable(&waiting));
     print(format_args!(
-        "key    {key:?}\nshard  {shard}\ntopic  {topic}\nhome   {home}\nowner  {owner}"
+        "key    {key:?}\nshard  {shard}\ntopic  {topic}\nhome   {home}\nowner  {owner}\nwaits  {waiting}"
     ))
+}
+
+/// How many of a key's messages wait, and why.
+async fn waiting(config: &Config, key: &str, home_answers: bool) -> String {
+    let report = async { Remote::open(config).await?.act_on_key(key, KeyAction::Show(0)).await };
+    let report = timeout(OWNER_PATIENCE, report).await.context("its owner did not answer");
+    match report.flatten().map(|report| report.waiting) {
+        Ok(Some(waiting)) => waiting.summary(),
+        _ if !home_answers => "all of its messages, since its home does not answer".to_owned(),
+        Ok(None) => "none at its owner".to_owned(),
+        Err(error) => format!("unknown: {error:#}"),
+    }
 }
 
 /// With no etcd, asks the standalone member.

@@ -4,10 +4,10 @@
 
 mod endpoint_status;
 mod etcd;
+mod keys;
 mod reader;
 mod requirements;
 mod session;
-mod skip;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -25,6 +25,7 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::endpoint_status::{EndpointStatus, endpoint_status};
 pub use self::etcd::Error;
 use self::etcd::Etcd;
+pub use self::keys::{KeyListing, KeyReport};
 pub use self::reader::RecordReader;
 pub use self::session::{Membership, Session};
 pub use self::view::{Prepared, Rollback, View};

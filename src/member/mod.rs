@@ -1,12 +1,12 @@
 //! Wires one process together, and takes it through one session after another.
 
 mod activity;
+mod key_requests;
 mod layout_notices;
 mod preflight;
 mod reshard;
 mod roles;
 mod session_loop;
-mod skips;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -9,9 +9,9 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::key_requests::OpenRequests;
 use super::layout_notices::LayoutNotices;
 use super::roles::Roles;
-use super::skips::SkipRequests;
 use super::{MemberContext, ProcessState, Readiness, reshard};
 use crate::cluster::{Prepared, Rollback, Session, View};
 use crate::config::{Config, LeaderConsumes};
@@ -37,7 +37,7 @@ pub struct SessionLoop<'a> {
     context: Arc<MemberContext>,
     session: Session,
     roles: Roles,
-    skips: SkipRequests,
+    requests: OpenRequests,
     service_state: watch::Receiver<ServiceState>,
     /// Since when this member has led, and the task that supervises reshards meanwhile.
     leading: Option<(Duration, AbortOnDropHandle<()>)>,
@@ -53,7 +53,7 @@ impl<'a> SessionLoop<'a> {
         let regroups = !process.past.is_empty() || !context.config().leadership.rank.is_empty();
         Self {
             roles: Roles::new(&context, process.handler.clone(), &session),
-            skips: SkipRequests::default(),
+            requests: OpenRequests::default(),
             service_state: context.service.state(),
             leading: None,
             vacancy: None,
@@ -104,7 +104,7 @@ impl<'a> SessionLoop<'a> {
                     Ok(_) => write_notice.clear(),
                     Err(error) => write_notice.warn(error),
                 },
-                () = self.skips.answered() => {}
+                () = self.requests.answered() => {}
                 () = self.roles.ended() => {}
                 () = self.process.jobs.ended() => {}
                 () = self.process.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
@@ -149,7 +149,7 @@ impl<'a> SessionLoop<'a> {
     fn follow(&mut self, state: &State, config: &Arc<Config>, leaving: bool) {
         self.set_leads(state.leads(&self.session.me));
         let Session { me, fence, .. } = &self.session;
-        self.skips.take_requests(state, me, &self.context.key_requests);
+        self.requests.take(state, me, &self.context);
         self.roles.follow(state, leaving);
         self.process.jobs.follow(state, me, config, fence);
         if let Some(stored) = &state.layout {
@@ -188,7 +188,7 @@ impl<'a> SessionLoop<'a> {
         facts.vacant_for = self.note_vacancy(plan::vacancy(state, &facts), config, wake);
 
         let mut changes = self.roles.duties.releases(state);
-        changes.extend(self.skips.replies(state));
+        changes.extend(self.requests.replies(state));
         if wake.has_passed(view.rollback.settled_at) {
             if state.leads(&me) || wake.has_passed(self.plans_from) {
                 changes.extend(plan::next_changes(state, &facts));

@@ -57,6 +57,7 @@ pub fn name(edit: &Edit) -> String {
         Edit::Claim(role, _) => claim(*role),
         Edit::Requirement(capability, role, _) => requirement(capability, *role),
         Edit::Skip(lease, _) => format!("skips/{}", lease.0),
+        Edit::Question(lease, _) => format!("questions/{}", lease.0),
         Edit::Controls(_) => "controls".to_owned(),
         Edit::Reshard(_) => "reshard".to_owned(),
         Edit::Job(name, _) => format!("jobs/{name}"),
@@ -81,6 +82,7 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Claim(_, record) => write(record),
         Edit::Requirement(_, _, record) => write_as(REQUIREMENT_FORMAT, record),
         Edit::Skip(_, record) => write(record),
+        Edit::Question(_, record) => write(record),
         Edit::Primary(record) => write(record),
         Edit::Controls(record) => write(record),
         Edit::Reshard(record) => write(record),
@@ -96,7 +98,7 @@ pub fn lease(edit: &Edit) -> Option<Lease> {
         Edit::Leader(Some(leader)) => Some(leader.lease),
         Edit::Primary(Some(primary)) => Some(primary.lease),
         Edit::Member(_, Some(member)) => Some(member.incarnation.lease),
-        Edit::Skip(lease, Some(_)) => Some(*lease),
+        Edit::Skip(lease, Some(_)) | Edit::Question(lease, Some(_)) => Some(*lease),
         _ => None,
     }
 }
@@ -116,6 +118,10 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
         ("assignments", id) => Edit::Assignment(id.to_owned(), read(value)?),
         _ if let Some(role) = role_of_claim(name) => Edit::Claim(role, read(value)?),
         ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(Lease(lease), read(value)?),
+        // One that only a later release can put goes unanswered, and stops nobody.
+        ("questions", lease) if let Ok(lease) = lease.parse() => {
+            Edit::Question(Lease(lease), read(value).unwrap_or(None))
+        }
         ("primary", "") => Edit::Primary(read(value)?),
         ("controls", "") => Edit::Controls(read(value)?),
         ("reshard", "") => Edit::Reshard(read(value)?),

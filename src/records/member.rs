@@ -139,9 +139,13 @@ pub struct StuckKey {
 }
 
 impl StuckKey {
+    /// Otherwise it is only parked.
+    pub fn is_stuck(&self) -> bool {
+        self.state.is_none_or(KeyState::is_stuck)
+    }
+
     pub fn headline(&self) -> String {
-        let is_stuck = self.state.is_none_or(KeyState::is_stuck);
-        format!("key {:?} is {}", self.key, if is_stuck { "stuck" } else { "parked" })
+        format!("key {:?} is {}", self.key, if self.is_stuck() { "stuck" } else { "parked" })
     }
 
     /// How long the key has waited and why, as in `for 8s; last error "HTTP 500"`.

@@ -3,10 +3,19 @@
 
 use std::fmt;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 
 use super::Incarnation;
 use crate::key::Shard;
+
+/// A key, an error or a body is cut to this many bytes, so that etcd takes any answer.
+pub const MAX_TEXT: usize = 32 << 10;
+/// How many of a key's messages can be asked for.
+pub const MAX_SHOWN: usize = 1000;
+/// An answer takes no further item once its JSON is this large.
+const ANSWER_SIZE: usize = 256 << 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Question {
@@ -49,6 +58,28 @@ pub struct KeysAnswer {
     pub has_moved: bool,
 }
 
+impl KeysAnswer {
+    /// With as many of these as fit.
+    pub fn of(
+        keys: impl IntoIterator<Item = WaitingKey>,
+        messages: impl IntoIterator<Item = WaitingMessage>,
+    ) -> Self {
+        fn fitting<T: Serialize>(items: &mut impl Iterator<Item = T>) -> Vec<T> {
+            let (mut taken, mut size) = (Vec::new(), 0);
+            while size < ANSWER_SIZE
+                && let Some(item) = items.next()
+            {
+                size += serde_json::to_vec(&item).expect("records are plain data").len();
+                taken.push(item);
+            }
+            taken
+        }
+        let mut all_keys = keys.into_iter();
+        let (keys, messages) = (fitting(&mut all_keys), fitting(&mut messages.into_iter()));
+        Self { keys, has_more: all_keys.next().is_some(), messages, has_moved: false }
+    }
+}
+
 /// A key that has messages at its shard's owner. `keys list --json` prints this.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct WaitingKey {
@@ -64,6 +95,24 @@ pub struct WaitingKey {
     /// When its oldest message reached the shard topic.
     pub oldest_ms: Option<u64>,
     pub error: Option<String>,
+}
+
+impl WaitingKey {
+    pub fn cut_to_fit(mut self) -> Self {
+        for text in [&mut self.key].into_iter().chain(&mut self.error) {
+            text.truncate(text.floor_char_boundary(MAX_TEXT));
+        }
+        self
+    }
+
+    /// How many messages wait, and why.
+    pub fn summary(&self) -> String {
+        let at_least = if self.counting { "at least " } else { "" };
+        let place = if self.parked { "parked" } else { "held by the owner" };
+        let error =
+            self.error.as_ref().map(|it| format!("; last error {it:?}")).unwrap_or_default();
+        format!("{at_least}{} {place}; {}{error}", self.messages, self.state.explanation())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -124,4 +173,41 @@ pub enum ShownBody {
     Body(String),
     /// For one that is not UTF-8.
     BodyBase64(String),
+}
+
+impl WaitingMessage {
+    pub fn new(id: String, timestamp: i64, body: &[u8]) -> Self {
+        let shown = match str::from_utf8(body) {
+            Ok(text) => ShownBody::Body(text[..text.floor_char_boundary(MAX_TEXT)].to_owned()),
+            Err(_) => {
+                ShownBody::BodyBase64(BASE64_STANDARD.encode(&body[..MAX_TEXT.min(body.len())]))
+            }
+        };
+        Self { id, timestamp, bytes: body.len(), body: shown }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// etcd refuses a request of 1.5 MiB by default.
+    #[test]
+    fn the_largest_answer_fits_in_etcd() {
+        let text = "\u{1}".repeat(1 << 20);
+        let key = WaitingKey {
+            key: text.clone(),
+            shard: Shard(0),
+            state: KeyState::Failing,
+            parked: true,
+            messages: 1,
+            counting: false,
+            seconds: 0,
+            oldest_ms: None,
+            error: Some(text.clone()),
+        };
+        let messages = vec![WaitingMessage::new(String::new(), 0, text.as_bytes()); 10];
+        let answer = KeysAnswer::of(vec![key.cut_to_fit(); 2], messages);
+        assert!(answer.has_more && serde_json::to_vec(&answer).unwrap().len() < 1 << 20);
+    }
 }

@@ -21,6 +21,8 @@ pub struct State {
     pub reshard: Option<Arc<Reshard>>,
     /// By the lease of the command that asked.
     pub skips: BTreeMap<Lease, Skip>,
+    /// The same.
+    pub questions: BTreeMap<Lease, Arc<Question>>,
     pub jobs: BTreeMap<String, JobRecord>,
     /// By job and slot. Slots are reused in turn, which bounds the history.
     pub history: BTreeMap<(String, u64), Arc<HistoryEntry>>,
@@ -41,6 +43,7 @@ pub enum Edit {
     Controls(Option<Controls>),
     Reshard(Option<Arc<Reshard>>),
     Skip(Lease, Option<Skip>),
+    Question(Lease, Option<Arc<Question>>),
     Job(String, Option<JobRecord>),
     History(String, u64, Option<Arc<HistoryEntry>>),
     Event(u64, Option<Arc<Event>>),
@@ -104,6 +107,7 @@ impl State {
             Edit::Controls(controls) => replace(&mut self.controls, controls.unwrap_or_default()),
             Edit::Reshard(reshard) => replace(&mut self.reshard, reshard),
             Edit::Skip(lease, skip) => set(&mut self.skips, lease, skip),
+            Edit::Question(lease, question) => set(&mut self.questions, lease, question),
             Edit::Job(name, job) => set(&mut self.jobs, name, job),
             Edit::History(name, slot, entry) => set(&mut self.history, (name, slot), entry),
             Edit::Event(slot, event) => set(&mut self.events, slot, event),
@@ -230,6 +234,7 @@ impl Edit {
                 | Controls(None)
                 | Reshard(None)
                 | Skip(_, None)
+                | Question(_, None)
                 | Job(_, None)
                 | History(_, _, None)
                 | Event(_, None)

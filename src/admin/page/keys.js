@@ -9,6 +9,14 @@ import { choose } from "./shards.js";
 const BUSIEST_SHOWN = 5;
 /** A member reports no more of a key than this. */
 const REPORTED_CHARS = 200;
+const STATES = {
+  failing: "Its oldest message is being retried.",
+  unanswered: "Its call has had no answer yet.",
+  exhausted: "It has used its attempts, and waits for nsqshard keys retry.",
+  dropping: "Its messages are being dead-lettered.",
+  paused: "Its shard is paused.",
+  flowing: "The handler is working through them.",
+};
 
 /** The latest lookup: a key, with the error that it met or the shard count that it was made under. */
 let found = null;
@@ -44,7 +52,8 @@ export function showKeys(status, usable) {
   show(byId("place"), found ? place(found, status, stuck, usable) : note(hint));
 }
 
-function stuckKey({ key, shard, seconds, error, keys }, usable) {
+function stuckKey({ key, shard, seconds, error, keys, parked, state }, usable) {
+  const isStuck = !state || state === "exhausted";
   const others = keys > 1 ? `, with ${counted(keys - 1, "other key")}` : "";
   return h(
     "li",
@@ -54,10 +63,12 @@ function stuckKey({ key, shard, seconds, error, keys }, usable) {
       {},
       keyName(key),
       note(`for ${seconds ? duration(1000 * seconds) : "under 1 s"} on shard ${shard}${others}`),
-      h("p", { class: "bad" }, error === null ? "No answer yet" : printable(error)),
-      mayBeCut(key) && note("To skip it, enter the whole key under Find a key."),
+      parked > 0 && note(`${counted(parked, "message")} parked`),
+      state && note(STATES[state]),
+      isStuck && h("p", { class: "bad" }, error === null ? "No answer yet" : printable(error)),
+      isStuck && mayBeCut(key) && note("To skip it, enter the whole key under Find a key."),
     ),
-    !mayBeCut(key) && button(skip(key), usable),
+    isStuck && !mayBeCut(key) && button(skip(key), usable),
   );
 }
 
@@ -91,6 +102,8 @@ function place({ key, place, error }, status, stuck, usable) {
       {},
       Object.entries(facts).map(([name, value]) => [h("dt", {}, name), h("dd", {}, value)]),
     ),
+    place.waiting &&
+      note(`${counted(place.waiting.messages, "message")} waiting at the lookup. ${STATES[place.waiting.state]}`),
     stuck.some((it) => it.shard === shard) &&
       h("div", { class: "detail" }, note("Its shard has a stuck key."), button(skip(key), usable)),
   ];

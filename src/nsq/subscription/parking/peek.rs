@@ -6,6 +6,9 @@ use super::{LaneName, Parking};
 use crate::nsq::{Body, Message, MessageId};
 use crate::records::Shelf;
 
+/// Large bodies lower the count.
+const MAX_BYTES: usize = 16 << 20;
+
 pub struct Peek {
     ticket: u64,
     lane: LaneName,
@@ -20,8 +23,9 @@ impl Peek {
         if *self.lane == *lane && self.wants(message.id) {
             let mut copy = message.clone();
             copy.detach();
+            self.count = self.count.min((MAX_BYTES / copy.body.len().max(1)).max(1));
             self.oldest.insert(copy.id, copy);
-            if self.oldest.len() > self.count {
+            while self.oldest.len() > self.count {
                 self.oldest.pop_last();
             }
         }

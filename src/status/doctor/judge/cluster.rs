@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::config::{Config, HandlerKind};
 use crate::key::Shard;
 use crate::plan::named_shards;
-use crate::records::{Layout, Step, StuckKey};
+use crate::records::{KeyState, Layout, Step, StuckKey};
 use crate::status::doctor::examine::Records;
 use crate::status::doctor::finding::{Code, Finding, listed};
 use crate::status::{MemberStatus, Status};
@@ -155,12 +155,25 @@ fn member_role(config: &Config, status: &Status, member: &MemberStatus) -> Optio
 fn stuck(config: &Config, it: &StuckKey) -> Finding {
     let patience =
         if it.error.is_some() { FAILING_SECONDS } else { config.handler.timeout.as_secs() };
+    let (what, remedy) = match it.state {
+        Some(KeyState::Exhausted) => (
+            "stuck",
+            "Fix the handler and run `nsqshard keys retry KEY`, or give its messages up with `nsqshard keys drop KEY`",
+        ),
+        _ if it.is_stuck() => {
+            ("stuck", "Fix the handler, or dead-letter that message with `nsqshard skip KEY`")
+        }
+        _ => (
+            "parked",
+            "Watch its count in `nsqshard keys list`. If that grows, its producer is faster than the handler",
+        ),
+    };
     Finding::fault(
         Code::StuckKey,
-        format!("key {:?} of shard {} is stuck {}", it.key, it.shard, it.detail()),
-        "Fix the handler, or dead-letter that message with `nsqshard skip KEY`",
+        format!("key {:?} of shard {} is {what} {}", it.key, it.shard, it.detail()),
+        remedy,
     )
-    .only_warning_if(it.seconds < patience)
+    .only_warning_if(it.seconds < patience || !it.is_stuck())
 }
 
 fn notices(member: &MemberStatus) -> Option<Finding> {
