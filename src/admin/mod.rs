@@ -57,6 +57,7 @@ async fn readiness(
         Readiness::Ready => return (StatusCode::OK, "ready\n".to_owned()),
         Readiness::Joining => "not in the cluster",
         Readiness::WaitingForHandler => "the handler is not ready",
+        Readiness::WaitingForNsqd => "an nsqd cannot be reached",
         Readiness::Leaving => "shutting down",
     };
     let mut lines = vec![why.to_owned()];

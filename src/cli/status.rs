@@ -145,6 +145,8 @@ fn role(member: &MemberStatus, leader: Option<&str>) -> String {
         (member.cordoned, "cordoned"),
         (member.unfit, "unfit"),
         (member.locked_out, "locked out"),
+        (!member.cut_off_from.is_empty(), "cut off"),
+        (member.handler_in_doubt, "handler in doubt"),
     ];
     Vec::from_iter(words.into_iter().filter_map(|(holds, word)| holds.then_some(word))).join(", ")
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use prometheus::IntCounter;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
+use super::doubt::{DoubtPolicy, Signs};
 use super::{AnyHandler, Lifecycle};
 use crate::config::Live;
 use crate::sys::backoff::Backoff;
@@ -14,6 +16,13 @@ use crate::telemetry::NoticeSlot;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_INTERVAL_UNREADY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct HandlerState {
+    pub ready: bool,
+    pub in_doubt: bool,
+    pub has_just_succeeded: bool,
+}
 
 #[derive(Clone, Default)]
 pub struct HandlerHealth {
@@ -48,24 +57,40 @@ impl HandlerHealth {
         self.calls.lock().unavailable = Some(reason.to_owned());
     }
 
+    /// `handled` counts the calls that succeed.
     pub async fn monitor(
         self,
         handler: AnyHandler,
         config: Live,
-        ready: watch::Sender<bool>,
+        handled: IntCounter,
+        state: watch::Sender<HandlerState>,
         notice: NoticeSlot,
     ) {
         let patience = || config.borrow().handler.unavailable_after;
         let mut policy = ReadinessPolicy::new(patience());
+        let (mut doubt, mut successes) = (DoubtPolicy::default(), handled.get());
         loop {
             policy.patience = patience();
             let probe = handler.notify(Lifecycle::Ready).await.map_err(|failure| failure.reason);
-            policy.observe(probe, std::mem::take(&mut self.calls.lock()), Instant::now());
+            let (calls, now) = (std::mem::take(&mut *self.calls.lock()), Instant::now());
+            let signs = Signs {
+                probe_failed: probe.is_err(),
+                unavailable: calls.unavailable.is_some() && !calls.answered,
+                answered: calls.answered,
+                succeeded: std::mem::replace(&mut successes, handled.get()) != successes,
+            };
+            doubt.observe(signs, policy.patience, now);
+            policy.observe(probe, calls, now);
             match &policy.outage {
                 Some((_, reason)) => notice.warn(format_args!("not available: {reason:?}")),
                 None => notice.clear(),
             }
-            ready.send_if_modified(|ready| std::mem::replace(ready, policy.ready) != policy.ready);
+            let new = HandlerState {
+                ready: policy.ready,
+                in_doubt: doubt.is_in_doubt(),
+                has_just_succeeded: doubt.has_just_succeeded(policy.patience, now),
+            };
+            state.send_if_modified(|old| std::mem::replace(old, new) != new);
             sleep(if policy.ready { PROBE_INTERVAL } else { PROBE_INTERVAL_UNREADY }).await;
         }
     }

@@ -2,6 +2,7 @@
 
 mod built_in;
 mod delivery;
+mod doubt;
 mod erased;
 mod exec;
 mod health;
@@ -17,7 +18,7 @@ use std::time::Duration;
 pub use self::built_in::{HandlerContext, built_in};
 pub use self::delivery::Delivery;
 pub use self::erased::{Answer, AnyHandler, Lifecycle, guard};
-pub use self::health::HandlerHealth;
+pub use self::health::{HandlerHealth, HandlerState};
 
 /// The work that a member does on its shards.
 ///

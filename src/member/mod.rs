@@ -3,6 +3,7 @@
 mod activity;
 mod key_requests;
 mod layout_notices;
+mod nsqds;
 mod preflight;
 mod reshard;
 mod roles;
@@ -17,10 +18,11 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use self::nsqds::NsqdWatch;
 use self::session_loop::SessionLoop;
 use crate::cluster::{Cluster, Membership, Session};
 use crate::config::{Config, Live};
-use crate::handler::AnyHandler;
+use crate::handler::{AnyHandler, HandlerState};
 use crate::jobs::Runner;
 use crate::key::{KeyFunction, Keys};
 use crate::leadership::ServiceController;
@@ -65,13 +67,8 @@ impl MemberContext {
         Client::new(&self.config(), &self.id, http, fence.clone(), telemetry)
     }
 
-    fn for_role(
-        &self,
-        layout: Layout,
-        nsq: Client,
-        shelves: ShelfRequirement,
-        drain: CancellationToken,
-    ) -> RoleContext {
+    /// Nothing asks it to drain.
+    fn for_role(&self, layout: Layout, nsq: Client, shelves: ShelfRequirement) -> RoleContext {
         let (config, function) = (self.config(), self.key_function.clone());
         let keys = function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function);
         RoleContext {
@@ -81,7 +78,8 @@ impl MemberContext {
             layout: Arc::new(layout),
             nsq,
             shelves: Arc::new(shelves),
-            drain,
+            drain: CancellationToken::new(),
+            cut_off: watch::channel(false).1,
         }
     }
 }
@@ -90,6 +88,7 @@ impl MemberContext {
 pub enum Readiness {
     Joining,
     WaitingForHandler,
+    WaitingForNsqd,
     Ready,
     Leaving,
 }
@@ -99,7 +98,8 @@ struct ProcessState {
     context: Arc<MemberContext>,
     shutdown: CancellationToken,
     handler: Option<SharedHandler>,
-    handler_ready: watch::Receiver<bool>,
+    handler_state: watch::Receiver<HandlerState>,
+    nsqds: NsqdWatch,
     jobs: Runner,
     events: EventRecorder,
     /// Earlier incarnations whose claims may still need releasing.
@@ -130,7 +130,8 @@ async fn serve(
     saved: Option<SavedLeadership>,
     shutdown: &CancellationToken,
 ) -> Result<()> {
-    let (mut background, (ready, handler_ready)) = (JoinSet::new(), watch::channel(false));
+    let mut background = JoinSet::new();
+    let (verdicts, handler_state) = watch::channel(HandlerState::default());
     let handler = context.handler.clone().map(|handler| {
         SharedHandler::new(handler, context.key_requests.clone(), context.waiting_keys.clone())
     });
@@ -140,7 +141,8 @@ async fn serve(
         background.spawn(handler.health.monitor(
             handler.inner,
             context.live.clone(),
-            ready,
+            context.telemetry.metrics.handled.clone(),
+            verdicts,
             notice,
         ));
     }
@@ -170,7 +172,8 @@ async fn serve(
         context: Arc::clone(context),
         shutdown: shutdown.clone(),
         handler,
-        handler_ready,
+        handler_state,
+        nsqds: NsqdWatch::new(context),
         jobs: Runner::new(shutdown.clone()),
         events: EventRecorder::default(),
         past: Vec::new(),

@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::time::{Instant, sleep, timeout};
-use tokio_util::sync::CancellationToken;
 
 use super::MemberContext;
 use crate::config::Nsqd;
@@ -138,7 +137,7 @@ impl Supervisor<'_> {
         let channels = channels.filter(|it| !abandoned.contains(&it.nsqd)).collect();
         let nsq = self.context.nsq_client(self.fence);
         let shelves = ShelfRequirement::already_stored();
-        let context = self.context.for_role(to.clone(), nsq, shelves, CancellationToken::new());
+        let context = self.context.for_role(to.clone(), nsq, shelves);
         let left = router::move_parked(&context, channels, self.patience()).await;
         if !self.fence.holds() {
             // The next leader goes on with this step.

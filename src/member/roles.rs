@@ -13,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use super::MemberContext;
 use crate::cluster::Session;
 use crate::nsq::Client;
-use crate::plan::{Duties, RoleCommand, RoleHolder};
+use crate::plan::{Duties, RoleCommand, RoleHolder, is_cut_off};
 use crate::records::{Epoch, Incarnation, Mark, Role, State, Step};
 use crate::stream::context::RoleContext;
 use crate::stream::router;
@@ -26,7 +26,7 @@ pub struct Roles {
     handler: Option<SharedHandler>,
     me: Incarnation,
     nsq: Client,
-    sources: router::KnownSources,
+    pub sources: router::KnownSources,
     controls: BTreeMap<Role, RoleControls>,
     tasks: JoinSet<(Role, Mark)>,
 }
@@ -34,6 +34,7 @@ pub struct Roles {
 struct RoleControls {
     drain: CancellationToken,
     steering: watch::Sender<Steering>,
+    cut_off: watch::Sender<bool>,
 }
 
 impl Roles {
@@ -64,7 +65,10 @@ impl Roles {
                 RoleCommand::Start { role, epoch, inherited } => {
                     self.start(state, role, epoch, inherited)
                 }
-                RoleCommand::Drain(role) => self.controls[&role].drain.cancel(),
+                RoleCommand::Drain(role) => {
+                    self.controls[&role].cut_off.send_replace(is_cut_off(state, &self.me.id, role));
+                    self.controls[&role].drain.cancel();
+                }
             }
         }
         for (&role, controls) in &self.controls {
@@ -96,6 +100,7 @@ impl Roles {
         let controls = RoleControls {
             drain: CancellationToken::new(),
             steering: watch::Sender::new(steering(state, role)),
+            cut_off: watch::Sender::new(false),
         };
         let drain = controls.drain.clone();
         let work: BoxFuture<'_, _> = match (role, self.handler.clone()) {
@@ -103,7 +108,7 @@ impl Roles {
                 .lead(self.me.clone(), epoch, drain, self.nsq.fence.clone())
                 .boxed(),
             (Role::Router, _) => router::run(
-                self.context(state, role, epoch, drain),
+                self.context(state, role, epoch, &controls),
                 inherited,
                 self.sources.clone(),
             )
@@ -111,7 +116,7 @@ impl Roles {
             (Role::Shard(shard), Some(handler)) => {
                 let steering = controls.steering.subscribe();
                 worker::run(
-                    self.context(state, role, epoch, drain),
+                    self.context(state, role, epoch, &controls),
                     handler,
                     shard,
                     epoch,
@@ -131,14 +136,15 @@ impl Roles {
         state: &State,
         role: Role,
         epoch: Epoch,
-        drain: CancellationToken,
+        controls: &RoleControls,
     ) -> RoleContext {
         let discovery =
             if role == Role::Router { router::REGISTRATION_LAG } else { Duration::ZERO };
         let holder = RoleHolder { me: self.me.clone(), role, epoch };
         let layout = state.layout.clone().expect("these roles are needed only under a layout");
         let shelves = ShelfRequirement::start(&self.context.cluster, holder, state, discovery);
-        self.context.for_role(layout, self.nsq.clone(), shelves, drain)
+        let (drain, cut_off) = (controls.drain.clone(), controls.cut_off.subscribe());
+        RoleContext { drain, cut_off, ..self.context.for_role(layout, self.nsq.clone(), shelves) }
     }
 
     fn record(&mut self, ended: Result<(Role, Mark), JoinError>) {

@@ -31,6 +31,11 @@ const TICK: Duration = Duration::from_secs(1);
 /// compared.
 const REGROUP: Duration = Duration::from_millis(1200);
 
+/// In what looks like a shared outage, a handler with no calls of its own to go by is in doubt too,
+/// so that it is tried with one shard and not with all. That shard may be idle, so this ends after
+/// so many times `unavailable_after`.
+const SHARED_DOUBT_PATIENCES: u32 = 6;
+
 /// Times are on the [`uptime`] clock.
 pub struct SessionLoop<'a> {
     process: &'a mut ProcessState,
@@ -44,6 +49,8 @@ pub struct SessionLoop<'a> {
     /// While there is no leader: the last leader's epoch, and since when this member has seen that.
     vacancy: Option<(Epoch, Duration)>,
     plans_from: Duration,
+    /// Until when this member shares the doubt of all other owners, while they are in doubt.
+    shares_doubt_until: Option<Duration>,
     layout_notices: LayoutNotices,
 }
 
@@ -58,6 +65,7 @@ impl<'a> SessionLoop<'a> {
             leading: None,
             vacancy: None,
             plans_from: if regroups { uptime() + REGROUP } else { Duration::ZERO },
+            shares_doubt_until: None,
             layout_notices: LayoutNotices::new(&context),
             process,
             context,
@@ -98,7 +106,8 @@ impl<'a> SessionLoop<'a> {
             tokio::select! {
                 _ = views.changed() => {}
                 Ok(()) = live.changed() => {}
-                Ok(()) = self.process.handler_ready.changed() => {}
+                Ok(()) = self.process.handler_state.changed() => {}
+                () = self.process.nsqds.changed() => {}
                 _ = self.service_state.changed() => {}
                 written = completion(&mut writing) => match written {
                     Ok(_) => write_notice.clear(),
@@ -154,6 +163,23 @@ impl<'a> SessionLoop<'a> {
         self.process.jobs.follow(state, me, config, fence);
         if let Some(stored) = &state.layout {
             self.layout_notices.update(config, stored);
+        }
+        let until = || uptime() + SHARED_DOUBT_PATIENCES * config.handler.unavailable_after;
+        self.shares_doubt_until = plan::all_other_owners_are_in_doubt(state, &me.id)
+            .then(|| self.shares_doubt_until.unwrap_or_else(until));
+        self.process.nsqds.follow(state, self.roles.sources.nsqds());
+        self.announce_restarts(state);
+    }
+
+    fn announce_restarts(&mut self, state: &State) {
+        let (ProcessState { nsqds, events, .. }, unix_ms) =
+            (&mut *self.process, millis(unix_time()));
+        for (home, start_time) in nsqds.take_restarts(state) {
+            events.home_restarted(&home, start_time, unix_ms);
+        }
+        for text in events.announce_restarts(state, &self.session.me, unix_ms) {
+            tracing::warn!("{text}");
+            self.context.telemetry.metrics.home_restarts.inc();
         }
     }
 
@@ -232,8 +258,9 @@ impl<'a> SessionLoop<'a> {
 
     fn report(&self) {
         let (context, leaving) = (&self.context, self.process.shutdown.is_cancelled());
-        let (consumes, service_state) =
-            (*self.process.handler_ready.borrow(), *self.service_state.borrow());
+        let (handler, service_state) =
+            (*self.process.handler_state.borrow(), *self.service_state.borrow());
+        let shares_doubt = self.shares_doubt_until.is_some_and(|until| uptime() < until);
         let shards: Vec<_> = self.roles.duties.shards().collect();
         context.telemetry.metrics.shards_owned.set(shards.len() as i64);
         let notices = context.telemetry.notices.list().into();
@@ -241,7 +268,10 @@ impl<'a> SessionLoop<'a> {
             // Notices can wait for the next heartbeat. The rest is written at once.
             let has_news = std::mem::replace(&mut old.notices, notices) != old.notices;
             let new = Report {
-                consumes,
+                consumes: handler.ready,
+                handler_in_doubt: handler.in_doubt
+                    || (shares_doubt && handler.ready && !handler.has_just_succeeded),
+                reach: self.process.nsqds.reach.clone(),
                 leaving,
                 shards,
                 unfit: service_state.is_unfit(),
@@ -253,7 +283,8 @@ impl<'a> SessionLoop<'a> {
         context.readiness.send_replace(match self.process.handler {
             _ if leaving => Readiness::Leaving,
             _ if !self.session.fence.holds() => Readiness::Joining,
-            Some(_) if !consumes => Readiness::WaitingForHandler,
+            Some(_) if !handler.ready => Readiness::WaitingForHandler,
+            _ if self.process.nsqds.makes_unready => Readiness::WaitingForNsqd,
             _ => Readiness::Ready,
         });
     }

@@ -194,6 +194,15 @@ impl Http {
         self.get::<serde_json::Value>(&nsqd.http, "/info", &[]).await.map(|info| info.to_string())
     }
 
+    /// When its process started, in Unix seconds.
+    pub async fn start_time(&self, nsqd: &Nsqd) -> Result<i64, HttpError> {
+        #[derive(Deserialize)]
+        struct Info {
+            start_time: i64,
+        }
+        self.get(&nsqd.http, "/info", &[]).await.map(|Info { start_time }| start_time)
+    }
+
     pub async fn mem_queue_size(&self, nsqd: &Nsqd) -> Result<usize, HttpError> {
         self.get(&nsqd.http, "/config/mem_queue_size", &[]).await
     }

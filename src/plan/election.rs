@@ -1,8 +1,14 @@
 //! Who may campaign, and when a leader steps down.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
+use super::reach::reaches_more;
 use super::*;
+
+/// Where members have ranks, the one that reaches more may have none, and the old leader then wins
+/// again. So it leads for this long before it steps down for another try.
+const RANKED_TERM: Duration = Duration::from_secs(60);
 
 /// The last leadership's epoch, if there is no leader and the last has been demoted for certain.
 pub fn vacancy(state: &State, facts: &Facts<'_>) -> Option<Epoch> {
@@ -30,8 +36,13 @@ fn eligible<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a st
     let previous = state.claims.get(&Role::Leadership).map(|claim| claim.holder.id.as_str());
 
     let transfer = state.controls.transfer.as_ref().filter(|it| it.after == after);
-    // The leader that was asked to go comes back only if no other can lead.
-    let is_preferred = |id: &str| transfer.is_none() || Some(id) != previous;
+    let all = candidates.clone();
+    let preference = |id: &str| {
+        // The leader that was asked to go comes back only if no other can lead.
+        let is_wanted = transfer.is_none() || Some(id) != previous;
+        let is_outdone = all.iter().any(|other| reaches_more(state, other, id));
+        (is_wanted, !is_outdone, previous.is_some_and(|previous| reaches_more(state, id, previous)))
+    };
 
     if let Some(transfer) = transfer {
         if let Some(&target) = candidates.iter().find(|&&id| transfer.to.as_deref() == Some(id)) {
@@ -44,9 +55,8 @@ fn eligible<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a st
         return candidates;
     }
     if settings.rank.is_empty() {
-        if candidates.len() > 1 {
-            candidates.retain(|id| is_preferred(id));
-        }
+        let best = candidates.iter().map(|id| preference(id)).max();
+        candidates.retain(|id| Some(preference(id)) == best);
         return candidates;
     }
 
@@ -54,9 +64,8 @@ fn eligible<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a st
     if facts.vacant_for < settings.rank_timeout && candidates.iter().any(|id| bid(id).is_none()) {
         return Vec::new();
     }
-    let ranked = candidates
-        .into_iter()
-        .filter_map(|id| Some((is_preferred(id), bid(id)?.rank?, Reverse(id))));
+    let ranked =
+        candidates.into_iter().filter_map(|id| Some((preference(id), bid(id)?.rank?, Reverse(id))));
     ranked.max().map(|(.., Reverse(id))| id).into_iter().collect()
 }
 
@@ -64,8 +73,15 @@ pub(super) fn step_down(state: &State, facts: &Facts<'_>) -> Option<Change> {
     let transfer = state.controls.transfer.as_ref();
     let must = facts.leaving
         || !state.is_candidate(&facts.me.id)
-        || transfer.is_some_and(|transfer| transfer.after == state.leadership_epoch());
+        || transfer.is_some_and(|transfer| transfer.after == state.leadership_epoch())
+        || should_make_way(state, facts);
     must.then(|| Change::by_leader(facts.me, [Edit::Leader(None), Edit::Primary(None)]))
+}
+
+fn should_make_way(state: &State, facts: &Facts<'_>) -> bool {
+    let is_better = |id: &String| reaches_more(state, id, &facts.me.id) && state.is_candidate(id);
+    (facts.config.leadership.rank.is_empty() || facts.led_for >= RANKED_TERM)
+        && state.members.keys().any(is_better)
 }
 
 /// Tells followers and applications that the leader's promotion has succeeded.
@@ -78,11 +94,9 @@ pub(super) fn announce(state: &State, facts: &Facts<'_>) -> Option<Change> {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
     use crate::config::Config;
-    use crate::testing::{facts, incarnation, led_by_a};
+    use crate::testing::{config, facts, incarnation, led_by_a, set_reach};
 
     const IDS: [&str; 3] = ["a", "b", "c"];
 
@@ -128,6 +142,33 @@ mod tests {
         report(&mut state, "a").bid = Some(Bid { after, rank: None });
         report(&mut state, "c").unfit = true;
         assert_eq!(candidates(&state, ranked, 0), "b");
+    }
+
+    #[test]
+    fn a_leader_steps_down_only_for_a_candidate_that_provably_reaches_more() {
+        let (mut state, me, config) = (led_by_a(&IDS), incarnation("a", 1), config(1));
+        let steps_down = |state: &State| step_down(state, &facts(&me, &config)).is_some();
+        set_reach(&mut state, "a", "x", "y");
+        set_reach(&mut state, "b", "y", "x");
+        assert!(!steps_down(&state));
+        set_reach(&mut state, "c", "", "x");
+        assert!(steps_down(&state));
+        report(&mut state, "c").unfit = true;
+        assert!(!steps_down(&state));
+    }
+
+    #[test]
+    fn the_member_that_reaches_more_is_elected_unless_it_has_no_rank() {
+        let mut state = vacated(Mark::Clean);
+        let after = state.leadership_epoch();
+        set_reach(&mut state, "a", "x", "");
+        assert_eq!(candidates(&state, "", 0), "abc");
+        set_reach(&mut state, "c", "", "x");
+        assert_eq!(candidates(&state, "", 0), "c");
+        report(&mut state, "a").bid = Some(Bid { after, rank: Some(9) });
+        assert_eq!(candidates(&state, "rank: [x]", 2), "a");
+        report(&mut state, "c").bid = Some(Bid { after, rank: Some(1) });
+        assert_eq!(candidates(&state, "rank: [x]", 2), "c");
     }
 
     #[test]

@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::*;
+use crate::config::Nsqd;
+use crate::sys::clock::rfc3339;
 
 const SLOTS: u64 = 100;
 const MAX_EVENT_CHARS: usize = 500;
@@ -14,6 +16,8 @@ const INTERVAL_MS: u64 = 500;
 /// A member's recoveries that come closer together make one event. It recovers shard after shard,
 /// and an event for each would push all others out of the ring.
 const RECOVERY_QUIET_MS: u64 = 60_000;
+/// How long a follower remembers a restart that no leader has recorded.
+const RESTART_KEPT_MS: u64 = 600_000;
 
 /// Turns changes of the state into events. Every member runs one, so that a new leader can record
 /// what the last leader had no time to, and what happened while there was no leader.
@@ -25,6 +29,8 @@ pub struct EventRecorder {
     /// When each member last finished a recovery, if that was within [`RECOVERY_QUIET_MS`].
     recovered_ms: BTreeMap<String, u64>,
     unwritten: Vec<Event>,
+    /// The restarts that this member has seen, and no leader has recorded.
+    restarts: Vec<Event>,
 }
 
 impl EventRecorder {
@@ -73,6 +79,35 @@ impl EventRecorder {
         };
         let edits: Vec<_> = (next_number(state)..).zip(&self.unwritten).map(edit).collect();
         (state.leads(me) && !edits.is_empty()).then(|| Change::by_leader(me, edits))
+    }
+
+    /// nsqd does not show whether it was stopped or has crashed.
+    pub fn home_restarted(&mut self, home: &Nsqd, start_time: i64, unix_ms: u64) {
+        let text = format!(
+            "the home {home} restarted at {}; if it crashed, it may have lost messages",
+            rfc3339(start_time)
+        );
+        self.restarts.push(Event { number: 0, at_ms: unix_ms, kind: EventKind::Restart, text });
+    }
+
+    /// On the leader, queues the restarts that are not recorded yet, and returns their texts. Every
+    /// member words a restart alike, so it is announced once, whoever leads by then.
+    pub fn announce_restarts(
+        &mut self,
+        state: &State,
+        me: &Incarnation,
+        unix_ms: u64,
+    ) -> Vec<String> {
+        self.restarts.retain(|restart| {
+            unix_ms.abs_diff(restart.at_ms) < RESTART_KEPT_MS
+                && !state.events.values().any(|written| written.text == restart.text)
+        });
+        if !state.leads(me) {
+            return Vec::new();
+        }
+        let texts = self.restarts.iter().map(|restart| restart.text.clone()).collect();
+        self.unwritten.append(&mut self.restarts);
+        texts
     }
 
     fn recoveries(&mut self, before: &State, after: &State, unix_ms: u64) -> Option<String> {
@@ -189,7 +224,7 @@ fn listed<'a>(ids: impl IntoIterator<Item = &'a String>) -> Option<String> {
 mod tests {
     use super::*;
     use crate::key::Shard;
-    use crate::testing::{incarnation, led_by_a};
+    use crate::testing::{incarnation, led_by_a, nsqds};
 
     /// Two members' event recorders, which look at one state a second apart.
     struct Pair {
@@ -290,6 +325,27 @@ mod tests {
             "recovery: order recovery ran on b",
         ];
         assert_eq!(pair.written(), written);
+    }
+
+    #[test]
+    fn a_restart_is_announced_once_even_if_the_leader_of_the_time_missed_it() {
+        let home = nsqds("x").pop_first().unwrap();
+        for (seen_by, announcer) in [("ab", "a"), ("b", "b")] {
+            let (mut pair, mut announcers) = (Pair::new(), Vec::new());
+            for (_, recorder) in pair.recorders.iter_mut().filter(|(id, _)| seen_by.contains(id)) {
+                recorder.home_restarted(&home, 0, 0);
+            }
+            for leader in ["a", "b", "a"] {
+                pair.state.leader = Some(incarnation(leader, 1));
+                for (id, recorder) in &mut pair.recorders {
+                    let texts = recorder.announce_restarts(&pair.state, &incarnation(id, 1), 0);
+                    announcers.extend(texts.iter().map(|_| *id));
+                }
+                pair.look("ab");
+                pair.look("ab");
+            }
+            assert_eq!((announcers, pair.written().len()), (vec![announcer], 1));
+        }
     }
 
     #[test]

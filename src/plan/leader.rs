@@ -43,6 +43,9 @@ impl Leader<'_> {
         let ties: Vec<_> = layout.shards().map(|shard| self.tie(shard)).collect();
         let targets = match self.workers() {
             workers if workers.is_empty() => self.present_shares(&ties),
+            _ if placement::is_needed(self.state, layout) => {
+                placement::place(self.state, self.facts, layout, &ties)
+            }
             workers => balance(&workers, &ties),
         };
         let assignments = self.state.members.iter().filter_map(|(id, member)| {
@@ -91,12 +94,7 @@ impl Leader<'_> {
 
     fn workers(&self) -> Vec<&str> {
         let members = self.state.members.iter();
-        let able = members.filter(|(id, member)| {
-            member.report.consumes
-                && !member.report.leaving
-                && !self.state.is_cordoned(id)
-                && !self.state.is_locked_out(id)
-        });
+        let able = members.filter(|(id, member)| member.report.consumes && self.state.may_own(id));
         let (leader, followers): (Vec<_>, Vec<_>) =
             able.map(|(id, _)| id.as_str()).partition(|id| *id == self.facts.me.id);
         match self.facts.leader_consumes {

@@ -14,6 +14,8 @@ mod jobs;
 mod leader;
 #[cfg(test)]
 mod model;
+mod placement;
+mod reach;
 mod requirements;
 mod reshard;
 #[cfg(test)]
@@ -27,6 +29,8 @@ pub use self::events::EventRecorder;
 pub use self::facts::Facts;
 pub use self::jobs::*;
 pub use self::leader::next_changes;
+pub use self::placement::all_other_owners_are_in_doubt;
+pub use self::reach::{cut_off_from, disputed, is_cut_off, to_watch};
 pub use self::requirements::{RequirementRefusal, RoleHolder};
 pub use self::reshard::{Observation, Settling};
 pub use self::wording::{abridged, named_shards, ranges};

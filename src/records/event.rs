@@ -24,6 +24,8 @@ pub enum EventKind {
     Reshard,
     /// A pause, drain or cordon began or ended.
     Control,
+    /// A home has restarted, and may have lost messages.
+    Restart,
     /// A kind that only a later release knows.
     #[serde(untagged)]
     Other(String),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Capability, Epoch, FIRST_VERSION, KeyState, Lease, is_zero};
+use super::{Capability, Epoch, FIRST_VERSION, KeyState, Lease, Reach, is_zero};
 use crate::config::Address;
 use crate::key::Shard;
 use crate::telemetry::{Notice, NoticeKind};
@@ -54,6 +54,11 @@ pub struct Report {
     pub version: Option<String>,
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub capabilities: BTreeSet<Capability>,
+    #[serde(default, skip_serializing_if = "Reach::is_empty")]
+    pub reach: Reach,
+    /// Whether the handler may be as broken as another member's, though `consumes` may still hold.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub handler_in_doubt: bool,
 }
 
 impl Report {

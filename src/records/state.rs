@@ -134,12 +134,16 @@ impl State {
         })
     }
 
-    /// Whether a member may become the leader, or stay the leader.
-    pub fn is_candidate(&self, id: &str) -> bool {
-        let is_able = |member: &MemberRecord| !member.report.leaving && !member.report.unfit;
-        self.members.get(id).is_some_and(is_able)
+    /// Whether a member may hold roles at all.
+    pub fn may_own(&self, id: &str) -> bool {
+        self.members.get(id).is_some_and(|member| !member.report.leaving)
             && !self.is_cordoned(id)
             && !self.is_locked_out(id)
+    }
+
+    /// Whether a member may become the leader, or stay the leader.
+    pub fn is_candidate(&self, id: &str) -> bool {
+        self.may_own(id) && !self.members[id].report.unfit
     }
 
     /// Whether consumers outside the cluster read the shards. `handler.type: none` alone does not

@@ -18,14 +18,18 @@ pub use self::jobs::{JobStatus, PastRun};
 pub use self::place::Place;
 use self::stream_reading::{Detail, StreamReading};
 pub use self::versions::RequirementStatus;
-use crate::config::Config;
+use crate::config::{Config, Nsqd};
 use crate::key::Shard;
 use crate::nsq::Http;
+use crate::plan::cut_off_from;
 use crate::records::{
     Activity, Capability, Epoch, EventKind, FIRST_VERSION, Layout, MemberRecord, NoticeList, Role,
     State, Step,
 };
 use crate::sys::clock::{rfc3339, unix_time};
+
+/// How long the restart of a home stays among the notices.
+const RESTART_SHOWN_SECONDS: i64 = 15 * 60;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
@@ -85,6 +89,14 @@ pub struct MemberStatus {
     /// Whether the member lacks a capability that is required, and so does no work.
     #[serde(default)]
     pub locked_out: bool,
+    /// The nsqds that the member cannot reach.
+    #[serde(default)]
+    pub unreachable: Vec<String>,
+    /// Those of them that another member provably reaches.
+    #[serde(default)]
+    pub cut_off_from: Vec<String>,
+    #[serde(default)]
+    pub handler_in_doubt: bool,
     #[serde(flatten)]
     pub notices: NoticeList,
     #[serde(flatten)]
@@ -149,6 +161,11 @@ impl Status {
     pub fn of_records(config: &Config, state: &State, now: i64) -> Self {
         let mut events = Vec::from_iter(state.events.values());
         events.sort_by_key(|event| Reverse(event.number));
+        let restarts = events.iter().filter(|event| {
+            event.kind == EventKind::Restart
+                && now - ((event.at_ms / 1000) as i64) < RESTART_SHOWN_SECONDS
+        });
+        let notices = restarts.map(|event| event.text.clone()).collect();
         let events = events.into_iter().map(|event| EventStatus {
             time: rfc3339((event.at_ms / 1000) as i64),
             kind: event.kind.clone(),
@@ -179,6 +196,7 @@ impl Status {
             }),
             jobs: JobStatus::all(config, state, now),
             events: events.collect(),
+            notices,
             ..Self::default()
         }
     }
@@ -215,7 +233,7 @@ impl Status {
             .iter()
             .map(|it| HomeStatus { home: it.to_string(), up: backlogs.answers(it) });
         self.homes = homes.collect();
-        self.notices = backlogs.notices;
+        self.notices.splice(..0, backlogs.notices);
         if state.layout.is_none() {
             self.notices
                 .push("no member has started this cluster; the layout is the file's".to_owned());
@@ -249,6 +267,12 @@ impl MemberStatus {
             version: member.report.version().to_owned(),
             capabilities: report.capabilities.into_iter().collect(),
             locked_out: state.is_locked_out(id),
+            unreachable: report.reach.unreachable.iter().map(Nsqd::to_string).collect(),
+            cut_off_from: cut_off_from(state, &report.reach)
+                .into_iter()
+                .map(Nsqd::to_string)
+                .collect(),
+            handler_in_doubt: report.handler_in_doubt,
             notices: report.notices,
             activity: report.activity.unwrap_or_default(),
         }

@@ -2,8 +2,10 @@
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -16,6 +18,9 @@ use crate::stream::key_rule::KeyRule;
 use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::telemetry::Hop;
 
+/// A drain cannot complete without both of nsqd's ports, and holds up a member that has them.
+const DRAIN_WHEN_CUT_OFF: Duration = Duration::from_secs(1);
+
 #[derive(Clone)]
 pub struct RoleContext {
     /// As it was at the grant.
@@ -27,6 +32,8 @@ pub struct RoleContext {
     pub shelves: Arc<ShelfRequirement>,
     /// Asks for a planned handover.
     pub drain: CancellationToken,
+    /// Whether the role needs an nsqd from which this member is cut off.
+    pub cut_off: watch::Receiver<bool>,
 }
 
 impl RoleContext {
@@ -60,7 +67,11 @@ impl RoleContext {
 
     /// Ready once, when a drain is asked for, with the time by which it must end.
     pub fn drain_deadline(&self) -> impl Future<Output = Instant> {
-        self.drain.cancelled().map(|()| Instant::now() + self.live.borrow().drain_timeout).fuse()
+        let deadline = |()| {
+            let limit = if *self.cut_off.borrow() { DRAIN_WHEN_CUT_OFF } else { Duration::MAX };
+            Instant::now() + self.live.borrow().drain_timeout.min(limit)
+        };
+        self.drain.cancelled().map(deadline).fuse()
     }
 }
 

@@ -1,5 +1,6 @@
 //! What the unit tests share.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::Once;
@@ -8,14 +9,14 @@ use std::time::Duration;
 use proptest::test_runner::{Config as Properties, RngSeed};
 use tokio::time::Instant;
 
-use crate::config::{Config, Job, LeaderConsumes, OnMissingKey};
+use crate::config::{Address, Config, Job, LeaderConsumes, Nsqd, OnMissingKey};
 use crate::key::{KeyPath, Keys};
 use crate::nsq::parking::{Pace, Parking};
 use crate::nsq::subscription::shelves::ShelfEvent;
 use crate::nsq::{Budget, Load, Message, MessageId};
 use crate::plan::{self, Facts};
 use crate::records::pack::Origin;
-use crate::records::{Epoch, Incarnation, Layout, Lease, MemberRecord, Report, State};
+use crate::records::{Epoch, Incarnation, Layout, Lease, MemberRecord, Reach, Report, State};
 use crate::stream::key_rule::KeyRule;
 
 pub const MINIMAL_CONFIG: &str = "cluster: c
@@ -81,6 +82,17 @@ pub fn led_by_a(ids: &[&str]) -> State {
     let election = plan::next_changes(&state, &facts(&incarnation("a", 1), &config(1))).remove(0);
     election.edits.into_iter().for_each(|edit| _ = state.apply(edit));
     state
+}
+
+/// One nsqd for each letter.
+pub fn nsqds(hosts: &str) -> BTreeSet<Nsqd> {
+    let at = |host: char, port| Address::new(&host.to_string(), port);
+    hosts.chars().map(|host| Nsqd { tcp: at(host, 4150), http: at(host, 4151) }).collect()
+}
+
+pub fn set_reach(state: &mut State, id: &str, unreachable: &str, proved: &str) {
+    state.members.get_mut(id).unwrap().report.reach =
+        Reach { unreachable: nsqds(unreachable), proved: nsqds(proved) };
 }
 
 /// The ID that nsqd would write for the number `n`.

@@ -37,6 +37,7 @@ pub enum Code {
     NsqdUnreachable,
     NsqdUnhealthy,
     LoadBalancer,
+    MemberCutOff,
     NoMembers,
     NoLeader,
     Paused,

@@ -1,6 +1,6 @@
 //! Follows which nsqds hold the source topics, for as long as the router runs.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +10,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
+use crate::config::Nsqd;
 use crate::nsq::shelf::whole_backlog;
 use crate::stream::context::RoleContext;
 use crate::stream::sources::{Sources, ask, on_each, possible_leftovers};
@@ -26,6 +27,12 @@ type Findings = watch::Sender<BTreeMap<usize, Sources>>;
 /// lookupd may be down or may have dropped some.
 #[derive(Clone, Default)]
 pub struct KnownSources(Arc<Mutex<Sources>>);
+
+impl KnownSources {
+    pub fn nsqds(&self) -> BTreeSet<Nsqd> {
+        self.0.lock().iter().map(|source| source.nsqd.clone()).collect()
+    }
+}
 
 /// Follows the sources over time. Each lookupd is polled apart, so a silent one delays no other.
 pub struct Discovery {

@@ -23,6 +23,7 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings.extend(redacted(status));
     // A locked-out member has a finding of its own, and its report is out of date.
     for member in status.members.iter().filter(|it| !it.locked_out) {
+        findings.extend(cut_off(status, member));
         findings.extend(member_role(config, status, member));
         findings.extend(member.activity.stuck_keys.iter().map(|it| stuck(config, it)));
         findings.extend(notices(member));
@@ -125,6 +126,19 @@ fn layout(config: &Config, status: &Status) -> Option<Finding> {
     Some(Finding::warning(Code::LayoutDiffers, problem, remedy))
 }
 
+fn cut_off(status: &Status, member: &MemberStatus) -> Option<Finding> {
+    let (id, nsqds) = (&member.id, listed(member.cut_off_from.iter().cloned(), ", ")?);
+    let mut owned = status.shards.iter().filter(|it| it.owner.as_ref() == Some(id));
+    let holds_work_up = status.leader.as_ref() == Some(id)
+        || owned.any(|it| member.cut_off_from.contains(&it.home));
+    let finding = Finding::fault(
+        Code::MemberCutOff,
+        format!("{id} cannot reach the nsqd at {nsqds}, though another member can"),
+        format!("Check the network from {id} to both ports, and its nsq.tls and nsq.auth_secret"),
+    );
+    Some(finding.only_warning_if(!holds_work_up))
+}
+
 fn member_role(config: &Config, status: &Status, member: &MemberStatus) -> Option<Finding> {
     let id = &member.id;
     if member.cordoned {
@@ -142,6 +156,7 @@ fn member_role(config: &Config, status: &Status, member: &MemberStatus) -> Optio
     }
     let is_spare = member.shards.is_empty()
         && status.leader.as_ref() != Some(id)
+        && member.cut_off_from.is_empty()
         && status.unowned_shards.is_empty();
     is_spare.then(|| {
         Finding::warning(

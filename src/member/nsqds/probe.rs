@@ -1,0 +1,65 @@
+//! The task that keeps trying both ports of one nsqd.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep};
+
+use super::evidence::Evidence;
+use crate::config::Nsqd;
+use crate::nsq::{Client, IdleConnection};
+use crate::sys::backoff::Backoff;
+
+const INTERVAL: Duration = Duration::from_secs(2);
+const INTERVAL_BEFORE_PROOF: Duration = Duration::from_millis(250);
+
+pub struct Probe {
+    pub client: Client,
+    pub nsqd: Nsqd,
+    pub evidence: Arc<Mutex<Evidence>>,
+    /// Notified when the member's report may have to change.
+    pub news: Arc<Notify>,
+}
+
+impl Probe {
+    pub async fn run(self) {
+        let mut backoff = Backoff::RECONNECT;
+        loop {
+            let Err(cause) = self.stay_in_contact(&mut backoff).await;
+            self.evidence.lock().failed(cause, Instant::now());
+            self.news.notify_one();
+            backoff.pause().await;
+        }
+    }
+
+    /// nsqd logs each new connection, so one is opened only once HTTP answers, and is then kept.
+    async fn stay_in_contact(&self, backoff: &mut Backoff) -> Result<Infallible, String> {
+        let ask =
+            async || self.client.http.start_time(&self.nsqd).await.map_err(|it| it.to_string());
+        let mut start_time = ask().await?;
+        let connection = IdleConnection::open(&self.client, &self.nsqd).await?;
+        let keep_asking = async {
+            let mut is_urgent = true;
+            loop {
+                let awaits_proof = {
+                    let mut evidence = self.evidence.lock();
+                    evidence.answered(start_time, Instant::now());
+                    evidence.awaits_proof()
+                };
+                if std::mem::replace(&mut is_urgent, awaits_proof) {
+                    self.news.notify_one();
+                }
+                sleep(if awaits_proof { INTERVAL_BEFORE_PROOF } else { INTERVAL }).await;
+                start_time = ask().await?;
+                backoff.reset();
+            }
+        };
+        tokio::select! {
+            cause = connection.broken() => Err(cause),
+            failed = keep_asking => failed,
+        }
+    }
+}
