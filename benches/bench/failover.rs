@@ -6,9 +6,13 @@ use crate::{Target, row};
 
 const RATE: u64 = 2000;
 
-/// The longest that any message published from just before `event` waited for its first call.
 fn longest_delay(ttl: u64, event: impl FnOnce(&mut Rig)) -> f64 {
-    let mut rig = Rig::running(Setup { shards: 64, ttl, ..Setup::STEADY }, 3);
+    longest_delay_on(Rig::new(Setup { shards: 64, ttl, ..Setup::STEADY }), event)
+}
+
+/// The longest that any message published from just before `event` waited for its first call.
+pub fn longest_delay_on(mut rig: Rig, event: impl FnOnce(&mut Rig)) -> f64 {
+    rig.run(3);
     rig.produce(RATE);
     // nsqd notices timeouts on a new channel up to 5 s late. The rest varies the heartbeat's phase.
     let_pass(5.5 + fastrand::f64());

@@ -3,6 +3,7 @@
 //! `cargo bench -- WORD` runs only the sections whose name contains WORD.
 
 mod backlog;
+mod cut_off;
 mod failover;
 mod handlers;
 mod jobs;
@@ -33,6 +34,7 @@ fn main() {
         ("handlers", handlers::rates),
         ("failing", handlers::every_key_failing),
         ("failover", failover::pauses),
+        ("cut off", cut_off::pauses),
         ("recovery", failover::large_backlog),
         ("jobs, uneven", jobs::uneven_items),
         ("jobs, many", jobs::many_items),

@@ -2,7 +2,8 @@
 //!
 //! Usage: `recorder CONFIG ID GATE`. A call waits for as long as the file `GATE` exists, unless
 //! that names another message's number. With the `http` or `nsq` handler set, the process is also
-//! that handler's server or consumer, so that a signal hits both, as in a pod.
+//! that handler's server or consumer, so that a signal hits both, as in a pod. While `GATE` says
+//! `down`, the server answers 503, and the consumer requeues and backs off as go-nsq does.
 
 use std::fs::read_to_string;
 use std::path::PathBuf;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::Json;
+use axum::http::StatusCode;
 use nsqshard::{Config, Delivery, Member};
 use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
@@ -17,12 +19,18 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Mutex;
 use tokio::time::sleep;
 
+const BACKOFF: Duration = Duration::from_secs(4);
+
 #[derive(Clone)]
 struct Recorder {
     gate: PathBuf,
 }
 
 impl Recorder {
+    fn is_down(&self) -> bool {
+        read_to_string(&self.gate).is_ok_and(|it| it == "down")
+    }
+
     async fn record(&self, shard: u32, epoch: u64, body: &[u8]) {
         #[derive(Deserialize)]
         struct Body {
@@ -49,7 +57,11 @@ impl Recorder {
             body: String,
         }
         let record = async move |Json(it): Json<Posted>| {
-            self.record(it.shard, it.epoch, it.body.as_bytes()).await
+            if self.is_down() {
+                return StatusCode::SERVICE_UNAVAILABLE;
+            }
+            self.record(it.shard, it.epoch, it.body.as_bytes()).await;
+            StatusCode::OK
         };
         let routes = axum::Router::new().fallback(record);
         axum::serve(TcpListener::bind(address).await.unwrap(), routes).await.unwrap();
@@ -60,17 +72,31 @@ impl Recorder {
         let (input, mut output) = TcpStream::connect(address).await?.into_split();
         output.write_all(b"  V2SUB in recorder\nRDY 2500\n").await?;
         let (mut input, output) = (BufReader::new(input), Arc::new(Mutex::new(output)));
+        let backs_off = Arc::new(Mutex::new(false));
         loop {
             let mut frame = vec![0; input.read_u32().await? as usize];
             input.read_exact(&mut frame).await?;
-            let (recorder, output) = (self.clone(), Arc::clone(&output));
+            let (recorder, output, backs_off) =
+                (self.clone(), Arc::clone(&output), Arc::clone(&backs_off));
             tokio::spawn(async move {
                 let mut answer = "NOP\n".to_owned();
                 if frame[3] == 2 {
                     let id = str::from_utf8(&frame[14..30]).unwrap();
                     let shard = u64::from_str_radix(id, 16).unwrap() >> 12 & 0x3ff;
+                    if recorder.is_down() {
+                        *backs_off.lock().await = true;
+                        output
+                            .lock()
+                            .await
+                            .write_all(format!("RDY 0\nREQ {id} 0\n").as_bytes())
+                            .await?;
+                        sleep(BACKOFF).await;
+                        let rdy = if *backs_off.lock().await { "RDY 1\n" } else { "NOP\n" };
+                        return output.lock().await.write_all(rdy.as_bytes()).await;
+                    }
                     recorder.record(shard as u32, 0, &frame[30..]).await;
-                    answer = format!("FIN {id}\n");
+                    let has_recovered = std::mem::take(&mut *backs_off.lock().await);
+                    answer = format!("{}FIN {id}\n", if has_recovered { "RDY 2500\n" } else { "" });
                 }
                 output.lock().await.write_all(answer.as_bytes()).await
             });

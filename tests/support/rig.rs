@@ -91,6 +91,8 @@ pub struct Rig {
     pub handler: Option<String>,
     /// For members started from now on.
     pub build: Build,
+    /// Whether members started from now on reach each nsqd through proxies of their own.
+    pub proxied_nsqds: bool,
     pub config: PathBuf,
     published: u64,
     /// Every member ever started. The index is its number in the history.
@@ -139,6 +141,7 @@ impl Rig {
             allowed,
             handler: std::env::var("TEST_HANDLER").ok().filter(|it| !it.is_empty()),
             build: Build::ThisTree,
+            proxied_nsqds: false,
             config,
             published: 0,
             started: Vec::new(),
@@ -195,7 +198,13 @@ impl Rig {
         let number = self.started.len();
         command.stdout(File::create(self.scratch.path(&format!("{number}.calls"))).unwrap());
         let log = self.scratch.path(&format!("{number}-{id}.log"));
-        let member = Member::start(&mut command, &self.etcd, Link::Open, log);
+        let member = if self.proxied_nsqds {
+            let ports = self.homes().chain([&self.source]).flat_map(|it| [&it.tcp, &it.http]);
+            let ports = ports.chain([&self.home_proxy.address]);
+            Member::start_behind_proxies(&mut command, &self.etcd, ports, log)
+        } else {
+            Member::start(&mut command, &self.etcd, Link::Open, log)
+        };
         self.started.push(member.process.pid());
         member
     }
@@ -300,6 +309,12 @@ impl Rig {
     /// The same for the call of message `n` alone.
     pub fn block_message(&self, id: &str, n: u64) {
         fs::rename(self.scratch.write("next.gate", n.to_string()), self.gate(id)).unwrap();
+    }
+
+    /// Makes a member's `http` or `nsq` handler act as if its database were down, until
+    /// [`Self::unblock`].
+    pub fn fail_calls(&self, id: &str) {
+        fs::rename(self.scratch.write("next.gate", "down"), self.gate(id)).unwrap();
     }
 
     pub fn unblock(&self, id: &str) {

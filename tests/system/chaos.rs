@@ -49,8 +49,9 @@ fn round(rng: &mut Rng) {
         settings,
         proxied_home: true,
     };
-    let mut rig = Rig::running(setup, 4);
-    rig.allowed.duplicates = true;
+    let mut rig = Rig::new(setup);
+    (rig.proxied_nsqds, rig.allowed.duplicates) = (true, true);
+    rig.run(4);
     for _ in 0..FAULTS_PER_ROUND {
         strike(&mut rig, rng);
         // Often the next fault lands while the cluster is still recovering from this one.
@@ -75,7 +76,7 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
     let announce = |fault: &str| {
         println!("  {fault} (member {id}, etcd node {node}, {link:?}, {seconds:.1} s)")
     };
-    match rng.u8(..17) {
+    match rng.u8(..18) {
         0 => {
             announce("kill a member that holds messages");
             rig.block(&id);
@@ -158,6 +159,12 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
             burst(rig, rng);
             let_pass(seconds);
             rig.members.keys().for_each(|id| rig.unblock(id));
+        }
+        15 => {
+            announce("disturb a member's links to nsqd, for three times as long");
+            rig.members[&id].set_every_nsqd_link(link);
+            let_pass(3.0 * seconds);
+            rig.members[&id].set_every_nsqd_link(Link::Open);
         }
         _ => {
             let shards = rng.usize(1..=16);

@@ -22,6 +22,7 @@ mod moves;
 mod nsq_handler;
 mod nsqd_faults;
 mod python;
+mod reach;
 #[path = "../release/mod.rs"]
 mod release;
 mod reload;
