@@ -57,6 +57,36 @@ tests:
           - labels: 'ALERTS{alertname="NsqshardHomeDown", alertstate="firing", job="nsqshard", severity="critical", home="y"}'
             value: 1
 
+  - name: a member is cut off for a moment, and then for long
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_cut_off_nsqds{job="nsqshard", instance="a"}', values: 0x20}
+      - {series: 'nsqshard_cut_off_nsqds{job="nsqshard", instance="b"}', values: 0 1 0 2x10}
+    promql_expr_test:
+      - {eval_time: 1m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - {eval_time: 4m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 5m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardMemberCutOff", alertstate="firing", job="nsqshard", severity="warning", instance="b"}'
+            value: 1
+
+  - name: a home restarts once
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_home_restarts_total{job="nsqshard", instance="a"}', values: 0x4 1x50}
+      - {series: 'nsqshard_home_restarts_total{job="nsqshard", instance="b"}', values: 0x55}
+    promql_expr_test:
+      - {eval_time: 4m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 5m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardHomeRestarted", alertstate="firing", job="nsqshard", severity="warning"}'
+            value: 1
+      - {eval_time: 21m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+
   - name: routing stops with a backlog
     interval: 1m
     input_series:

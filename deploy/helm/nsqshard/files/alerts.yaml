@@ -61,6 +61,21 @@ groups:
           summary: "{{ $labels.instance }} cannot be scraped"
           runbook_url: docs/runbook.md#nsqshardmemberdown
 
+      - alert: NsqshardMemberCutOff
+        expr: nsqshard_cut_off_nsqds{job="nsqshard"} > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach an nsqd that other members can"
+          runbook_url: docs/runbook.md#nsqshardmembercutoff
+
+      - alert: NsqshardHomeRestarted
+        expr: sum by (namespace, job) (increase(nsqshard_home_restarts_total{job="nsqshard"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A home has restarted; if it crashed, it may have lost messages"
+          runbook_url: docs/runbook.md#nsqshardhomerestarted
+
       - alert: NsqshardBacklogGrowing
         expr: |-
           nsqshard:backlog_messages:sum{job="nsqshard"} > 10000
