@@ -33,7 +33,7 @@ const REGROUP: Duration = Duration::from_millis(1200);
 
 /// In what looks like a shared outage, a handler with no calls of its own to go by is in doubt too,
 /// so that it is tried with one shard and not with all. That shard may be idle, so this ends after
-/// so many times `unavailable_after`.
+/// so many times `unavailable_after`, and the time for one call.
 const SHARED_DOUBT_PATIENCES: u32 = 6;
 
 /// Times are on the [`uptime`] clock.
@@ -164,7 +164,8 @@ impl<'a> SessionLoop<'a> {
         if let Some(stored) = &state.layout {
             self.layout_notices.update(config, stored);
         }
-        let until = || uptime() + SHARED_DOUBT_PATIENCES * config.handler.unavailable_after;
+        let (patience, call) = (config.handler.unavailable_after, config.handler.timeout);
+        let until = || uptime() + SHARED_DOUBT_PATIENCES * patience + call;
         self.shares_doubt_until = plan::all_other_owners_are_in_doubt(state, &me.id)
             .then(|| self.shares_doubt_until.unwrap_or_else(until));
         self.process.nsqds.follow(state, self.roles.sources.nsqds());

@@ -11,7 +11,13 @@ const PROOF: Duration = Duration::from_secs(4);
 /// The leader's proof comes last, so that it does not take shards which a follower is about to.
 const LEADERS_PROOF: Duration = Duration::from_secs(5);
 
-#[derive(Debug, Default, PartialEq)]
+const INTERVAL: Duration = Duration::from_secs(2);
+/// No longer than [`PATIENCE`]. If the nsqd then freezes, each proof is withdrawn before a further
+/// member reports it unreachable.
+const INTERVAL_AFTER_PROOF: Duration = PATIENCE;
+const INTERVAL_BEFORE_PROOF: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
 pub struct Evidence {
     contact: Contact,
     /// Since when some member has been seen to report it unreachable.
@@ -22,7 +28,7 @@ pub struct Evidence {
     pub restarted_at: Option<i64>,
 }
 
-#[derive(Debug, Default, PartialEq)]
+#[derive(Default)]
 enum Contact {
     #[default]
     Untried,
@@ -37,13 +43,14 @@ enum Contact {
 }
 
 impl Evidence {
-    /// Both of its ports have answered.
-    pub fn answered(&mut self, start_time: i64, now: Instant) {
+    /// Both of its ports have answered. Returns whether that may change the member's report.
+    pub fn answered(&mut self, start_time: i64, now: Instant) -> bool {
         let since = if let Contact::Answering { since, .. } = self.contact { since } else { now };
         self.contact = Contact::Answering { since, latest: now };
         if self.start_time.replace(start_time).is_some_and(|known| known != start_time) {
             self.restarted_at = Some(start_time);
         }
+        since == now || self.disputed_since.is_some()
     }
 
     pub fn failed(&mut self, cause: String, now: Instant) {
@@ -71,8 +78,17 @@ impl Evidence {
         *latest >= disputed.max(*since) + if leads { LEADERS_PROOF } else { PROOF }
     }
 
-    pub fn awaits_proof(&self) -> bool {
-        self.disputed_since.is_some() && !self.is_proved(true)
+    pub fn has_ever_answered(&self) -> bool {
+        self.start_time.is_some()
+    }
+
+    /// The pause after a try that was answered.
+    pub fn interval(&self) -> Duration {
+        match self.disputed_since {
+            None => INTERVAL,
+            Some(_) if self.is_proved(true) => INTERVAL_AFTER_PROOF,
+            Some(_) => INTERVAL_BEFORE_PROOF,
+        }
     }
 }
 
@@ -89,7 +105,7 @@ mod tests {
             now += Duration::from_secs(1);
             evidence.set_disputed(second >= from, now);
             match outcome {
-                'a' => evidence.answered(1, now),
+                'a' => _ = evidence.answered(1, now),
                 'f' => evidence.failed(String::new(), now),
                 _ => {}
             }

@@ -73,8 +73,13 @@ impl NsqdWatch {
 
         let cut_off = plan::cut_off_from(state, &self.reach).len();
         self.client.telemetry.metrics.cut_off_nsqds.set(cut_off as i64);
-        let reaches_no_home = (state.layout.as_ref())
-            .is_some_and(|it| it.homes.iter().all(|home| self.reach.unreachable.contains(home)));
+        // A new member is not ready before the first answer, or a rollout would go on without one.
+        let is_reached = |home| {
+            !self.reach.unreachable.contains(home)
+                && self.watched[home].evidence.lock().has_ever_answered()
+        };
+        let reaches_no_home =
+            state.layout.as_ref().is_some_and(|it| !it.homes.iter().any(is_reached));
         self.makes_unready = reaches_no_home || cut_off > 0;
     }
 

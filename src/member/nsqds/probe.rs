@@ -13,9 +13,6 @@ use crate::config::Nsqd;
 use crate::nsq::{Client, IdleConnection};
 use crate::sys::backoff::Backoff;
 
-const INTERVAL: Duration = Duration::from_secs(2);
-const INTERVAL_BEFORE_PROOF: Duration = Duration::from_millis(250);
-
 pub struct Probe {
     pub client: Client,
     pub nsqd: Nsqd,
@@ -42,17 +39,8 @@ impl Probe {
         let mut start_time = ask().await?;
         let connection = IdleConnection::open(&self.client, &self.nsqd).await?;
         let keep_asking = async {
-            let mut is_urgent = true;
             loop {
-                let awaits_proof = {
-                    let mut evidence = self.evidence.lock();
-                    evidence.answered(start_time, Instant::now());
-                    evidence.awaits_proof()
-                };
-                if std::mem::replace(&mut is_urgent, awaits_proof) {
-                    self.news.notify_one();
-                }
-                sleep(if awaits_proof { INTERVAL_BEFORE_PROOF } else { INTERVAL }).await;
+                sleep(self.note_answer(start_time)).await;
                 start_time = ask().await?;
                 backoff.reset();
             }
@@ -61,5 +49,14 @@ impl Probe {
             cause = connection.broken() => Err(cause),
             failed = keep_asking => failed,
         }
+    }
+
+    /// Returns the pause before the next try.
+    fn note_answer(&self, start_time: i64) -> Duration {
+        let mut evidence = self.evidence.lock();
+        if evidence.answered(start_time, Instant::now()) {
+            self.news.notify_one();
+        }
+        evidence.interval()
     }
 }
