@@ -83,6 +83,8 @@ pub struct Rig {
     /// Those that [`Self::add_home`] started.
     pub more_homes: Vec<Server>,
     pub source: Server,
+    /// Those that [`Self::add_source`] started.
+    pub more_sources: Vec<Server>,
     pub lookupd: Server,
     pub etcd: Etcd,
     pub setup: Setup,
@@ -135,6 +137,7 @@ impl Rig {
             home,
             more_homes: Vec::new(),
             source,
+            more_sources: Vec::new(),
             lookupd,
             etcd,
             setup,
@@ -175,6 +178,15 @@ impl Rig {
         self.more_homes.push(home);
     }
 
+    /// Starts an nsqd with an empty source topic, which lookupd lists.
+    pub fn add_source(&mut self) {
+        let name = format!("source{}", self.more_sources.len() + 1);
+        let source =
+            servers::nsqd(&self.scratch, &name, &["--lookupd-tcp-address", &self.lookupd.tcp]);
+        source.order("/topic/create?topic=in");
+        self.more_sources.push(source);
+    }
+
     pub fn homes(&self) -> impl Iterator<Item = &Server> {
         [&self.home].into_iter().chain(&self.more_homes)
     }
@@ -199,7 +211,11 @@ impl Rig {
         command.stdout(File::create(self.scratch.path(&format!("{number}.calls"))).unwrap());
         let log = self.scratch.path(&format!("{number}-{id}.log"));
         let member = if self.proxied_nsqds {
-            let ports = self.homes().chain([&self.source]).flat_map(|it| [&it.tcp, &it.http]);
+            let ports = self
+                .homes()
+                .chain([&self.source])
+                .chain(&self.more_sources)
+                .flat_map(|it| [&it.tcp, &it.http]);
             let ports = ports.chain([&self.home_proxy.address]);
             Member::start_behind_proxies(&mut command, &self.etcd, ports, log)
         } else {

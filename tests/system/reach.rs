@@ -9,12 +9,15 @@ use crate::support::rig::{Rig, Setup};
 use crate::support::{HTTP, let_pass, wait_for, wait_until};
 
 const TARGET: Duration = Duration::from_secs(15);
+/// Low enough for a busy machine to catch up at once after a pause.
+const RATE: u64 = 200;
 
 fn detoured(members: usize, arrange: impl FnOnce(&mut Rig)) -> Rig {
     let mut rig = Rig::new(Setup::STEADY);
     (rig.proxied_nsqds, rig.allowed.duplicates) = (true, true);
     arrange(&mut rig);
     rig.run(members);
+    rig.produce(RATE);
     rig
 }
 
@@ -114,7 +117,7 @@ fn a_leader_makes_way_when_it_loses_one_port_of_its_source_or_of_the_home() {
 }
 
 #[test]
-fn members_with_opposite_cuts_share_the_homes_and_do_not_take_turns_to_lead() {
+fn members_that_are_cut_off_from_different_homes_each_own_what_they_reach() {
     let mut rig = detoured(2, Rig::add_home);
     let (first, second) = (&rig.home.tcp, &rig.more_homes[0].tcp);
     let epoch = rig.status()["leader_epoch"].clone();
@@ -124,6 +127,23 @@ fn members_with_opposite_cuts_share_the_homes_and_do_not_take_turns_to_lead() {
     ["a", "b"].into_iter().for_each(|id| _ = await_readiness(&rig, id, 503));
     assert_eq!(rig.status()["leader_epoch"], epoch);
     rig.members.values().for_each(|it| it.set_nsqd_links(&[first, second], Link::Open));
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+fn members_that_are_cut_off_from_different_sources_do_not_take_turns_to_lead() {
+    let mut rig = detoured(2, Rig::add_source);
+    let (busy, idle) = (&rig.source.tcp, &rig.more_sources[0].tcp);
+    rig.members["b"].set_nsqd_links(&[idle], Link::Cut);
+    cut(&rig, "a", &[busy], Link::Cut, || rig.leader() == "b");
+    wait_until("b to be cut off too", || member(&rig, "b")["cut_off_from"] == json!([idle]));
+    // Longer than a source that is no longer needed stays watched.
+    let_pass(12.0);
+    assert_eq!(rig.members["a"].process.log().matches("elected leader").count(), 1);
+    rig.members["a"].set_nsqd_links(&[busy], Link::Open);
+    wait_until("a to lead again", || rig.leader() == "a");
+    rig.members["b"].set_nsqd_links(&[idle], Link::Open);
     rig.wait_for_flow();
     rig.verify();
 }
@@ -148,7 +168,7 @@ fn a_home_that_is_down_for_everyone_moves_nothing_and_its_restart_is_announced_o
     rig.home.process.signal(rustix::process::Signal::CONT);
     rig.more_homes[0].restart();
     await_reports(&rig, 0);
-    rig.produce(1000);
+    rig.produce(RATE);
     rig.wait_for_flow();
     assert_eq!((rig.settle(), &rig.status()["leader_epoch"]), (before, &epoch));
 
@@ -174,7 +194,7 @@ fn grants_in_a_shared_outage(handler: &str) -> f64 {
     rig.edit_config("type: stdout", "type: stdout, unavailable_after: 2s, max_backoff: 500ms");
     (rig.handler, rig.allowed.duplicates) = (Some(handler.to_owned()), true);
     rig.run(3);
-    rig.produce(200);
+    rig.produce(RATE);
     let before = grants(&rig);
     rig.members.keys().for_each(|id| rig.fail_calls(id));
     wait_until("b to give up", || member(&rig, "b")["consumes"] == false);
@@ -205,6 +225,7 @@ fn a_member_whose_handler_alone_is_broken_gets_its_share_back_after_a_trial() {
     rig.edit_config("type: stdout", "type: stdout, unavailable_after: 2s");
     (rig.handler, rig.allowed.duplicates) = (Some("http".to_owned()), true);
     rig.run(3);
+    rig.produce(RATE);
     rig.fail_calls("b");
     wait_until("c to have every shard", || owners(&rig) == "cccccc");
     assert_eq!(member(&rig, "b")["handler_in_doubt"], true);
