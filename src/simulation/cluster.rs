@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::clock::{Actor, MILLISECOND, NEVER, Time};
+use super::clock::{Actor, MILLISECOND, NEVER, SECOND, Time};
 use super::network::Damage;
 use super::nsqd::Request;
 use super::role::{RoleStart, RunningRole, Signal};
@@ -15,11 +15,16 @@ use super::world::Environment;
 use crate::config::Config;
 use crate::nsq::{Budget, Load};
 use crate::plan::{Duties, Facts, RoleCommand, next_changes};
-use crate::records::{Change, Incarnation, Layout, Lease, Mark, MemberRecord, Report, Role, State};
+use crate::records::{
+    Change, Incarnation, Layout, Lease, Mark, MemberRecord, Reach, Report, Role, State,
+};
 use crate::testing::{facts, incarnation};
 
 /// A member stops this long before its lease can end.
 const FENCE_MARGIN: Time = 500 * MILLISECOND;
+/// How long after a cut from nsqd the member reports that, and the others that they reach it.
+const UNREACHABLE_AFTER: Time = 3 * SECOND;
+const PROVED_AFTER: Time = 7 * SECOND;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Condition {
@@ -48,6 +53,8 @@ pub struct Cluster {
     window: Load,
     recovery: Load,
     members: Vec<Member>,
+    /// The members that reach no nsqd: how, and since when.
+    cuts: BTreeMap<usize, (Damage, Time)>,
     /// By [`Actor::Role`]. `None` once it has ended.
     roles: Vec<Option<RunningRole>>,
     /// For the leases that are no longer renewed.
@@ -64,6 +71,7 @@ impl Cluster {
             window: scenario.window,
             recovery: scenario.recovery,
             members: Vec::new(),
+            cuts: BTreeMap::new(),
             roles: Vec::new(),
             lease_ends: BTreeMap::new(),
             leases_granted: 0,
@@ -109,7 +117,44 @@ impl Cluster {
         self.wake_roles(member, self.members[member].fenced_at, env);
     }
 
-    /// Ends a freeze or a cut. The member keeps its lease, unless its fence has lapsed.
+    pub fn cut_from_nsqd(&mut self, member: usize, damage: Damage, env: &mut Environment) {
+        self.cuts.entry(member).or_insert((damage, env.clock.now));
+        for (index, role) in self.roles.iter().enumerate() {
+            let Some(role) = role.as_ref().filter(|it| it.member == member) else { continue };
+            env.network.cut_off.insert(index, damage);
+            role.connections()
+                .into_iter()
+                .for_each(|it| env.network.damage(it, damage, &mut env.clock));
+        }
+        for after in [UNREACHABLE_AFTER, PROVED_AFTER] {
+            env.clock.wake(Actor::Cluster, env.clock.now + after);
+        }
+    }
+
+    pub fn reach_nsqd(&mut self, member: usize, env: &mut Environment) {
+        self.cuts.remove(&member);
+        let is_of_another = |role: &RunningRole| role.member != member;
+        env.network
+            .cut_off
+            .retain(|&index, _| self.roles[index].as_ref().is_some_and(is_of_another));
+    }
+
+    /// To the planner, all the nsqds are the one home of the layout.
+    fn reach_of(&self, member: usize, now: Time) -> Reach {
+        let nsqds = || self.config.nsq.nsqd.iter().cloned().collect();
+        let has_lasted = |after| move |&(_, since): &(Damage, Time)| now >= since + after;
+        match self.cuts.get(&member) {
+            Some(cut) if has_lasted(UNREACHABLE_AFTER)(cut) => {
+                Reach { unreachable: nsqds(), ..Reach::default() }
+            }
+            None if self.cuts.values().any(has_lasted(PROVED_AFTER)) => {
+                Reach { proved: nsqds(), ..Reach::default() }
+            }
+            _ => Reach::default(),
+        }
+    }
+
+    /// Ends a freeze or a cut from etcd. The member keeps its lease, unless its fence has lapsed.
     pub fn restore(&mut self, index: usize, env: &mut Environment) {
         let member = &mut self.members[index];
         member.condition = Condition::Healthy;
@@ -161,9 +206,11 @@ impl Cluster {
 
     /// Returns whether it wrote anything.
     fn take_turn(&mut self, index: usize, scenario: &Scenario, env: &mut Environment) -> bool {
+        let reach = self.reach_of(index, env.clock.now);
         let member = &mut self.members[index];
         let record = self.state.members.get_mut(&member.me.id).expect("its lease holds");
         record.report.leaving = member.leaving;
+        let has_news = std::mem::replace(&mut record.report.reach, reach) != record.report.reach;
         for command in member.duties.reconcile(&self.state, member.leaving) {
             self.obey(index, command, scenario, env);
         }
@@ -183,7 +230,7 @@ impl Cluster {
             self.revoke(self.members[index].me.lease);
             return true;
         }
-        self.commit(changes)
+        self.commit(changes) || has_news
     }
 
     /// Once its roles have ended, a fenced member releases their claims and starts over. Returns
@@ -218,6 +265,8 @@ impl Cluster {
             }
             RoleCommand::Start { role, epoch, inherited } => {
                 let (actor, budget) = (Actor::Role(self.roles.len()), &self.members[index].budget);
+                let cut = self.cuts.get(&index).map(|&(damage, _)| (self.roles.len(), damage));
+                env.network.cut_off.extend(cut);
                 let start = RoleStart { actor, member: index, role, epoch, inherited, budget };
                 self.roles.push(Some(RunningRole::new(start, scenario, &self.config, env)));
                 env.clock.wake(actor, env.clock.now);

@@ -19,6 +19,8 @@ pub enum Fault {
     Kill(Time),
     Freeze(Time),
     CutFromEtcd(Time),
+    /// From every nsqd, and not from etcd.
+    CutFromNsqd(Damage, Time),
     PauseShard(Time),
     HandlerOutage(Time),
     /// Of the first `keys` keys.
@@ -47,6 +49,7 @@ pub enum Repair {
     Join,
     Thaw(usize),
     ReachEtcd(usize),
+    ReachNsqd(usize),
     Resume(Shard),
     StartNsqd(usize),
 }
@@ -55,7 +58,7 @@ impl Fault {
     pub fn random(only_planned: bool, scenario: &Scenario, rng: &mut Rng) -> Self {
         let lasting = up_to(rng, &[20 * MILLISECOND, scenario.lease_ttl, 2 * scenario.lease_ttl]);
         let (nsqd, all) = (rng.usize(..scenario.nsqds()), rng.bool());
-        match rng.u8(..if only_planned { 5 } else { 18 }) {
+        match rng.u8(..if only_planned { 5 } else { 19 }) {
             0 => Self::Join,
             1..=2 => Self::Terminate(lasting),
             3 => Self::PauseShard(lasting),
@@ -71,8 +74,13 @@ impl Fault {
                 Self::Connections { damage, all }
             }
             16 => Self::StopNsqd { nsqd, exit: Exit::Clean, down_for: lasting },
-            _ => Self::StopNsqd { nsqd, exit: Exit::Crash, down_for: lasting },
+            17 => Self::StopNsqd { nsqd, exit: Exit::Crash, down_for: lasting },
+            _ => Self::cut_from_nsqd(3 * lasting, rng),
         }
+    }
+
+    pub fn cut_from_nsqd(lasting: Time, rng: &mut Rng) -> Self {
+        Self::CutFromNsqd(one_of(rng, &[Damage::Reset, Damage::Silence]), lasting)
     }
 
     pub fn is_planned(self) -> bool {
@@ -111,6 +119,10 @@ impl World {
             Fault::CutFromEtcd(lasting) => {
                 cluster.cut_from_etcd(member?, env);
                 (lasting, Repair::ReachEtcd(member?))
+            }
+            Fault::CutFromNsqd(damage, lasting) => {
+                cluster.cut_from_nsqd(member?, damage, env);
+                (lasting, Repair::ReachNsqd(member?))
             }
             Fault::PauseShard(lasting) => {
                 let shard = Shard(env.rng.u32(..self.scenario.shards));
@@ -157,6 +169,7 @@ impl World {
             Repair::Nothing => {}
             Repair::Join => cluster.start_member(),
             Repair::Thaw(member) | Repair::ReachEtcd(member) => cluster.restore(member, env),
+            Repair::ReachNsqd(member) => cluster.reach_nsqd(member, env),
             Repair::Resume(shard) => _ = cluster.state.controls.paused_shards.remove(&shard),
             Repair::StartNsqd(nsqd) => {
                 self.nsqds[nsqd].start(env.clock.now);

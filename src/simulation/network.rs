@@ -1,6 +1,6 @@
 //! Connections between clients and nsqds. Each direction keeps its order, and takes a random time.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use fastrand::Rng;
 
@@ -75,17 +75,24 @@ struct Connection {
 
 pub struct Network {
     connections: Vec<Connection>,
+    /// What befalls each new connection of these roles.
+    pub cut_off: BTreeMap<usize, Damage>,
     rng: Rng,
 }
 
 impl Network {
     pub fn new(rng: Rng) -> Self {
-        Self { connections: Vec::new(), rng }
+        Self { connections: Vec::new(), cut_off: BTreeMap::new(), rng }
     }
 
-    pub fn connect(&mut self, client: Actor, nsqd: usize) -> ConnectionId {
+    pub fn connect(&mut self, client: Actor, nsqd: usize, clock: &mut Clock) -> ConnectionId {
         let (id, replies) = (self.connections.len(), Pipe::to(client));
         self.connections.push(Connection { nsqd, requests: Pipe::to(Actor::Server(id)), replies });
+        if let Actor::Role(role) = client
+            && let Some(&damage) = self.cut_off.get(&role)
+        {
+            self.damage(id, damage, clock);
+        }
         id
     }
 

@@ -31,7 +31,7 @@ pub struct Scenario {
     /// When the producer publishes, and how many messages.
     pub bursts: Vec<(Time, u64)>,
     pub faults: Vec<(Time, Fault)>,
-    /// Whether its only fault is a long one of some keys or of a home, which must hold up no other.
+    /// Whether its only fault is a long one of some keys, a home or a member, which must hold up no other.
     pub has_lone_fault: bool,
 }
 
@@ -79,12 +79,15 @@ impl Scenario {
         scenario
     }
 
-    /// Adds a fault of some keys or of a home, with more messages than fit the window. Returns a
+    /// Adds a fault of some keys, a home or a member, with more messages than fit the window. Returns a
     /// time at which some may be parked.
     fn start_parking(&mut self, only_planned: bool, lasting: Time, rng: &mut Rng) -> Time {
         let at = 30 * MILLISECOND + up_to(rng, &[50 * MILLISECOND]);
         self.window.messages = one_of(rng, &[12, 12, 100]);
-        let fault = if only_planned || rng.u8(..3) > 0 {
+        let fault = if self.has_lone_fault && rng.u8(..4) == 0 {
+            (self.members, self.drain_timeout) = (rng.usize(2..=3), SECOND);
+            Fault::cut_from_nsqd(lasting, rng)
+        } else if only_planned || rng.u8(..3) > 0 {
             use KeyTrouble::*;
             let trouble = one_of(rng, &[Fails, Fails, Fails, Unavailable, Slow]);
             // Two keys that find the handler unavailable are an outage.
@@ -112,7 +115,7 @@ impl Scenario {
         match self.faults[0].1 {
             Fault::Keys { keys, .. } => n % self.keys >= keys,
             Fault::StopNsqd { nsqd, .. } => self.homes[shard.index() % self.homes.len()] != nsqd,
-            _ => false,
+            _ => true,
         }
     }
 

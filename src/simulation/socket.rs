@@ -36,7 +36,7 @@ impl Socket {
         patience: Time,
         env: &mut Environment,
     ) -> Self {
-        let connection = env.network.connect(owner, nsqd);
+        let connection = env.network.connect(owner, nsqd, &mut env.clock);
         let socket = Self { connection, deadline: env.clock.now + patience };
         socket.send(first, env);
         socket

@@ -115,7 +115,7 @@ pub enum RunFailure {
     OrderAtRisk,
     /// A planned move left a dirty mark, though it had time to finish.
     DirtyMove,
-    /// This message waited out the fault of another key or home.
+    /// This message waited out the fault of another key, home or member.
     HeldUp(u64),
 }
 
@@ -304,8 +304,8 @@ impl World {
         let calls = Vec::from_iter(calls.iter().filter(|it| !destroyed.contains(&it.n)).copied());
         let duplicates = self.scenario.allows_duplicates() || self.env.totals.drain_timeouts > 0;
         let allowed = Allowed { duplicates, ..Allowed::default() };
-        let mut found =
-            history::check(self.producer.published, self.scenario.keys, &calls, &allowed);
+        let key_of = |n| n % self.scenario.keys;
+        let mut found = history::check(self.producer.published, &key_of, &calls, &allowed);
         found.retain(|violation| match violation {
             Violation::Lost(n) => !destroyed.contains(n),
             Violation::Overtook(n) => {

@@ -75,9 +75,12 @@ pub enum Violation {
     StaleOwner(u64),
 }
 
-/// Judges the calls for the confirmed messages `0..published`. Message `n` has the key
-/// `n mod keys`, so `n` also gives its order within that key.
-pub fn check(published: u64, keys: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
+/// The number of a message's key, from its own number.
+pub type KeyOf<'a> = &'a dyn Fn(u64) -> u64;
+
+/// Judges the calls for the confirmed messages `0..published`. A message's number also gives its
+/// order within its key.
+pub fn check(published: u64, keys: KeyOf<'_>, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
     let mut calls = calls.to_vec();
     calls.sort_by_key(|call| call.start);
     let violations = each_message(published, keys, &calls, allowed);
@@ -86,17 +89,22 @@ pub fn check(published: u64, keys: u64, calls: &[Call], allowed: &Allowed) -> Ve
     [violations, overlaps(keys, &calls), stale_owners(keys, &calls, allowed)].concat()
 }
 
-fn each_message(published: u64, keys: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
+fn each_message(
+    published: u64,
+    keys: KeyOf<'_>,
+    calls: &[Call],
+    allowed: &Allowed,
+) -> Vec<Violation> {
     let mut by_message = vec![Vec::new(); published as usize];
     calls.iter().for_each(|call| by_message[call.n as usize].push(call));
-    let (mut violations, mut key_free_at) = (Vec::new(), vec![0; keys as usize]);
+    let (mut violations, mut key_free_at) = (Vec::new(), HashMap::new());
     for (n, calls) in (0..).zip(by_message) {
         let ends = || calls.iter().filter_map(|call| call.end);
         let Some(handled_at) = ends().min() else {
             violations.extend((!allowed.missing.contains(&n)).then_some(Violation::Lost(n)));
             continue;
         };
-        let free_at = &mut key_free_at[(n % keys) as usize];
+        let free_at = key_free_at.entry(keys(n)).or_insert(0);
         violations.extend((calls[0].start < *free_at).then_some(Violation::Overtook(n)));
         violations
             .extend((ends().count() > 1 && !allowed.duplicates).then_some(Violation::Duplicate(n)));
@@ -105,23 +113,23 @@ fn each_message(published: u64, keys: u64, calls: &[Call], allowed: &Allowed) ->
     violations
 }
 
-fn overlaps(keys: u64, calls: &[Call]) -> Vec<Violation> {
+fn overlaps(keys: KeyOf<'_>, calls: &[Call]) -> Vec<Violation> {
     let mut busy_until = HashMap::new();
     let overlaps = |call: &&Call| {
-        let before = busy_until.insert((call.n % keys, call.epoch), call.end.unwrap_or(u64::MAX));
+        let before = busy_until.insert((keys(call.n), call.epoch), call.end.unwrap_or(u64::MAX));
         before.is_some_and(|end| call.start < end)
     };
     calls.iter().filter(overlaps).map(|call| Violation::Overlap(call.n)).collect()
 }
 
-fn stale_owners(keys: u64, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
-    let (mut owners, mut key_epochs) = (BTreeMap::new(), vec![0; keys as usize]);
+fn stale_owners(keys: KeyOf<'_>, calls: &[Call], allowed: &Allowed) -> Vec<Violation> {
+    let (mut owners, mut key_epochs) = (BTreeMap::new(), HashMap::new());
     let is_stale = |call: &&Call| {
         let owner = owners.entry(call.shard).or_insert((call.epoch, call.member));
         if call.epoch > owner.0 {
             *owner = (call.epoch, call.member);
         }
-        let key_epoch = &mut key_epochs[(call.n % keys) as usize];
+        let key_epoch = key_epochs.entry(keys(call.n)).or_insert(0);
         *key_epoch = call.epoch.max(*key_epoch);
         *owner != (call.epoch, call.member) || call.epoch < *key_epoch
     };

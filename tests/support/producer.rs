@@ -16,7 +16,11 @@ use super::{DEADLINE, unix_nanos};
 
 pub const KEYS: u64 = 500;
 
-/// Publishes message `n` with the key `k<n mod KEYS>`, over one connection.
+pub fn evenly(n: u64) -> u64 {
+    n % KEYS
+}
+
+/// Publishes numbered messages over one connection.
 pub struct Producer {
     /// The number of the next message. All before it are confirmed or about to be.
     next: Arc<AtomicU64>,
@@ -25,19 +29,21 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn start(nsqd: &str, numbers: Range<u64>, rate: u64) -> Self {
-        let body = |n| {
-            format!(
-                r#"{{"ID":"k{}","n":{n},"at":{},"pad":"{:x<140}"}}"#,
-                n % KEYS,
-                unix_nanos(),
-                ""
-            )
+    /// Message `n` has the key `k<key_of(n)>`.
+    pub fn start(nsqd: &str, numbers: Range<u64>, rate: u64, key_of: fn(u64) -> u64) -> Self {
+        let body = move |n| {
+            let (key, at) = (key_of(n), unix_nanos());
+            format!(r#"{{"ID":"k{key}","n":{n},"at":{at},"pad":"{:x<140}"}}"#, "")
         };
         Self::start_with(nsqd, numbers, rate, body)
     }
 
-    pub fn start_with(nsqd: &str, numbers: Range<u64>, rate: u64, body: fn(u64) -> String) -> Self {
+    pub fn start_with(
+        nsqd: &str,
+        numbers: Range<u64>,
+        rate: u64,
+        body: impl Fn(u64) -> String + Send + 'static,
+    ) -> Self {
         let (next, end) =
             (Arc::new(AtomicU64::new(numbers.start)), Arc::new(AtomicU64::new(numbers.end)));
         let config = NSQProducerConfig::new(nsqd).set_shared(prompt());

@@ -4,6 +4,9 @@
 //! that names another message's number. With the `http` or `nsq` handler set, the process is also
 //! that handler's server or consumer, so that a signal hits both, as in a pod. While `GATE` says
 //! `down`, the server answers 503, and the consumer requeues and backs off as go-nsq does.
+//!
+//! A file `trouble` beside `GATE`, such as `500 fail`, says what the library handler does with the
+//! keys from `k500` upwards.
 
 use std::fs::read_to_string;
 use std::path::PathBuf;
@@ -12,7 +15,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use axum::Json;
 use axum::http::StatusCode;
-use nsqshard::{Config, Delivery, Member};
+use nsqshard::{Config, Delivery, Failure, Member};
 use serde::Deserialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
@@ -29,6 +32,18 @@ struct Recorder {
 impl Recorder {
     fn is_down(&self) -> bool {
         read_to_string(&self.gate).is_ok_and(|it| it == "down")
+    }
+
+    async fn meet_trouble(&self, key: &str) -> Result<(), Failure> {
+        let trouble = read_to_string(self.gate.with_file_name("trouble")).unwrap_or_default();
+        let Some((first, trouble)) = trouble.split_once(' ') else { return Ok(()) };
+        match trouble {
+            _ if key[1..].parse::<u64>().unwrap() < first.parse().unwrap() => {}
+            "fail" => return Err(Failure::retry("a bad customer")),
+            "unavailable" => return Err(Failure::unavailable("its database is down")),
+            _ => sleep(Duration::from_millis(50)).await,
+        }
+        Ok(())
     }
 
     async fn record(&self, shard: u32, epoch: u64, body: &[u8]) {
@@ -129,6 +144,7 @@ async fn main() -> Result<(), nsqshard::Error> {
             member = member.handler(move |delivery: Delivery| {
                 let recorder = recorder.clone();
                 async move {
+                    recorder.meet_trouble(delivery.key()).await?;
                     recorder.record(delivery.shard(), delivery.epoch(), delivery.body()).await;
                     Ok(())
                 }

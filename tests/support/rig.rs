@@ -12,7 +12,7 @@ use super::build::Build;
 use super::history::{self, Allowed, Call, Freeze};
 use super::member::Member;
 use super::process::{Process, Scratch, free_address};
-use super::producer::{KEYS, Producer};
+use super::producer::{KEYS, Producer, evenly};
 use super::proxy::{Link, Proxy};
 use super::servers::{self, Etcd, NO_FSYNC, Server};
 use super::{unix_nanos, wait_for, wait_until};
@@ -95,6 +95,8 @@ pub struct Rig {
     pub build: Build,
     /// Whether members started from now on reach each nsqd through proxies of their own.
     pub proxied_nsqds: bool,
+    /// The key of each message. Those from [`KEYS`] upwards are the ones that can be in trouble.
+    pub key_of: fn(u64) -> u64,
     pub config: PathBuf,
     published: u64,
     /// Every member ever started. The index is its number in the history.
@@ -145,6 +147,7 @@ impl Rig {
             handler: std::env::var("TEST_HANDLER").ok().filter(|it| !it.is_empty()),
             build: Build::ThisTree,
             proxied_nsqds: false,
+            key_of: evenly,
             config,
             published: 0,
             started: Vec::new(),
@@ -337,6 +340,17 @@ impl Rig {
         fs::remove_file(self.gate(id)).unwrap();
     }
 
+    /// What every member's handler does with the keys from [`KEYS`] upwards: `fail`, `unavailable`
+    /// or `slow`.
+    pub fn trouble_keys(&self, trouble: &str) {
+        let next = self.scratch.write("next.trouble", format!("{KEYS} {trouble}"));
+        fs::rename(next, self.scratch.path("trouble")).unwrap();
+    }
+
+    pub fn heal_keys(&self) {
+        fs::write(self.scratch.path("trouble"), "").unwrap();
+    }
+
     fn gate(&self, id: &str) -> PathBuf {
         self.scratch.path(&format!("{id}.gate"))
     }
@@ -349,14 +363,19 @@ impl Rig {
 
     pub fn produce(&mut self, rate: u64) {
         self.stop_producing();
-        self.producer = Some(Producer::start(&self.source.tcp, self.published..u64::MAX, rate));
+        self.producer =
+            Some(Producer::start(&self.source.tcp, self.published..u64::MAX, rate, self.key_of));
     }
 
     pub fn publish(&mut self, count: u64) {
         self.stop_producing();
-        self.published =
-            Producer::start(&self.source.tcp, self.published..self.published + count, 1 << 30)
-                .finish();
+        self.published = Producer::start(
+            &self.source.tcp,
+            self.published..self.published + count,
+            1 << 30,
+            self.key_of,
+        )
+        .finish();
     }
 
     pub fn stop_producing(&mut self) {
@@ -476,7 +495,7 @@ impl Rig {
             "a member exited"
         );
         let calls = self.calls();
-        let violations = history::check(self.published, KEYS, &calls, &self.allowed);
+        let violations = history::check(self.published, &self.key_of, &calls, &self.allowed);
         assert!(self.published > 0, "nothing was published");
         assert!(
             violations.is_empty(),

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use crate::support::producer::KEYS;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, Setup};
 use crate::support::{let_pass, wait_until};
@@ -36,7 +37,10 @@ fn round(rng: &mut Rng) {
         _ => &[],
     };
     // With less memory, a burst needs shelves.
-    let settings = if rng.u8(..4) == 0 { "" } else { "recovery: {messages: 2000}" };
+    // With a small window too, a key or a home is soon parked.
+    let cramped =
+        ["recovery: {messages: 2000}", "recovery: {messages: 2000}\nwindow: {messages: 600}"];
+    let settings = if rng.u8(..4) == 0 { "" } else { cramped[rng.usize(..2)] };
     println!("  {shards} shards, nsqd flags {nsqd_flags:?}, settings {settings:?}");
     // With no flags etcd syncs each write, as it does in production.
     let setup = Setup {
@@ -51,6 +55,11 @@ fn round(rng: &mut Rng) {
     };
     let mut rig = Rig::new(setup);
     (rig.proxied_nsqds, rig.allowed.duplicates) = (true, true);
+    rig.key_of = |n| if n % 3 == 0 { KEYS + n / 3 % 3 } else { n % KEYS };
+    if rng.bool() {
+        println!("  with a second home");
+        rig.add_home();
+    }
     rig.run(4);
     for _ in 0..FAULTS_PER_ROUND {
         strike(&mut rig, rng);
@@ -76,7 +85,7 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
     let announce = |fault: &str| {
         println!("  {fault} (member {id}, etcd node {node}, {link:?}, {seconds:.1} s)")
     };
-    match rng.u8(..18) {
+    match rng.u8(..22) {
         0 => {
             announce("kill a member that holds messages");
             rig.block(&id);
@@ -165,6 +174,24 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
             rig.members[&id].set_every_nsqd_link(link);
             let_pass(3.0 * seconds);
             rig.members[&id].set_every_nsqd_link(Link::Open);
+        }
+        16..=18 => {
+            let trouble = ["fail", "fail", "slow"][rng.usize(..3)];
+            announce(&format!("make some keys {trouble}, during a burst and the next fault"));
+            rig.trouble_keys(trouble);
+            burst(rig, rng);
+            let_pass(seconds / 2.0);
+            strike(rig, rng);
+            rig.heal_keys();
+        }
+        19 if rig.more_homes.first_mut().is_some_and(|home| home.process.is_running()) => {
+            announce("stop the second home, during a burst and the next fault");
+            rig.more_homes[0].process.terminate();
+            burst(rig, rng);
+            let_pass(seconds / 2.0);
+            strike(rig, rng);
+            rig.more_homes[0].restart();
+            rig.more_homes[0].order("/topic/create?topic=up");
         }
         _ => {
             let shards = rng.usize(1..=16);

@@ -18,7 +18,7 @@ fn judge(allowed: Allowed, fault: impl FnOnce(&mut Vec<Call>)) -> Vec<Violation>
     };
     let mut calls = (0..2 * KEYS).map(call).collect();
     fault(&mut calls);
-    check(2 * KEYS, KEYS, &calls, &allowed)
+    check(2 * KEYS, &|n| n % KEYS, &calls, &allowed)
 }
 
 fn again_at_the_end(call: Call) -> Call {

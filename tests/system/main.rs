@@ -21,6 +21,8 @@ mod metric_reader;
 mod moves;
 mod nsq_handler;
 mod nsqd_faults;
+mod parked_homes;
+mod parked_keys;
 mod python;
 mod reach;
 #[path = "../release/mod.rs"]

@@ -43,7 +43,7 @@ fn handled(rig: &Rig) -> BTreeSet<u64> {
 #[track_caller]
 fn verify(rig: &Rig, published: u64) {
     wait_until("every message", || handled(rig).len() as u64 == published);
-    assert_eq!(history::check(published, KEYS, &rig.calls(), &rig.allowed), []);
+    assert_eq!(history::check(published, &rig.key_of, &rig.calls(), &rig.allowed), []);
 }
 
 fn readers(source: &Server) -> u64 {

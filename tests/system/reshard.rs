@@ -243,25 +243,6 @@ fn with_no_lookupd_a_retired_home_is_still_read_as_a_source() {
 }
 
 #[test]
-fn an_abandoned_home_costs_only_what_it_held() {
-    let mut rig = Rig::new(Setup { settings: "drain_timeout: 1s", ..FOUR_SHARDS });
-    rig.add_home();
-    rig.run(3);
-    let gone = rig.more_homes.remove(0);
-    let (address, entry) = (gone.tcp.clone(), format!(", {}", gone.as_yaml()));
-    rig.edit_config(&entry, "");
-    assert_has(&rig.error(&["reshard", "4", "--abandon", &address]), &["it can be drained"]);
-    drop(gone);
-    rig.excuse_losses_so_far();
-    wait_until("messages to wait at the source", || rig.source.backlog("in") > 1000);
-    assert_has(&rig.error(&["reshard", "4"]), &[&format!("--abandon {address}")]);
-    let given_up = format!("given up on {address}: the backlog of shards 1,3");
-    assert_has(&rig.reshard(4, &["--abandon", &address]), &[&given_up, "done: 4 shards\n"]);
-    rig.wait_for_flow();
-    rig.verify();
-}
-
-#[test]
 fn a_topic_that_would_come_into_use_must_be_empty() {
     let rig = running(1);
     rig.home.create("test.shard.5", "workers");
