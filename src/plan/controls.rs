@@ -77,11 +77,8 @@ fn transfer(state: &State, to: &Option<String>) -> Result<Option<Transfer>> {
         Some(to) => {
             require_member(state, to)?;
             ensure!(state.is_candidate(to), "{to} cannot lead: it is {unable}");
-            let is_cut_off = reach::reaches_more(state, leader, to);
-            ensure!(
-                !is_cut_off,
-                "{to} cannot lead: it is cut off from an nsqd that {leader} reaches"
-            );
+            let is_cut_off = reach::is_outdone(state, to);
+            ensure!(!is_cut_off, "{to} cannot lead: it is cut off from an nsqd that others reach");
         }
         None => ensure!(
             state.members.keys().any(|id| id != leader && state.is_candidate(id)),

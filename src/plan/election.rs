@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use super::reach::reaches_more;
+use super::reach::{is_outdone, reaches_more};
 use super::*;
 
 /// Where members have ranks, the one that reaches more may have none, and the old leader then wins
@@ -36,12 +36,14 @@ fn eligible<'a>(state: &'a State, facts: &Facts<'_>, after: Epoch) -> Vec<&'a st
     let previous = state.claims.get(&Role::Leadership).map(|claim| claim.holder.id.as_str());
 
     let transfer = state.controls.transfer.as_ref().filter(|it| it.after == after);
-    let all = candidates.clone();
     let preference = |id: &str| {
         // The leader that was asked to go comes back only if no other can lead.
         let is_wanted = transfer.is_none() || Some(id) != previous;
-        let is_outdone = all.iter().any(|other| reaches_more(state, other, id));
-        (is_wanted, !is_outdone, previous.is_some_and(|previous| reaches_more(state, id, previous)))
+        (
+            is_wanted,
+            !is_outdone(state, id),
+            previous.is_some_and(|previous| reaches_more(state, id, previous)),
+        )
     };
 
     if let Some(transfer) = transfer {
@@ -79,9 +81,8 @@ pub(super) fn step_down(state: &State, facts: &Facts<'_>) -> Option<Change> {
 }
 
 fn should_make_way(state: &State, facts: &Facts<'_>) -> bool {
-    let is_better = |id: &String| reaches_more(state, id, &facts.me.id) && state.is_candidate(id);
     (facts.config.leadership.rank.is_empty() || facts.led_for >= RANKED_TERM)
-        && state.members.keys().any(is_better)
+        && is_outdone(state, &facts.me.id)
 }
 
 /// Tells followers and applications that the leader's promotion has succeeded.

@@ -36,6 +36,11 @@ pub(super) fn reaches_more(state: &State, id: &str, other: &str) -> bool {
     })
 }
 
+/// Whether some candidate for leader reaches more than `id`.
+pub(super) fn is_outdone(state: &State, id: &str) -> bool {
+    state.members.keys().any(|other| reaches_more(state, other, id) && state.is_candidate(other))
+}
+
 /// The nsqds that the member `id` should be watching. `sources` are those of its latest router.
 ///
 /// A member goes on watching a source from which it is cut off. Otherwise it would seem to reach
