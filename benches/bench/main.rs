@@ -8,6 +8,7 @@ mod failover;
 mod handlers;
 mod jobs;
 mod latency;
+mod parking;
 mod reshard;
 mod scale;
 mod stand;
@@ -34,6 +35,9 @@ fn main() {
         ("handlers", handlers::rates),
         ("failing", handlers::every_key_failing),
         ("failover", failover::pauses),
+        ("parking, keys", parking::failing_keys),
+        ("parking, moves", parking::moves),
+        ("parking, home", parking::home_down),
         ("cut off", cut_off::pauses),
         ("recovery", failover::large_backlog),
         ("jobs, uneven", jobs::uneven_items),

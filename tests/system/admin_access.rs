@@ -16,10 +16,14 @@ use crate::support::{HTTP, get, wait_until};
 /// Every secret here starts with this, and no output may hold it.
 const HUSH: &str = "hush";
 const KEY: &str = "private-key";
-const GUARDED: [(&str, &str); 4] = [
+const GUARDED: [(&str, &str); 8] = [
     ("/v1/steer", r#"{"action":"pause"}"#),
     ("/v1/skip", r#"{"key":"k"}"#),
     ("/v1/locate", r#"{"key":"k"}"#),
+    ("/v1/keys/list", "{}"),
+    ("/v1/keys/show", r#"{"key":"k"}"#),
+    ("/v1/keys/retry", r#"{"key":"k"}"#),
+    ("/v1/keys/drop", r#"{"key":"k"}"#),
     ("/v1/dead-letters", "{}"),
 ];
 

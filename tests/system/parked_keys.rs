@@ -6,7 +6,7 @@ use crate::reshard::assert_has;
 use crate::support::history::{self, Allowed};
 use crate::support::producer::KEYS;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
-use crate::support::{post, wait_for, wait_until};
+use crate::support::{HTTP, wait_for, wait_until};
 
 const BAD_KEY: &str = "k500";
 /// A shard's window is then about 100 messages, and a failing key is tried again soon.
@@ -192,10 +192,8 @@ fn an_exhausted_key_is_shown_and_named_and_waits_for_a_retry() {
     assert_has(&rig.output(&["locate", "k1"]), &["waits  none"]);
     let shown = json_lines(&rig.output(&["keys", "show", BAD_KEY, "--json", "--limit=700"]));
     assert_eq!(Vec::from_iter(shown.iter().map(number_of)), Vec::from_iter((0..1400).step_by(2)));
-    let request = json!({"key": BAD_KEY}).to_string();
-    let located: Value =
-        serde_json::from_str(&post(&rig.members["a"].admin, "/v1/locate", request).unwrap())
-            .unwrap();
+    let locate = HTTP.post(format!("http://{}/v1/locate", rig.members["a"].admin));
+    let located: Value = locate.json(&json!({"key": BAD_KEY})).send().unwrap().json().unwrap();
     assert_eq!(located["waiting"]["messages"], 1000);
     wait_until("the gauges", || {
         let gauges = ["exhausted_keys", "parked_keys", "parked_key_messages"];
