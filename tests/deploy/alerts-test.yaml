@@ -209,6 +209,19 @@ tests:
           - labels: 'ALERTS{alertname="NsqshardKeyStuck", alertstate="firing", job="nsqshard", severity="warning"}'
             value: 1
 
+  - name: a hot key is parked for a while, and then for long
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_parked_keys{job="nsqshard", instance="a"}', values: 1x15 0 2x40}
+    promql_expr_test:
+      - {eval_time: 46m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 47m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardKeysParked", alertstate="firing", job="nsqshard", severity="warning"}'
+            value: 1
+
   - name: failures rise from 1 in 100 to 1 in 10
     interval: 1m
     input_series:

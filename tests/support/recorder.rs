@@ -1,7 +1,7 @@
 //! A member whose handler logs the start and end of each call to stdout, for the history checker.
 //!
 //! Usage: `recorder CONFIG ID GATE`. A call waits for as long as the file `GATE` exists, unless
-//! that names another message's number. With the `http` or `nsq` handler set, the process is also
+//! that names other messages, as `7` or `7..`. With the `http` or `nsq` handler set, the process is also
 //! that handler's server or consumer, so that a signal hits both, as in a pod. While `GATE` says
 //! `down`, the server answers 503, and the consumer requeues and backs off as go-nsq does.
 //!
@@ -57,8 +57,11 @@ impl Recorder {
         let Body { n, at } = serde_json::from_slice(body).unwrap();
         let call = format!("{shard} {epoch} {n} {at} {start}");
         println!("{call} 0");
-        while read_to_string(&self.gate).is_ok_and(|only| only.is_empty() || only == n.to_string())
-        {
+        let blocks = |gate: String| match gate.strip_suffix("..") {
+            Some(first) => first.parse::<u64>().unwrap() <= n,
+            None => gate.is_empty() || gate == n.to_string(),
+        };
+        while read_to_string(&self.gate).is_ok_and(blocks) {
             sleep(Duration::from_millis(20)).await;
         }
         println!("{call} {}", now());

@@ -325,6 +325,11 @@ impl Rig {
         fs::write(self.gate(id), "").unwrap();
     }
 
+    /// The same for the calls from message `n` on.
+    pub fn block_from(&self, id: &str, n: u64) {
+        fs::rename(self.scratch.write("next.gate", format!("{n}..")), self.gate(id)).unwrap();
+    }
+
     /// The same for the call of message `n` alone.
     pub fn block_message(&self, id: &str, n: u64) {
         fs::rename(self.scratch.write("next.gate", n.to_string()), self.gate(id)).unwrap();

@@ -36,7 +36,7 @@ fn a_cluster_is_found_through_etcd_and_every_metric_is_documented() {
     let located =
         String::from_utf8(rig.command(&["locate", "a"]).output().unwrap().stdout).unwrap();
     assert!(
-        located.contains("topic  test.shard.3\n") && located.ends_with("owner  b\n"),
+        located.contains("topic  test.shard.3\n") && located.contains("owner  b\n"),
         "{located}"
     );
     rig.verify();

@@ -72,8 +72,8 @@ fn ten_sources_feed_three_homes_and_one_that_is_down_is_named() {
     rig.members.keys().for_each(|id| rig.unblock(id));
 
     let is_up = |n: &u64| crc32fast::hash(key(*n).as_bytes()) % 8 % 3 != 2;
-    publish(&sources, 8000..8500);
-    let on_the_others = BTreeSet::from_iter((0..8500).filter(is_up));
+    publish(&sources, 8000..16_000);
+    let on_the_others = BTreeSet::from_iter((0..16_000).filter(is_up));
     wait_until("the other homes' shards to go on", || handled(&rig).is_superset(&on_the_others));
     let (down, leader) = (&rig.more_homes[1].tcp, &rig.members[&rig.leader()]);
     assert_has(
@@ -83,10 +83,9 @@ fn ten_sources_feed_three_homes_and_one_that_is_down_is_named() {
     assert_eq!(leader.metric(&format!("home_up{{home=\"{down}\"}}")), 0.0);
     assert_eq!(leader.metric("home_up"), 2.0);
 
-    publish(&sources, 8500..16_000);
-    wait_until("full windows", || leader.metric("held_messages{stage=\"router\"}") == 1000.0);
-    assert!(sources.iter().all(|source| source.total("in", "depth") > 0));
+    assert!(sources.iter().all(|source| !source.shelves().is_empty()));
     rig.more_homes[1].restart();
+    wait_until("the shelves to go", || sources.iter().all(|it| it.shelves().is_empty()));
     verify(&rig, 16_000);
 }
 

@@ -20,7 +20,7 @@ use crate::support::servers::{self, Server};
 use crate::support::{wait_for, wait_until};
 
 const BACKLOG: u64 = 20_000;
-/// That backlog takes about five shelves, and one stuck key soon fills the window.
+/// That backlog takes about five shelves.
 pub const CRAMPED: Setup = Setup {
     shards: 1,
     settings: "window: {messages: 15, bytes: 1MiB}\nrecovery: {messages: 1000, bytes: 3MiB}",
@@ -41,10 +41,10 @@ pub fn with_spilled_shard(setup: Setup) -> Rig {
     rig
 }
 
-/// `a` has gathered the shard's backlog, and is stuck at one message in the middle of it.
+/// `a` has gathered the shard's backlog, and is stuck in the middle of it.
 pub fn in_mid_merge(setup: Setup) -> Rig {
     let mut rig = with_spilled_shard(setup);
-    rig.block_message("a", BACKLOG / 4);
+    rig.block_from("a", BACKLOG / 4);
     rig.start("a");
     rig.wait_for_notice("merging a backlog from its shelves");
     wait_until("the merge to get there", || rig.calls().iter().any(|call| call.n == BACKLOG / 4));
@@ -103,7 +103,7 @@ fn owners_are_killed_while_they_gather_and_while_they_merge() {
     rig.start("a");
     wait_until("a shelf", || !rig.home.shelves().is_empty());
     rig.kill("a");
-    rig.block_message("b", BACKLOG / 2);
+    rig.block_from("b", BACKLOG / 2);
     rig.start("b");
     wait_until("the merge to get there", || rig.calls().iter().any(|call| call.n == BACKLOG / 2));
     rig.kill("b");
@@ -118,7 +118,7 @@ fn an_owner_that_freezes_while_it_gathers_wakes_after_its_successor_has_begun_to
     rig.start("a");
     wait_until("a shelf", || !rig.home.shelves().is_empty());
     rig.freeze("a");
-    rig.block_message("b", BACKLOG / 2);
+    rig.block_from("b", BACKLOG / 2);
     rig.start("b");
     wait_until("the merge to get there", || rig.calls().iter().any(|call| call.n == BACKLOG / 2));
     rig.unblock("a");

@@ -100,7 +100,11 @@ fn a_blocked_stdout_finishes_only_what_was_written_and_memory_stays_bounded() {
     assert!(metric(&solo.admin, r#"held_messages{stage="worker"}"#) <= 20_000.0);
     assert!(member.terminate().success());
     let written = BufReader::new(member.child.stdout.take().unwrap()).lines().count() as u64;
-    assert!(written < 1000 && solo.nsqd.backlog(SHARD_TOPICS) >= 40_000 - written);
+    assert!(written < 1000);
+    let _next = solo.run(Stdio::null());
+    wait_until("the rest", || {
+        metric(&solo.admin, "handled_messages_total") >= (40_000 - written) as f64
+    });
 }
 
 #[test]
@@ -116,7 +120,8 @@ fn a_closed_stdout_finishes_nothing_and_stops_the_member() {
         .args(["-c", r#"exec "$0" run --standalone --config "$1" >&-"#, NSQSHARD])
         .arg(&solo.config);
     assert_eq!(Process::start(&mut shell, solo.scratch.path("closed.log")).exit().code(), Some(1));
-    assert_eq!(solo.nsqd.backlog(""), 1);
+    let _next = solo.run(Stdio::null());
+    wait_until("the message", || metric(&solo.admin, "handled_messages_total") == 1.0);
 }
 
 #[test]

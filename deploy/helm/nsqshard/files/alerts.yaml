@@ -112,6 +112,14 @@ groups:
           summary: "{{ $value }} keys are stuck"
           runbook_url: docs/runbook.md#nsqshardkeystuck
 
+      - alert: NsqshardKeysParked
+        expr: sum by (namespace, job) (nsqshard_parked_keys{job="nsqshard"}) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} keys are parked"
+          runbook_url: docs/runbook.md#nsqshardkeysparked
+
       - alert: NsqshardHandlerFailing
         expr: |-
           sum by (namespace, job) (rate(nsqshard_handler_failures_total{job="nsqshard"}[5m]))

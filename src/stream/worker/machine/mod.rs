@@ -284,9 +284,14 @@ impl ShardMachine {
             Phase::Draining { .. } if self.cannot_drain() => self.await_calls(now),
             _ => {}
         }
-        let is_done = self.running_calls == 0 && (is_obstructed || self.parking.is_at_rest());
+        // The calls of failing keys have had their time while the others still flowed.
+        let has_answers = || {
+            let mut queues = self.dispatcher.queues();
+            self.running_calls == 0 || queues.all(|(_, it)| it.is_parked && it.error().is_some())
+        };
+        let is_done = || has_answers() && (is_obstructed || self.parking.is_at_rest());
         match self.phase {
-            Phase::AwaitingCalls { deadline } if is_done || deadline <= now => {
+            Phase::AwaitingCalls { deadline } if is_done() || deadline <= now => {
                 self.stop(now);
                 None
             }
