@@ -10,10 +10,10 @@ use crate::support::rig::{Rig, Setup};
 use crate::support::{let_pass, unix_nanos, wait_up_to};
 use crate::{Target, quantile, row};
 
-const RATE: u64 = 20_000;
+const RATE: u64 = 10_000;
 const CALM_RATE: u64 = 2000;
 /// Before this message, every key is healthy. That shows the usual latency under the same load.
-const FIRST_FAILING: u64 = 400_000;
+const FIRST_FAILING: u64 = 150_000;
 const PATIENCE: Duration = Duration::from_secs(300);
 
 type KeyOf = fn(u64) -> u64;
@@ -80,7 +80,7 @@ pub fn failing_keys() {
         let_pass(20.0);
         let idle = (rig.home.process.cpu_seconds() - cpu_before) / 20.0 * 100.0;
         assert_eq!(rig.members["b"].metric("parked_key_messages"), COUNT as f64);
-        let counts = [rig.home.topics("").len() as f64, rig.etcd.records("").len() as f64];
+        let counts = [rig.home.topics("").len() as f64, rig.etcd.versions().len() as f64];
         rig.heal_keys();
         let calls = verify(&mut rig);
         let p99 = |of: Range<u64>| {

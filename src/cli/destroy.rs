@@ -9,9 +9,9 @@ use super::output::print;
 use crate::cluster::Cluster;
 use crate::config::{Config, Nsqd};
 use crate::nsq::shelf::{self, ListedShelf, ShelfTopics};
-use crate::nsq::{Http, TopicStats};
+use crate::nsq::{Client, Http, TopicStats};
 use crate::records::{Layout, ShelfNames, State};
-use crate::stream::backlog::ShardBacklog;
+use crate::stream::backlog::{ShardBacklog, a_parked_key};
 use crate::stream::sources::find_sources;
 
 #[derive(clap::Args)]
@@ -79,10 +79,13 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
         Some(layout) => Some(ShardBacklog::read(http, layout, &[], true).await?),
         None => None,
     };
-    if let Some((shard, parked)) = backlog.iter().flat_map(|it| &it.parked).next() {
+    let parked = backlog.as_ref().and_then(|it| it.parked.first());
+    if let Some((&(shard, parked), layout)) = parked.zip(state.layout.as_ref()) {
+        let key = a_parked_key(&Client::for_command(config), layout, shard).await;
+        let among = key.map(|key| format!(", among them those of key {key:?}")).unwrap_or_default();
         bail!(
-            "shard {shard} has about {parked} parked messages; start a member, and see `keys list` \
-             for whose they are. `keys drop` gives them up"
+            "shard {shard} has about {parked} parked messages{among}; start a member, and see \
+             `keys list`. `keys drop` gives them up"
         );
     }
     // Without the requirement, an old version could start a cluster over state that it cannot see.

@@ -1,6 +1,7 @@
 //! The leader's part in a reshard: look at the nsqds, and store the step that follows.
 
 use std::collections::BTreeSet;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +11,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::MemberContext;
 use crate::config::Nsqd;
 use crate::key::Shard;
-use crate::nsq::Channel;
 use crate::nsq::shelf::{self, ShelfTopics};
 use crate::plan::{Observation, Settling, abridged};
 use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
@@ -19,6 +19,7 @@ use crate::stream::context::shard_channel;
 use crate::stream::router;
 use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::sys::fence::Fence;
+use crate::telemetry::NoticeKind;
 
 /// Short, since routing is stopped during each of these waits.
 const DRAIN_POLL: Duration = Duration::from_millis(10);
@@ -44,7 +45,7 @@ pub async fn supervise(context: Arc<MemberContext>, me: Incarnation, fence: Fenc
                     .drain(halted.get_or_insert((reshard.requested_ms, Instant::now())).1)
                     .await
             }
-            Step::Moving => Ok(Observation::Moved(supervisor.move_parked().await)),
+            Step::Moving => Ok(supervisor.move_parked().await),
             Step::Cleaning | Step::Done | Step::Failed => {
                 Ok(Observation::Cleaned(supervisor.clean().await))
             }
@@ -126,29 +127,29 @@ impl Supervisor<'_> {
         }
     }
 
-    /// Routes what the old shards had parked to the new ones. Describes what it had to leave.
-    async fn move_parked(&self) -> String {
+    /// Routes what the old shards had parked to the new ones. It cannot give up: the new layout is
+    /// stored, so newer messages of those keys would overtake what it left.
+    async fn move_parked(&self) -> Observation {
         let Reshard { from, to, abandoned, .. } = self.reshard;
-        let has_parked =
-            |reading: ShardBacklog| reading.parked.into_iter().map(|it| it.0).collect();
-        let shards: Vec<_> =
-            self.read_backlog().await.map_or_else(|_| from.shards().collect(), has_parked);
+        let shards = match self.read_backlog().await {
+            Ok(reading) => Vec::from_iter(reading.parked.into_iter().map(|(shard, _)| shard)),
+            Err(_) => from.shards().collect(),
+        };
         let channels = shards.into_iter().map(|shard| shard_channel(from, shard));
         let channels = channels.filter(|it| !abandoned.contains(&it.nsqd)).collect();
         let nsq = self.context.nsq_client(self.fence);
-        let shelves = ShelfRequirement::already_stored();
-        let context = self.context.for_role(to.clone(), nsq, shelves);
-        let left = router::move_parked(&context, channels, self.patience()).await;
-        if !self.fence.holds() {
-            // The next leader goes on with this step.
-            return std::future::pending().await;
+        let context = self.context.for_role(to.clone(), nsq, ShelfRequirement::already_stored());
+        let notice = self.context.telemetry.notices.slot(NoticeKind::Parking, "resharding");
+        let mut moving = pin!(router::move_parked(&context, channels));
+        if timeout(self.patience(), &mut moving).await.is_err() {
+            notice.warn(
+                "nothing flows until the parked messages have moved. If a home is gone for good, \
+                 start an empty nsqd at its address",
+            );
+            moving.await;
         }
-        let describe = |Channel { nsqd, topic, .. }| {
-            format!(
-                "what {topic} had parked on {nsqd} could not be moved, and is kept on its shelves"
-            )
-        };
-        abridged(left.into_iter().map(describe).collect(), TOPICS_NAMED, "; ")
+        // Otherwise the next leader goes on with this step.
+        if self.fence.holds() { Observation::Moved } else { std::future::pending().await }
     }
 
     async fn read_backlog(&self) -> Result<ShardBacklog> {
@@ -176,8 +177,7 @@ impl Supervisor<'_> {
 
     /// Deletes the topics that are no longer used, if they are empty. Describes those that it kept.
     async fn clean(&self) -> String {
-        let mut left =
-            Vec::from_iter(Some(self.reshard.detail.clone()).filter(|it| !it.is_empty()));
+        let mut left = Vec::new();
         if let Err(error) = self.delete_unused(&mut left).await {
             left.push(format!("{error:#}"));
         }

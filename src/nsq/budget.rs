@@ -53,6 +53,8 @@ struct Pool {
     lent: Load,
     /// How many subscriptions have shelves.
     shelving: usize,
+    /// The part of `lent` that keeps track of parked keys.
+    for_lanes: Load,
 }
 
 impl Pool {
@@ -68,8 +70,8 @@ impl Pool {
 
 impl Budget {
     pub fn new(steady: Load, recovery: Load) -> Self {
-        let (shares, lent, shelving) = Default::default();
-        Self(Arc::new(Mutex::new(Pool { steady, recovery, shares, lent, shelving })))
+        let (shares, lent, shelving, for_lanes) = Default::default();
+        Self(Arc::new(Mutex::new(Pool { steady, recovery, shares, lent, shelving, for_lanes })))
     }
 
     pub(super) fn most_messages(&self) -> usize {
@@ -83,7 +85,12 @@ impl Budget {
     }
 
     pub(super) fn loan(&self) -> Loan {
-        Loan { budget: self.clone(), borrowed: Load::default(), has_shelves: false }
+        Loan {
+            budget: self.clone(),
+            borrowed: Load::default(),
+            for_lanes: Load::default(),
+            has_shelves: false,
+        }
     }
 }
 
@@ -97,6 +104,7 @@ pub(super) struct Share {
 pub(super) struct Loan {
     budget: Budget,
     borrowed: Load,
+    for_lanes: Load,
     has_shelves: bool,
 }
 
@@ -151,11 +159,21 @@ impl Loan {
         let free = pool.recovery.zip(by_others, usize::saturating_sub);
         (free, pool.recovery.bytes / (others_shelving + 1))
     }
+
+    /// Says how much of the loan is for lanes. Returns whether the member has room for more.
+    pub fn account_lanes(&mut self, own: Load) -> bool {
+        let mut pool = self.budget.0.lock();
+        let of_others = pool.for_lanes.zip(self.for_lanes, usize::saturating_sub);
+        (self.for_lanes, pool.for_lanes) = (own, of_others.zip(own, usize::saturating_add));
+        pool.for_lanes.messages < pool.recovery.messages / 2
+            && pool.for_lanes.bytes < pool.recovery.bytes / 4
+    }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
         self.account(Load::default(), false);
+        self.account_lanes(Load::default());
     }
 }
 
@@ -191,6 +209,15 @@ mod tests {
         assert_eq!([merging(&mut c, false), merging(&mut a, true)], [4000, 6000]);
         drop(b);
         assert_eq!(merging(&mut a, true), 12_000);
+    }
+
+    #[test]
+    fn the_lanes_of_all_shards_together_get_a_part_of_the_pool() {
+        let budget = Budget::new(load(0), load(1000));
+        let (mut a, mut b) = (budget.loan(), budget.loan());
+        assert_eq!([a.account_lanes(load(200)), b.account_lanes(load(50))], [true, false]);
+        drop(a);
+        assert!(b.account_lanes(load(50)));
     }
 
     #[test]

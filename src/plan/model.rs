@@ -167,7 +167,7 @@ impl Handover {
             (Step::Cleaning, _) => Some(Observation::Cleaned(String::new())),
             (Step::Settling, _) | (_, None) => Some(Observation::Ready),
             (Step::Draining, Some(_)) => None,
-            (Step::Moving, _) => Some(Observation::Moved(String::new())),
+            (Step::Moving, _) => Some(Observation::Moved),
             (Step::Releasing, Some(_)) => Some(Observation::NotEmpty),
         };
         let timeout = (world.faults_left > 0 && reshard.step != Step::Cleaning)

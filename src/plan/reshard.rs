@@ -16,8 +16,7 @@ pub enum Observation {
     OnlyParked,
     NotEmpty,
     GaveUp(String),
-    /// With what could not be moved.
-    Moved(String),
+    Moved,
     Cleaned(String),
 }
 
@@ -60,7 +59,7 @@ impl Reshard {
         }
         let (step, detail) = match (observation, self.step) {
             (Observation::GaveUp(cause), _) => (Step::Failed, cause.as_str()),
-            (Observation::Moved(left), _) => (Step::Cleaning, left.as_str()),
+            (Observation::Moved, _) => (Step::Cleaning, ""),
             (Observation::Cleaned(left), _) => (Step::Done, left.as_str()),
             (Observation::NotEmpty, _) | (_, Step::Settling) => (Step::Draining, ""),
             (_, Step::Draining) => (Step::Releasing, ""),

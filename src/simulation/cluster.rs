@@ -14,10 +14,11 @@ use super::scenario::Scenario;
 use super::world::Environment;
 use crate::config::Config;
 use crate::nsq::{Budget, Load};
-use crate::plan::{Duties, Facts, RoleCommand, next_changes};
+use crate::plan::{Duties, Facts, RoleCommand, is_cut_off, next_changes};
 use crate::records::{
     Change, Incarnation, Layout, Lease, Mark, MemberRecord, Reach, Report, Role, State,
 };
+use crate::stream::context::DRAIN_WHEN_CUT_OFF;
 use crate::testing::{facts, incarnation};
 
 /// A member stops this long before its lease can end.
@@ -272,12 +273,10 @@ impl Cluster {
                 env.clock.wake(actor, env.clock.now);
             }
             RoleCommand::Drain(role) => {
-                self.signal(
-                    index,
-                    role,
-                    Signal::Drain(Duration::from_nanos(scenario.drain_timeout)),
-                    env,
-                );
+                let is_cut_off = is_cut_off(&self.state, &self.members[index].me.id, role);
+                let limit = if is_cut_off { DRAIN_WHEN_CUT_OFF } else { Duration::MAX };
+                let timeout = Duration::from_nanos(scenario.drain_timeout).min(limit);
+                self.signal(index, role, Signal::Drain(timeout), env);
             }
         }
     }

@@ -22,7 +22,7 @@ use crate::records::{Epoch, Grant, Mark, Role, ShelfNames};
 use crate::stream::dead_letter::Letter;
 use crate::stream::key_rule::KeyRule;
 use crate::stream::router::machine::{self as router, SourceMachine};
-use crate::stream::worker::dispatcher::KeyHead;
+use crate::stream::worker::dispatcher::{KeyHead, Turn};
 use crate::stream::worker::machine::{self as worker, ShardMachine, Steering};
 
 pub const DEAD_LETTER_TOPIC: &str = "dead";
@@ -269,6 +269,7 @@ impl Router {
             }
             Action::DeadLetter(letters) => input.dead_letter(letters),
             Action::Finish(ids) => input.subscriber.tell(SubscriptionEvent::Finish(ids), env),
+            Action::ReportDrainTimeout => env.totals.drain_timeouts += 1,
             Action::Sample(..) | Action::CountKeyless(_) => {}
             Action::Parking(action) => {
                 env.totals.parked_for_homes += shelved_by(&action);
@@ -322,7 +323,8 @@ impl Worker {
         let wake_at = env.clock.time_of(machine.advance(now));
         self.machine.take_actions().into_iter().for_each(|it| self.perform(it, input, env));
         while self.calls.len() < self.concurrency
-            && let Some(head) = self.machine.start_call()
+            && let Some(head) =
+                [Turn::Retry, Turn::First].into_iter().find_map(|it| self.machine.start_call(it))
         {
             let ends_at =
                 env.handler.start(self.member, self.grant, &head.message, time, &mut env.rng);

@@ -85,7 +85,7 @@ impl Scenario {
         let at = 30 * MILLISECOND + up_to(rng, &[50 * MILLISECOND]);
         self.window.messages = one_of(rng, &[12, 12, 100]);
         let fault = if self.has_lone_fault && rng.u8(..4) == 0 {
-            (self.members, self.drain_timeout) = (rng.usize(2..=3), SECOND);
+            self.members = rng.usize(2..=3);
             Fault::cut_from_nsqd(lasting, rng)
         } else if only_planned || rng.u8(..3) > 0 {
             use KeyTrouble::*;

@@ -1,15 +1,22 @@
 //! One reading of what the shard topics and their shelves still hold.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
+use tokio::time::{Instant, timeout_at};
 
 use crate::config::Nsqd;
-use crate::key::Shard;
+use crate::key::{Keys, Shard};
+use crate::nsq::parking::{Pace, ParkingDriver};
 use crate::nsq::shelf::ShelfTopics;
-use crate::nsq::{Http, HttpError};
+use crate::nsq::{Client, Http, HttpError, Message};
 use crate::records::Layout;
+use crate::stream::context::shard_channel;
+use crate::stream::shelf_requirement::ShelfRequirement;
+
+const NAMING_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct ShardBacklog {
@@ -69,4 +76,28 @@ impl ShardBacklog {
              file and run `nsqshard reshard N --abandon {home}`"
         )
     }
+}
+
+/// One of the keys that are parked on a shard that nobody owns. Its messages are left in place.
+pub async fn a_parked_key(client: &Client, layout: &Layout, shard: Shard) -> Option<String> {
+    let channel = shard_channel(layout, shard);
+    let permit = ShelfRequirement::already_stored().permit(&channel);
+    let (mut parking, mut driver) =
+        ParkingDriver::start(client, &channel, layout.generation, permit, shard);
+    let keys = Keys::Path(layout.key.clone());
+    let key_of = |message: &Message| keys.extract(&message.body).ok().map(Into::into);
+    let give_up_at = Instant::now() + NAMING_PATIENCE;
+    while parking.lanes().next().is_none()
+        && parking.take_strays().is_empty()
+        && Instant::now() < give_up_at
+    {
+        let wake_at = parking.advance(Pace::Stopped, Instant::now());
+        parking.take_actions().into_iter().for_each(|action| _ = driver.perform(action));
+        let events = timeout_at(wake_at, driver.next()).await.unwrap_or_default();
+        events.into_iter().for_each(|event| parking.handle(event, key_of, Instant::now()));
+    }
+    parking.close(Instant::now());
+    parking.take_actions().into_iter().for_each(|action| _ = driver.perform(action));
+    driver.close().await;
+    parking.lanes().next().map(ToString::to_string)
 }

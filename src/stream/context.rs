@@ -19,7 +19,7 @@ use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::telemetry::Hop;
 
 /// A drain cannot complete without both of nsqd's ports, and holds up a member that has them.
-const DRAIN_WHEN_CUT_OFF: Duration = Duration::from_secs(1);
+pub const DRAIN_WHEN_CUT_OFF: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct RoleContext {

@@ -40,6 +40,10 @@ impl Recorder {
         match trouble {
             _ if key[1..].parse::<u64>().unwrap() < first.parse().unwrap() => {}
             "fail" => return Err(Failure::retry("a bad customer")),
+            "fail slowly" => {
+                sleep(Duration::from_secs(2)).await;
+                return Err(Failure::retry("a bad customer"));
+            }
             "unavailable" => return Err(Failure::unavailable("its database is down")),
             _ => sleep(Duration::from_millis(50)).await,
         }

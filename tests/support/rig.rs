@@ -345,8 +345,8 @@ impl Rig {
         fs::remove_file(self.gate(id)).unwrap();
     }
 
-    /// What every member's handler does with the keys from [`KEYS`] upwards: `fail`, `unavailable`
-    /// or `slow`.
+    /// What every member's handler does with the keys from [`KEYS`] upwards: `fail`, `fail slowly`,
+    /// `unavailable` or `slow`.
     pub fn trouble_keys(&self, trouble: &str) {
         let next = self.scratch.write("next.trouble", format!("{KEYS} {trouble}"));
         fs::rename(next, self.scratch.path("trouble")).unwrap();

@@ -128,6 +128,45 @@ fn a_reshard_takes_a_parked_key_to_its_new_shard() {
 }
 
 #[test]
+fn a_reshard_that_cannot_read_a_parked_shelf_waits_for_it_and_says_so() {
+    let mut rig = with_one_busy_key(SMALL_WINDOW, "");
+    rig.run(1);
+    rig.trouble_keys("fail");
+    let parked = wait_for_parked(&rig, 500);
+    let shelf = rig.home.shelves()[0].clone();
+    let (topic, channel) = (&shelf["topic_name"], &shelf["channels"][0]["channel_name"]);
+    let target = format!("topic={}&channel={}", topic.as_str().unwrap(), channel.as_str().unwrap());
+    rig.home.order(&format!("/channel/pause?{target}"));
+    let command = rig.launch(&mut rig.command(&["reshard", "7", "--timeout=3s"]));
+    rig.wait_for_notice("nothing flows until the parked messages have moved");
+    assert_eq!(rig.etcd.record("reshard")["step"], "moving");
+    rig.home.order(&format!("/channel/unpause?{target}"));
+    assert_has(&command.output(), &["done: 7 shards"]);
+    rig.await_reshard();
+    wait_for_parked(&rig, parked);
+    rig.heal_keys();
+    rig.verify();
+}
+
+#[test]
+fn keys_that_fail_slowly_leave_calls_for_the_others() {
+    let mut rig = with_one_busy_key(Setup { shards: 1, ..SMALL_WINDOW }, ", concurrency: 4");
+    rig.key_of = |n| if n < 200 { KEYS + n } else { n % KEYS };
+    rig.trouble_keys("fail");
+    rig.start("a");
+    rig.publish(200);
+    wait_until("every key to fail", || {
+        listed(&rig).iter().filter(|it| it["state"] == "failing").count() == 200
+    });
+    // A round of their retries now takes longer than the test may wait.
+    rig.trouble_keys("fail slowly");
+    rig.publish(2000);
+    wait_until("the others", || rig.members["a"].metric("handled_messages_total") == 2000.0);
+    rig.heal_keys();
+    rig.verify();
+}
+
+#[test]
 fn many_failing_keys_share_a_few_shelves() {
     let mut rig = with_one_busy_key(Setup { shards: 1, ..SMALL_WINDOW }, "");
     rig.edit_config("max_backoff: 200ms", "backoff: 2s, max_backoff: 2s");
@@ -206,7 +245,7 @@ fn an_exhausted_key_is_shown_and_named_and_waits_for_a_retry() {
     rig.output(&["resume"]);
 
     rig.stop("a");
-    assert_has(&rig.error(&["destroy", "--yes"]), &["parked messages", "keys list"]);
+    assert_has(&rig.error(&["destroy", "--yes"]), &["parked messages", "key \"k500\""]);
     rig.start("a");
     wait_until("it to be exhausted again", || {
         listed(&rig).first().is_some_and(|it| it["state"] == "exhausted")
@@ -217,6 +256,20 @@ fn an_exhausted_key_is_shown_and_named_and_waits_for_a_retry() {
     rig.verify();
     assert_eq!(rig.members["a"].metric("dead_lettered_messages_total"), 0.0);
     wait_until("an empty list", || rig.output(&["keys", "list"]) == "no key is stuck or parked\n");
+}
+
+#[test]
+fn parked_messages_that_nsqd_has_lost_are_reported_and_the_key_goes_on() {
+    let mut rig = with_exhausted_key();
+    let shelf = rig.home.shelves()[0]["topic_name"].as_str().unwrap().to_owned();
+    rig.home.order(&format!("/topic/empty?topic={shelf}"));
+    rig.heal_keys();
+    rig.output(&["keys", "retry", BAD_KEY]);
+    rig.members["a"].process.wait_for_log("messages may be lost: nsqd dropped");
+    assert_eq!(rig.members["a"].metric("inexact_recoveries_total{reason=\"shelf\"}"), 1.0);
+    rig.excuse_losses_so_far();
+    rig.publish(100);
+    rig.verify();
 }
 
 #[test]

@@ -53,6 +53,7 @@ pub enum Action {
     Sample(String, usize),
     Parking(ParkingAction),
     DrainSubscription,
+    ReportDrainTimeout,
     /// The last action. What is unfinished goes back to the source.
     CloseSubscription,
 }
@@ -336,6 +337,7 @@ impl SourceMachine {
             }
         };
         if is_over || deadline <= now {
+            self.actions.extend((!is_over).then_some(Action::ReportDrainTimeout));
             self.stop(now);
         }
         (self.phase != Phase::Stopped).then_some(deadline)
@@ -428,7 +430,7 @@ mod tests {
         assert_eq!(after(&mut router, Event::Drain { deadline }), [Action::DrainSubscription]);
         assert!(router.advance(now) <= Some(deadline) && router.take_actions().is_empty());
         router.advance(deadline);
-        assert_eq!(router.take_actions(), [Action::CloseSubscription]);
+        assert_eq!(router.take_actions(), [Action::ReportDrainTimeout, Action::CloseSubscription]);
         assert_eq!(after(&mut router, Event::Delivered(vec![keyed(1, "a")])), []);
     }
 

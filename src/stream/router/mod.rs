@@ -9,7 +9,6 @@ mod unconfirmed;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::task::JoinSet;
 use tokio::time::Instant;
@@ -78,18 +77,11 @@ pub async fn run(context: RoleContext, inherited: Mark, known: KnownSources) -> 
     marks.for_successor(Instant::now())
 }
 
-/// For a reshard: routes what the shards of an earlier layout had parked, which are read from
-/// `channels`. Returns those on which some is left, since nothing moved for `patience`.
-pub async fn move_parked(
-    context: &RoleContext,
-    channels: Vec<Channel>,
-    patience: Duration,
-) -> Vec<Channel> {
-    let (homes, mut left) = (Homes::connect(&context.nsq, &context.layout), Vec::new());
+/// For a reshard: routes what the shards of an earlier layout had parked for `channels`. It waits for
+/// any home that is down, and returns when none is left or the lease has ended.
+pub async fn move_parked(context: &RoleContext, channels: Vec<Channel>) {
+    let homes = Homes::connect(&context.nsq, &context.layout);
     for channel in channels {
-        if !source::move_parked(context, &channel, &homes, patience).await {
-            left.push(channel);
-        }
+        source::move_parked(context, &channel, &homes).await;
     }
-    left
 }

@@ -3,7 +3,6 @@
 
 use std::future::pending;
 use std::pin::pin;
-use std::time::Duration;
 
 use futures_util::FutureExt;
 use tokio::sync::mpsc::unbounded_channel;
@@ -24,8 +23,8 @@ const NO_GENERATION: u64 = 0;
 
 enum Input<'a> {
     Channel(&'a mut Subscription),
-    /// Only what is parked. It gives up when no receipt has come for this long.
-    Parked(Duration),
+    /// Only what is parked, until none is left.
+    Parked,
 }
 
 struct Driver<'a> {
@@ -35,6 +34,7 @@ struct Driver<'a> {
     parking: ParkingDriver,
     parked_homes: ParkedHomes,
     dead_letters: DeadLetters,
+    subject: String,
 }
 
 pub(super) async fn run(
@@ -59,18 +59,12 @@ pub(super) async fn run(
     tokio::join!(subscription.close(), driver.parking.close()).0
 }
 
-/// Routes what is parked for `channel`. Returns whether all of it has reached its home.
-pub(super) async fn move_parked(
-    context: &RoleContext,
-    channel: &Channel,
-    homes: &Homes,
-    patience: Duration,
-) -> bool {
+/// Routes what is parked for `channel`, and returns when none is left or the lease has ended.
+pub(super) async fn move_parked(context: &RoleContext, channel: &Channel, homes: &Homes) {
     let subject = format!("the parked messages of {} on {}", channel.topic, channel.nsqd);
     let mut driver = Driver::new(context, homes, channel, NO_GENERATION, &subject);
-    driver.serve(Input::Parked(patience)).await;
+    driver.serve(Input::Parked).await;
     driver.parking.close().await;
-    driver.machine.has_nothing_parked()
 }
 
 impl<'a> Driver<'a> {
@@ -90,16 +84,17 @@ impl<'a> Driver<'a> {
             parking,
             parked_homes: ParkedHomes::new(context, subject),
             dead_letters: DeadLetters::new(context, &channel.nsqd, subject),
+            subject: subject.to_owned(),
         }
     }
 
     async fn serve(&mut self, mut input: Input<'_>) {
-        let Self { context, homes, machine, parking, parked_homes, dead_letters } = self;
+        let Self { context, homes, machine, parking, parked_homes, dead_letters, subject } = self;
         let (layout, telemetry) = (&context.layout, &context.nsq.telemetry);
         let (mut lapsed, mut drain) =
             (pin!(context.nsq.fence.lapsed()), pin!(context.drain_deadline()));
         let ((reply_to, mut inbox), mut receipts) = (unbounded_channel(), Vec::new());
-        let (mut alarm, mut receipt_at) = (pin!(sleep_until(Instant::now())), Instant::now());
+        let mut alarm = pin!(sleep_until(Instant::now()));
         loop {
             let mut shelf_events = Vec::new();
             let event = tokio::select! {
@@ -108,10 +103,7 @@ impl<'a> Driver<'a> {
                 deadline = &mut drain => Some(Event::Drain { deadline }),
                 () = &mut alarm => None,
                 _ = inbox.recv_many(&mut receipts, usize::MAX) => {
-                    match input {
-                        Input::Channel(_) => count_routed(&telemetry.metrics, &receipts),
-                        Input::Parked(_) => receipt_at = Instant::now(),
-                    }
+                    input.tell(|_| count_routed(&telemetry.metrics, &receipts));
                     Some(Event::Receipts(std::mem::take(&mut receipts)))
                 }
                 letters = dead_letters.confirmed() => Some(Event::LettersConfirmed(letters)),
@@ -127,9 +119,7 @@ impl<'a> Driver<'a> {
             let events = event.into_iter().chain(shelf_events.into_iter().map(Event::Shelf));
             events.for_each(|event| machine.handle(event, now));
             input.tell(|it| machine.handle(Event::Window(it.window()), now));
-            if let Input::Parked(patience) = input
-                && (machine.has_nothing_parked() || now - receipt_at > patience)
-            {
+            if matches!(input, Input::Parked) && machine.has_nothing_parked() {
                 machine.handle(Event::Stop, now);
             }
             // A deadline that has moved later only costs one early wake, which is cheaper.
@@ -154,6 +144,9 @@ impl<'a> Driver<'a> {
                         input.tell(|it| it.finish(shelved));
                     }
                     Action::DrainSubscription => input.tell(Subscription::drain),
+                    Action::ReportDrainTimeout => {
+                        tracing::warn!("{subject}: the drain ran out of time")
+                    }
                     Action::CloseSubscription => return,
                 }
             }

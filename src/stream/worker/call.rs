@@ -12,7 +12,7 @@ pub struct Call {
     /// Present until the call has ended.
     pub head: Option<KeyHead>,
     pub answer: Answer,
-    pub _slot: OwnedSemaphorePermit,
+    pub _slots: (OwnedSemaphorePermit, Option<OwnedSemaphorePermit>),
 }
 
 impl Future for Call {

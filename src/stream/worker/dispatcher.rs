@@ -16,12 +16,22 @@ use crate::sys::backoff::Backoff;
 /// An outage ends for every key at once, so none should sleep long past it.
 const MAX_OUTAGE_PAUSE: Duration = Duration::from_secs(2);
 
+/// A key whose call has had no answer for this long counts as stuck.
+const SLOW_KEY: Duration = Duration::from_secs(5);
+
 /// The oldest unfinished message of a key.
 pub struct KeyHead {
     pub key: Arc<str>,
     pub message: Message,
     /// The number of the next or running attempt.
     pub attempts: u32,
+}
+
+/// Retries wait apart, so that keys which fail slowly cannot take every call from the others.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Turn {
+    First,
+    Retry,
 }
 
 /// A key that has a message in progress, and the messages behind that one.
@@ -40,6 +50,10 @@ pub struct KeyQueue {
 impl KeyQueue {
     pub fn len(&self) -> usize {
         1 + self.behind.len()
+    }
+
+    pub fn is_stuck(&self, now: Instant) -> bool {
+        self.failing.is_some() || now - self.since >= SLOW_KEY
     }
 
     pub fn is_being_dropped(&self) -> bool {
@@ -95,6 +109,8 @@ impl From<&config::Handler> for Policy {
 pub struct Dispatcher {
     queues: HashMap<Arc<str>, KeyQueue>,
     ready: VecDeque<KeyHead>,
+    /// Ready too, for an attempt after the first.
+    retries: VecDeque<KeyHead>,
     delayed: BTreeMap<(Instant, MessageId), KeyHead>,
     /// Heads that wait for [`Self::retry`].
     exhausted: BTreeMap<Arc<str>, KeyHead>,
@@ -110,6 +126,7 @@ impl Dispatcher {
         Self {
             queues: HashMap::new(),
             ready: VecDeque::new(),
+            retries: VecDeque::new(),
             delayed: BTreeMap::new(),
             exhausted: BTreeMap::new(),
             blocked: 0,
@@ -126,7 +143,7 @@ impl Dispatcher {
             (failing.retries, failing.outages) = (self.policy.retries, self.policy.outages);
         }
         if self.policy.on_exhausted != OnExhausted::Park {
-            self.ready.extend(std::mem::take(&mut self.exhausted).into_values());
+            self.retries.extend(std::mem::take(&mut self.exhausted).into_values());
         }
     }
 
@@ -153,17 +170,25 @@ impl Dispatcher {
     pub fn wake(&mut self, now: Instant) -> Option<Instant> {
         self.backoff_until.take_if(|until| *until <= now);
         while let Some(due) = self.delayed.first_entry().filter(|first| first.key().0 <= now) {
-            self.ready.push_back(due.remove());
+            let head = due.remove();
+            if head.attempts > 1 { &mut self.retries } else { &mut self.ready }.push_back(head);
         }
         self.backoff_until.or(self.delayed.keys().next().map(|&(due, _)| due))
     }
 
-    pub fn has_ready(&self) -> bool {
-        self.backoff_until.is_none() && !self.ready.is_empty()
+    pub fn has_ready(&self, turn: Turn) -> bool {
+        let heads = if turn == Turn::Retry { &self.retries } else { &self.ready };
+        self.backoff_until.is_none() && !heads.is_empty()
     }
 
-    pub fn pop(&mut self) -> Option<KeyHead> {
-        self.ready.pop_front_if(|_| self.backoff_until.is_none())
+    pub fn pop(&mut self, turn: Turn) -> Option<KeyHead> {
+        let heads = if turn == Turn::Retry { &mut self.retries } else { &mut self.ready };
+        heads.pop_front_if(|_| self.backoff_until.is_none())
+    }
+
+    /// When the next first attempt became ready.
+    pub fn ready_since(&self) -> Option<Instant> {
+        self.ready.front().map(|head| self.queues[&head.key].since)
     }
 
     /// Returns what [`Self::move_on`] does.
@@ -245,8 +270,10 @@ impl Dispatcher {
     /// Takes out a key's head, if it is waiting here rather than running, and ends any pause.
     pub fn withdraw(&mut self, key: &str) -> Option<KeyHead> {
         self.backoff_until = None;
-        let ready = self.ready.iter().rposition(|head| &*head.key == key);
-        (ready.and_then(|index| self.ready.remove(index)))
+        let take = |heads: &mut VecDeque<KeyHead>| {
+            heads.remove(heads.iter().rposition(|head| &*head.key == key)?)
+        };
+        (take(&mut self.ready).or_else(|| take(&mut self.retries)))
             .or_else(|| self.exhausted.remove(key))
             .or_else(|| Some(self.delayed.extract_if(.., |_, head| &*head.key == key).next()?.1))
     }
@@ -296,6 +323,7 @@ impl Dispatcher {
             !is_parked
         };
         self.ready.retain(&mut stays);
+        self.retries.retain(&mut stays);
         self.delayed.retain(|_, head| stays(head));
         self.exhausted.retain(|_, head| stays(head));
         keys
@@ -335,7 +363,8 @@ impl Dispatcher {
 
     /// Whether it holds messages, with no call or dead letter under way.
     pub fn only_waits(&self) -> bool {
-        let waiting = self.ready.len() + self.delayed.len() + self.exhausted.len();
+        let waiting =
+            self.ready.len() + self.retries.len() + self.delayed.len() + self.exhausted.len();
         !self.is_empty() && self.queues.len() == waiting
     }
 }
@@ -367,20 +396,24 @@ mod tests {
     fn a_failing_key_delays_only_itself_until_its_attempts_run_out() {
         let now = Instant::now();
         let mut shard = dispatcher("aabb", now);
-        let (a, b) = (shard.pop().unwrap(), shard.pop().unwrap());
-        assert!(shard.pop().is_none());
+        let (a, b) = (shard.pop(Turn::First).unwrap(), shard.pop(Turn::First).unwrap());
+        assert!(shard.pop(Turn::First).is_none());
         assert!(shard.failed(a, Failure::retry("boom"), now).is_none());
         shard.succeeded(b.key, now);
-        assert_eq!(shard.pop().unwrap().message.id, id(3));
+        assert_eq!(shard.pop(Turn::First).unwrap().message.id, id(3));
         assert_eq!((shard.queue("a").unwrap().error(), shard.blocked()), (Some("boom"), 2));
 
         shard.wake(now + LATER);
-        let a = shard.pop().unwrap();
+        assert!(shard.pop(Turn::First).is_none());
+        let a = shard.pop(Turn::Retry).unwrap();
         assert_eq!((a.message.id, a.attempts), (id(0), 2));
         let letter = shard.failed(a, Failure::retry("boom"), now).unwrap();
-        assert!(shard.pop().is_none(), "the key waits for its dead letter to be confirmed");
+        assert!(
+            shard.pop(Turn::First).is_none(),
+            "the key waits for its dead letter to be confirmed"
+        );
         shard.move_on(letter.key.unwrap(), now);
-        assert_eq!((shard.pop().unwrap().message.id, shard.blocked()), (id(1), 0));
+        assert_eq!((shard.pop(Turn::First).unwrap().message.id, shard.blocked()), (id(1), 0));
     }
 
     #[test]
@@ -388,7 +421,7 @@ mod tests {
         let mut now = Instant::now();
         let mut shard = dispatcher("a", now);
         for _ in 0..5 {
-            let head = shard.pop().unwrap();
+            let head = shard.pop(Turn::First).unwrap();
             shard.failed(head, Failure::unavailable("its database is down"), now);
             assert!(!shard.is_in_outage());
             now += LATER;
@@ -401,10 +434,10 @@ mod tests {
         let mut now = Instant::now();
         let mut shard = dispatcher("abc", now);
         for call in 0..20 {
-            let head = shard.pop().unwrap();
+            let head = shard.pop(Turn::First).unwrap();
             assert_eq!(head.attempts, 1);
             assert!(shard.failed(head, Failure::unavailable("down"), now).is_none());
-            assert_eq!(shard.has_ready(), call == 0);
+            assert_eq!(shard.has_ready(Turn::First), call == 0);
             now += LATER;
             shard.wake(now);
         }

@@ -5,15 +5,16 @@ use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Arc;
 
+use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, unfold};
 use futures_util::{FutureExt, Stream, StreamExt};
-use tokio::sync::{OwnedSemaphorePermit, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until};
 
 use super::SharedHandler;
 use super::call::Call;
-use super::dispatcher::KeyHead;
+use super::dispatcher::{KeyHead, Turn};
 use super::machine::{Action, Event, ShardMachine, Steering};
 use super::requests::{KeyView, Request};
 use super::waiting_keys::WaitingKeysSlot;
@@ -41,6 +42,8 @@ pub struct Driver<'a> {
     parking: ParkingDriver,
     waiting: WaitingKeysSlot,
     calls: FuturesUnordered<Call>,
+    /// Lets the next call be a retry.
+    retry_permit: Option<OwnedSemaphorePermit>,
     /// The timestamps of handled messages, until they are counted as one batch.
     handled: Vec<i64>,
     /// Skip requests that wait for their dead letters to be confirmed.
@@ -75,6 +78,7 @@ impl<'a> Driver<'a> {
             parking,
             waiting: handler.waiting_keys.slot(shard, &context.nsq.telemetry.notices),
             calls: FuturesUnordered::new(),
+            retry_permit: None,
             handled: Vec::new(),
             skipping: Vec::new(),
             showing: HashMap::new(),
@@ -99,7 +103,7 @@ impl<'a> Driver<'a> {
         let mut requests = self.handler.requests.listen(self.grant.shard);
         let mut reloads = pin!(changes(context.live.clone()));
         let mut steerings = pin!(changes(self.steering.clone()));
-        let mut slot = None;
+        let (mut slot, mut retry_slot) = (None, None);
         loop {
             tokio::select! {
                 biased;
@@ -114,6 +118,7 @@ impl<'a> Driver<'a> {
                     self.tell(messages.map_or(Event::Drained, Event::Delivered));
                 }
                 Some(first) = self.calls.next() => self.take_answers(first),
+                permit = completion(&mut retry_slot) => self.retry_permit = Some(permit),
                 permit = completion(&mut slot) => {
                     if self.start_calls(permit) == BURST {
                         yield_now().await;
@@ -141,9 +146,14 @@ impl<'a> Driver<'a> {
             if wake_at != alarm.deadline() {
                 alarm.as_mut().reset(wake_at);
             }
-            if slot.is_none() && self.machine.has_call() {
-                let permit = Arc::clone(&self.handler.slots).acquire_owned();
-                slot = Some(permit.map(|it| it.expect("the semaphore is never closed")).boxed());
+            if !self.machine.has_call(Turn::Retry) {
+                (retry_slot, self.retry_permit) = (None, None);
+            } else if retry_slot.is_none() && self.retry_permit.is_none() {
+                retry_slot = Some(acquire(&self.handler.retry_slots));
+            }
+            if slot.is_none() && (self.machine.has_call(Turn::First) || self.retry_permit.is_some())
+            {
+                slot = Some(acquire(&self.handler.slots));
             }
         }
     }
@@ -187,7 +197,9 @@ impl<'a> Driver<'a> {
         for started in 0..BURST {
             let free_slot = || Arc::clone(&self.handler.slots).try_acquire_owned().ok();
             let Some(permit) = spare.take().or_else(free_slot) else { return started };
-            let Some(head) = fence.holds().then(|| self.machine.start_call()).flatten() else {
+            let retry_permit = self.take_retry_permit();
+            let turn = if retry_permit.is_some() { Turn::Retry } else { Turn::First };
+            let Some(head) = fence.holds().then(|| self.machine.start_call(turn)).flatten() else {
                 return started;
             };
             let mut call = self.handler.inner.handle(Delivery {
@@ -203,10 +215,20 @@ impl<'a> Driver<'a> {
                 self.on_answer(head, answer, now);
                 spare = Some(permit);
             } else {
-                self.calls.push(Call { head: Some(head), answer: call, _slot: permit });
+                self.calls.push(Call {
+                    head: Some(head),
+                    answer: call,
+                    _slots: (permit, retry_permit),
+                });
             }
         }
         BURST
+    }
+
+    /// `None` unless a retry is due.
+    fn take_retry_permit(&mut self) -> Option<OwnedSemaphorePermit> {
+        let free = || Arc::clone(&self.handler.retry_slots).try_acquire_owned().ok();
+        self.machine.has_call(Turn::Retry).then(|| self.retry_permit.take().or_else(free))?
     }
 
     fn take_answers(&mut self, first: (KeyHead, Result<(), Failure>)) {
@@ -285,6 +307,10 @@ impl<'a> Driver<'a> {
         self.skipping.extract_if(.., is_confirmed).for_each(|(_, confirm)| _ = confirm.send(()));
         self.tell(Event::LettersConfirmed(letters));
     }
+}
+
+fn acquire(slots: &Arc<Semaphore>) -> BoxFuture<'static, OwnedSemaphorePermit> {
+    Arc::clone(slots).acquire_owned().map(|it| it.expect("the semaphore is never closed")).boxed()
 }
 
 /// Each new value. Unlike `changed()` in a `select!`, it does not register anew on every turn.

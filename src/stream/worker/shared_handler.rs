@@ -16,6 +16,8 @@ pub struct SharedHandler {
     pub(super) waiting_keys: WaitingKeys,
     /// One permit per running call. Waiters are served in turn, so no shard starves.
     pub(super) slots: Arc<Semaphore>,
+    /// A retry needs one of these too, of which there are half as many.
+    pub(super) retry_slots: Arc<Semaphore>,
 }
 
 impl SharedHandler {
@@ -27,24 +29,30 @@ impl SharedHandler {
             requests,
             waiting_keys,
             slots: Arc::new(Semaphore::new(0)),
+            retry_slots: Arc::new(Semaphore::new(0)),
         }
     }
 
     /// Keeps the slots at `handler.concurrency`. A lower value takes effect as calls end.
-    pub async fn follow_concurrency(self, mut config: Live) {
-        let mut slots = 0;
-        loop {
-            let wanted = config.borrow_and_update().handler.concurrency.get();
-            self.slots.add_permits(wanted.saturating_sub(slots));
-            slots = slots.max(wanted);
-            tokio::select! {
-                Ok(()) = config.changed() => {}
-                Ok(surplus) = self.slots.acquire_many((slots - wanted) as u32), if slots > wanted => {
-                    surplus.forget();
-                    slots = wanted;
-                }
-                else => return,
+    pub async fn follow_concurrency(self, config: Live) {
+        tokio::join!(follow(&self.slots, 1, config.clone()), follow(&self.retry_slots, 2, config));
+    }
+}
+
+/// Keeps `permits` at one `part` of the concurrency.
+async fn follow(permits: &Semaphore, part: usize, mut config: Live) {
+    let mut slots = 0;
+    loop {
+        let wanted = config.borrow_and_update().handler.concurrency.get().div_ceil(part);
+        permits.add_permits(wanted.saturating_sub(slots));
+        slots = slots.max(wanted);
+        tokio::select! {
+            Ok(()) = config.changed() => {}
+            Ok(surplus) = permits.acquire_many((slots - wanted) as u32), if slots > wanted => {
+                surplus.forget();
+                slots = wanted;
             }
+            else => return,
         }
     }
 }

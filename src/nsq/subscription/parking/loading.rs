@@ -13,7 +13,7 @@ const CROWDED_LOAD_PAUSE: Duration = Duration::from_secs(1);
 /// Loaded messages count as in use if one was settled this recently.
 const IN_USE: Duration = Duration::from_millis(250);
 /// After this long with none settled they go back onto a shelf, which frees the memory.
-const UNUSED: Duration = Duration::from_secs(5);
+const UNUSED: Duration = Duration::from_secs(30);
 /// Any room at all lets a reader take a pack.
 const ONE_PACK: usize = 1;
 

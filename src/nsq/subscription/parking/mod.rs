@@ -423,10 +423,9 @@ impl Parking {
         let lanes = self.lanes.len();
         let table = Load { messages: lanes, bytes: self.copied_bytes + lanes * LANE_OVERHEAD };
         let load = Load { bytes: table.bytes + self.shelves.memory(), ..table };
-        let (free, for_shelves) = self.loan.account(load, self.shelves.loaded() > 0);
+        let (_, for_shelves) = self.loan.account(load, self.shelves.loaded() > 0);
         self.memory_limit = for_shelves.min(MAX_MEMORY);
-        self.has_room_for_lanes = lanes < MIN_LANES
-            || (table.messages < free.messages / 2 && table.bytes < free.bytes / 4);
+        self.has_room_for_lanes = self.loan.account_lanes(table) || lanes < MIN_LANES;
     }
 
     fn report_obstacle(&mut self) {

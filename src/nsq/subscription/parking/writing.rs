@@ -40,11 +40,11 @@ pub enum Pace {
 
 impl Parking {
     pub(super) fn write(&mut self, pace: Pace, now: Instant, wake_at: &mut Instant) {
-        if self.shelves.is_writing() || !self.is_listed() {
+        if self.shelves.is_writing() || self.shelves.is_backing_off(now) || !self.is_listed() {
             return;
         }
         if self.lanes.is_empty() {
-            return self.shelves.stop_writing();
+            self.shelves.stop_writing();
         }
         let from_channel = self.due_from_channel(pace, now, wake_at);
         let evicts =

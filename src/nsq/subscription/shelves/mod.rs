@@ -108,7 +108,7 @@ pub enum ShelfFault {
     #[error("a message on a shelf is passed on as it is, since {0}")]
     BadPack(BadPack),
     #[error(
-        "messages may be lost: nsqd dropped {0} from a shelf, as it does on a full disk or in a crash"
+        "messages may be lost: nsqd dropped {0} from a shelf, as it does on a full disk, in a crash or when told to"
     )]
     Dropped(u64),
 }
@@ -268,6 +268,9 @@ impl Shelves {
                 self.fault = reader.on_snapshot(&snapshot, now).or(self.fault.take());
                 if !reader.is_loading() {
                     self.unpacked.drop_fragments(shelf);
+                    let missing = if *is_inherited { 0 } else { std::mem::take(messages) };
+                    self.fault =
+                        (missing > 0).then_some(ShelfFault::Dropped(missing)).or(self.fault.take());
                 }
             }
             ReaderEvent::Frame(Frame::NotInFlight(id)) => reader.on_expired(id),
@@ -395,13 +398,18 @@ impl Shelves {
     pub fn stop_writing(&mut self) {
         if !self.writer.is_busy() {
             self.writer.close_shelf();
-            self.forget_failed_write();
+            self.writer.failure.take_if(|failure| matches!(failure, ShelfFailure::Failed(_)));
         }
     }
 
-    /// The same, with the shelf left open.
+    /// The same with the shelf left open. A refusal is forgotten too, since only the next write
+    /// would show that its cause has gone.
     pub fn forget_failed_write(&mut self) {
-        self.writer.failure.take_if(|failure| matches!(failure, ShelfFailure::Failed(_)));
+        self.writer.failure = None;
+    }
+
+    pub fn is_backing_off(&self, now: Instant) -> bool {
+        self.writer.retry_at.is_some_and(|at| now < at)
     }
 
     /// Why nothing can be shelved, if waiting would not help.

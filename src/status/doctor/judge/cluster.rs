@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use crate::config::{Config, HandlerKind};
 use crate::key::Shard;
 use crate::plan::named_shards;
-use crate::records::{KeyState, Layout, Step, StuckKey};
+use crate::records::{KeyState, Layout, StuckKey};
 use crate::status::doctor::examine::Records;
 use crate::status::doctor::finding::{Code, Finding, listed};
 use crate::status::{MemberStatus, Status};
@@ -88,7 +88,7 @@ fn abandoned(dead_owners: &BTreeMap<Shard, String>) -> Vec<Finding> {
 fn unowned(status: &Status, dead_owners: &BTreeMap<Shard, String>) -> Option<Finding> {
     let mut shards = status.unowned_shards.clone();
     shards.retain(|shard| !dead_owners.contains_key(shard));
-    let is_resharding = status.reshard.as_ref().is_some_and(|it| it.step == Step::Releasing);
+    let is_resharding = status.reshard.as_ref().is_some_and(|it| it.step.halts_shards());
     if shards.is_empty() || is_resharding {
         return None;
     }

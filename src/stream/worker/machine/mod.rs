@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::dispatcher::{Dispatcher, KeyHead};
+use super::dispatcher::{Dispatcher, KeyHead, KeyQueue, Turn};
 use crate::config;
 use crate::handler::Failure;
 use crate::key::Shard;
@@ -110,7 +110,7 @@ pub struct ShardMachine {
     /// Whether a call has failed since the last [`Self::advance`], or the steering has changed.
     may_need_parking: bool,
     succeeded_at: Instant,
-    /// How many looks in a row have found the window full, with no call to start.
+    /// How many looks in a row have found the window crowded.
     crowded_looks: u32,
     look_at: Instant,
     /// Since the last [`Self::advance`], which finishes them as one batch.
@@ -175,7 +175,7 @@ impl ShardMachine {
                 self.parking.rest();
             }
             // The call of a parked key holds no message of the channel, and so may outlast its drain.
-            (Event::Drained, Phase::Draining { deadline }) if self.has_healthy_parked_key() => {
+            (Event::Drained, Phase::Draining { deadline }) if self.has_healthy_parked_key(now) => {
                 self.phase = Phase::AwaitingCalls { deadline: deadline.max(now + CALL_GRACE) };
             }
             (Event::Drained, _) if self.is_dispatching() => self.await_calls(now),
@@ -209,13 +209,13 @@ impl ShardMachine {
         matches!(self.phase, Phase::Running | Phase::Resting { .. } | Phase::Draining { .. })
     }
 
-    pub fn has_call(&self) -> bool {
-        self.is_dispatching() && !self.steering.is_paused && self.dispatcher.has_ready()
+    pub fn has_call(&self, turn: Turn) -> bool {
+        self.is_dispatching() && !self.steering.is_paused && self.dispatcher.has_ready(turn)
     }
 
     /// The next message to give to the handler. Ask only with a free slot, under a lease that holds.
-    pub fn start_call(&mut self) -> Option<KeyHead> {
-        let head = self.has_call().then(|| self.dispatcher.pop())??;
+    pub fn start_call(&mut self, turn: Turn) -> Option<KeyHead> {
+        let head = self.has_call(turn).then(|| self.dispatcher.pop(turn))??;
         self.running_calls += 1;
         Some(head)
     }
@@ -284,14 +284,17 @@ impl ShardMachine {
             Phase::Draining { .. } if self.cannot_drain() => self.await_calls(now),
             _ => {}
         }
-        // The calls of failing keys have had their time while the others still flowed.
-        let has_answers = || {
-            let mut queues = self.dispatcher.queues();
-            self.running_calls == 0 || queues.all(|(_, it)| it.is_parked && it.error().is_some())
-        };
+        // The calls of stuck keys have had their time while the others still flowed.
+        let is_given_up = |it: &KeyQueue| it.is_parked && it.is_stuck(now);
+        let has_answers =
+            || self.running_calls == 0 || self.dispatcher.queues().all(|(_, it)| is_given_up(it));
         let is_done = || has_answers() && (is_obstructed || self.parking.is_at_rest());
         match self.phase {
             Phase::AwaitingCalls { deadline } if is_done() || deadline <= now => {
+                let may_repeat = self.running_calls > 0 || !self.parking.is_nearly_at_rest();
+                if may_repeat && !self.parking.is_empty() {
+                    self.actions.push(Action::ReportDrainTimeout);
+                }
                 self.stop(now);
                 None
             }

@@ -16,9 +16,11 @@ use crate::stream::worker::dispatcher::KeyQueue;
 const FAILING_PART: usize = 4;
 /// Any other key may have this part of it, once it is crowded.
 const HOT_PART: usize = 16;
-/// The window is crowded when so many looks in a row find it nearly full, with no call to start.
+/// The window is crowded when so many looks in a row find it nearly full, with slots free.
 const CROWDED_LOOKS: u32 = 3;
 const LOOK_INTERVAL: Duration = Duration::from_millis(200);
+/// A call that has been ready for this long is waiting for a slot.
+const SLOT_WAIT: Duration = Duration::from_millis(2);
 /// With no success for this long, the fault may be the handler's, and so parking slows down.
 const NO_SUCCESS: Duration = Duration::from_secs(1);
 /// How many of a key's messages go to the dead-letter topic at once.
@@ -114,8 +116,8 @@ impl ShardMachine {
         !self.parking.is_empty() && self.dispatcher.queues().any(|(_, queue)| queue.is_parked)
     }
 
-    pub(super) fn has_healthy_parked_key(&self) -> bool {
-        self.dispatcher.queues().any(|(_, queue)| queue.is_parked && queue.error().is_none())
+    pub(super) fn has_healthy_parked_key(&self, now: Instant) -> bool {
+        self.dispatcher.queues().any(|(_, queue)| queue.is_parked && !queue.is_stuck(now))
     }
 
     /// Whether every key waits alike, so that parking one would free no other.
@@ -127,7 +129,8 @@ impl ShardMachine {
         self.look_at = now + LOOK_INTERVAL;
         let unparked = self.dispatcher.queues().filter(|(_, queue)| !queue.is_parked);
         let held = unparked.map(|(_, queue)| queue.len()).sum::<usize>() + self.parking.unwritten();
-        let is_crowded = held >= self.window - self.window / 4 && !self.dispatcher.has_ready();
+        let lacks_slots = self.dispatcher.ready_since().is_some_and(|it| now - it >= SLOT_WAIT);
+        let is_crowded = held >= self.window - self.window / 4 && !lacks_slots;
         self.crowded_looks = if is_crowded { self.crowded_looks + 1 } else { 0 };
         let share = self.window.div_ceil(HOT_PART);
         if self.crowded_looks >= CROWDED_LOOKS {

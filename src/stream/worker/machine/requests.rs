@@ -12,8 +12,6 @@ use crate::records::{KeyState, WaitingKey};
 use crate::stream::dead_letter::{Letter, Reason};
 use crate::stream::worker::dispatcher::{KeyHead, KeyQueue};
 
-/// A key whose call has had no answer for this long counts as stuck.
-const SLOW_KEY: Duration = Duration::from_secs(5);
 /// A key that has waited for less than this is not listed, even if it is failing.
 const LIST_AFTER: Duration = Duration::from_secs(1);
 
@@ -26,7 +24,7 @@ impl ShardMachine {
         cancel: impl FnOnce() -> Option<KeyHead>,
         now: Instant,
     ) -> Option<MessageId> {
-        self.dispatcher.queue(key).filter(|it| self.is_dispatching() && is_stuck(it, now))?;
+        self.dispatcher.queue(key).filter(|it| self.is_dispatching() && it.is_stuck(now))?;
         let KeyHead { key, message, .. } = self.take_head(key, cancel)?;
         let id = message.id;
         let letter = Letter { message, key: Some(key), reason: Reason::Skipped };
@@ -41,7 +39,7 @@ impl ShardMachine {
     /// Starts to dead-letter all that waits for a stuck or parked key. `cancel` is as for a skip.
     pub fn drop_key(&mut self, key: &str, cancel: impl FnOnce() -> Option<KeyHead>, now: Instant) {
         let is_due = self.parking.parked_at(key).is_some()
-            || self.dispatcher.queue(key).is_some_and(|it| is_stuck(it, now));
+            || self.dispatcher.queue(key).is_some_and(|it| it.is_stuck(now));
         if !is_due || self.phase != Phase::Running || self.dropping.contains_key(key) {
             return;
         }
@@ -87,7 +85,7 @@ impl ShardMachine {
             _ if self.dispatcher.is_exhausted(key) => KeyState::Exhausted,
             _ if self.steering.is_paused => KeyState::Paused,
             Some(queue) if queue.error().is_some() => KeyState::Failing,
-            Some(queue) if is_stuck(queue, now) => KeyState::Unanswered,
+            Some(queue) if queue.is_stuck(now) => KeyState::Unanswered,
             _ => KeyState::Flowing,
         };
         let since = queue.filter(|_| state != KeyState::Flowing).map(|it| it.since);
@@ -109,7 +107,7 @@ impl ShardMachine {
     /// Those that are stuck or parked, in the order of their keys.
     pub(super) fn waiting_keys(&self, now: Instant) -> Vec<WaitingKey> {
         let stuck = self.dispatcher.queues().filter(|(_, queue)| {
-            !self.steering.is_paused && is_stuck(queue, now) && now - queue.since >= LIST_AFTER
+            !self.steering.is_paused && queue.is_stuck(now) && now - queue.since >= LIST_AFTER
         });
         let keys = BTreeSet::from_iter(stuck.map(|(key, _)| key).chain(self.parking.lanes()));
         keys.into_iter().filter_map(|key| self.waiting_key(key, now)).collect()
@@ -122,8 +120,4 @@ impl ShardMachine {
     ) -> Option<KeyHead> {
         cancel().inspect(|_| self.running_calls -= 1).or_else(|| self.dispatcher.withdraw(key))
     }
-}
-
-fn is_stuck(queue: &KeyQueue, now: Instant) -> bool {
-    queue.error().is_some() || now - queue.since >= SLOW_KEY
 }

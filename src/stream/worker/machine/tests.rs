@@ -36,7 +36,7 @@ fn at(worker: &mut ShardMachine, now: Instant) -> Vec<Action> {
 fn a_message_is_finished_only_once_it_is_handled_or_its_dead_letter_is_confirmed() {
     let now = Instant::now();
     let mut worker = holding("ab", now);
-    let (a, b) = (worker.start_call().unwrap(), worker.start_call().unwrap());
+    let (a, b) = (worker.start_call(Turn::First).unwrap(), worker.start_call(Turn::First).unwrap());
     assert_eq!(at(&mut worker, now), []);
     assert_eq!(after(&mut worker, Event::Answered(a, Ok(())), now), [Action::Finish(vec![id(0)])]);
     let rejected = after(&mut worker, Event::Answered(b, Err(Failure::reject("no"))), now);
@@ -50,10 +50,10 @@ fn a_drain_that_runs_out_of_time_starts_no_call_and_waits_for_those_that_run() {
     let now = Instant::now();
     let (mut worker, deadline) = (holding("aa", now), now + DRAIN_TIMEOUT);
     assert_eq!(after(&mut worker, Event::Drain { deadline }, now), [Action::DrainSubscription]);
-    let running = worker.start_call().unwrap();
+    let running = worker.start_call(Turn::First).unwrap();
     assert_eq!(at(&mut worker, deadline), [Action::ReportDrainTimeout]);
     worker.handle(Event::Answered(running, Ok(())), deadline);
-    assert!(worker.start_call().is_none());
+    assert!(worker.start_call(Turn::First).is_none());
     assert_eq!(at(&mut worker, deadline), [Action::Finish(vec![id(0)]), Action::CloseSubscription]);
 }
 
@@ -61,7 +61,7 @@ fn a_drain_that_runs_out_of_time_starts_no_call_and_waits_for_those_that_run() {
 fn a_call_that_never_ends_does_not_hold_the_shard_for_ever() {
     let now = Instant::now();
     let mut worker = holding("a", now);
-    worker.start_call().unwrap();
+    worker.start_call(Turn::First).unwrap();
     assert_eq!(after(&mut worker, Event::Drained, now), []);
     assert_eq!(at(&mut worker, now + CALL_GRACE), [Action::CloseSubscription]);
 }
@@ -71,7 +71,7 @@ fn a_paused_shard_starts_no_call_and_gives_up_a_drain_at_once() {
     let now = Instant::now();
     let mut worker = holding("a", now);
     worker.handle(Event::Steered(Steering { is_paused: true, is_resharding: false }), now);
-    assert!(worker.start_call().is_none());
+    assert!(worker.start_call(Turn::First).is_none());
     let drained = after(&mut worker, Event::Drain { deadline: now + DRAIN_TIMEOUT }, now);
     assert_eq!(drained, [Action::DrainSubscription, Action::CloseSubscription]);
 }
@@ -80,7 +80,8 @@ fn a_paused_shard_starts_no_call_and_gives_up_a_drain_at_once() {
 fn a_lost_lease_finishes_what_was_handled_and_waits_for_nothing() {
     let now = Instant::now();
     let mut worker = holding("ab", now);
-    let (a, _running) = (worker.start_call().unwrap(), worker.start_call().unwrap());
+    let (a, _running) =
+        (worker.start_call(Turn::First).unwrap(), worker.start_call(Turn::First).unwrap());
     worker.handle(Event::Answered(a, Ok(())), now);
     let actions = after(&mut worker, Event::LeaseLost, now);
     assert_eq!(actions, [Action::Finish(vec![id(0)]), Action::CloseSubscription]);
@@ -90,11 +91,11 @@ fn a_lost_lease_finishes_what_was_handled_and_waits_for_nothing() {
 fn only_a_stuck_key_is_skipped_and_its_next_message_waits_for_the_dead_letter() {
     let now = Instant::now();
     let mut worker = holding("aa", now);
-    let running = worker.start_call();
+    let running = worker.start_call(Turn::First);
     assert_eq!(worker.skip("a", || panic!("its call must go on"), now), None);
     assert_eq!(worker.skip("a", || running, now + SLOW_KEY), Some(id(0)));
     assert!(matches!(at(&mut worker, now + SLOW_KEY)[..], [Action::DeadLetter(_)]));
-    assert!(!worker.has_call());
+    assert!(!worker.has_call(Turn::First));
 }
 
 fn parked(worker: &ShardMachine) -> String {
@@ -109,7 +110,9 @@ fn answer_for_a_second(
 ) {
     for now in (0..=10).map(|tenth| start + Duration::from_millis(100) * tenth) {
         worker.advance(now);
-        while let Some(head) = worker.start_call() {
+        while let Some(head) =
+            worker.start_call(Turn::Retry).or_else(|| worker.start_call(Turn::First))
+        {
             let answer = answer(&head.key);
             worker.handle(Event::Answered(head, answer), now);
         }
@@ -147,7 +150,7 @@ fn a_hot_key_is_parked_only_if_the_window_is_full_and_the_handler_has_room() {
     {
         let now = Instant::now();
         let mut worker = holding(keys, now);
-        (0..calls).for_each(|_| _ = worker.start_call().unwrap());
+        (0..calls).for_each(|_| _ = worker.start_call(Turn::First).unwrap());
         (0..=10).for_each(|tenth| _ = worker.advance(now + Duration::from_millis(100) * tenth));
         assert_eq!(parked(&worker), expected, "{keys} with {calls} calls");
     }
@@ -163,11 +166,11 @@ fn an_exhausted_key_waits_for_a_retry_and_then_has_all_its_attempts() {
     assert!(!at(&mut worker, later).iter().any(|it| matches!(it, Action::DeadLetter(_))));
     let waiting = worker.waiting_key("a", later).unwrap();
     assert_eq!(
-        (waiting.state, waiting.messages, worker.has_call()),
+        (waiting.state, waiting.messages, worker.has_call(Turn::First)),
         (KeyState::Exhausted, 2, false)
     );
     worker.retry("a");
-    let head = worker.start_call().unwrap();
+    let head = worker.start_call(Turn::First).unwrap();
     assert_eq!((head.message.id, head.attempts), (id(0), 1));
 }
 
@@ -188,7 +191,24 @@ fn a_drop_takes_what_waits_in_order_and_leaves_what_comes_later() {
         worker.handle(Event::LettersConfirmed(letters), now);
     }
     assert_eq!(
-        (dropped, worker.start_call().unwrap().message.id),
+        (dropped, worker.start_call(Turn::First).unwrap().message.id),
         (vec![id(0), id(1), id(2)], id(3))
     );
+}
+
+#[test]
+fn a_hot_key_is_parked_though_each_look_finds_its_next_call_just_ready() {
+    let start = Instant::now();
+    let mut worker = holding(&"a".repeat(WINDOW), start);
+    for tenth in 0..=10 {
+        let (head, now) =
+            (worker.start_call(Turn::First).unwrap(), start + Duration::from_millis(100) * tenth);
+        worker.handle(Event::Answered(head, Ok(())), now);
+        worker.handle(Event::Delivered(vec![keyed(100 + u64::from(tenth), "a")]), now);
+        worker.advance(now);
+        if parked(&worker) == "a" {
+            return;
+        }
+    }
+    panic!("it was not parked");
 }
