@@ -59,7 +59,7 @@ fn a_failing_unavailable_or_slow_key_holds_up_no_other_and_returns_to_the_normal
         assert!(!rig.home.shelves().is_empty());
         rig.heal_keys();
         wait_until("the key to return, with its producer still on", || {
-            rig.members["a"].metric("parked_keys") == 0.0 && rig.home.shelves().is_empty()
+            listed(&rig).is_empty() && rig.home.shelves().is_empty()
         });
     }
     rig.verify();

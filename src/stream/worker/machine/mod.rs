@@ -107,6 +107,7 @@ pub struct ShardMachine {
     steering: Steering,
     window: usize,
     running_calls: usize,
+    unconfirmed_letters: usize,
     /// Whether a call has failed since the last [`Self::advance`], or the steering has changed.
     may_need_parking: bool,
     succeeded_at: Instant,
@@ -139,6 +140,7 @@ impl ShardMachine {
             steering,
             window: usize::MAX,
             running_calls: 0,
+            unconfirmed_letters: 0,
             may_need_parking: false,
             succeeded_at: now,
             crowded_looks: 0,
@@ -157,6 +159,7 @@ impl ShardMachine {
             (Event::Window(window), _) => self.window = window,
             (Event::Answered(head, answer), _) => self.on_answer(head, answer, now),
             (Event::LettersConfirmed(letters), _) => {
+                self.unconfirmed_letters -= letters.len();
                 for Letter { message, key, .. } in letters {
                     self.settle(message.id, now);
                     let parked = key.and_then(|key| self.dispatcher.move_on(key, now));
@@ -240,7 +243,7 @@ impl ShardMachine {
             }
         }
         self.actions.extend((keyless > 0).then_some(Action::CountKeyless(keyless)));
-        self.actions.extend((!letters.is_empty()).then_some(Action::DeadLetter(letters)));
+        self.dead_letter(letters);
     }
 
     fn on_answer(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {
@@ -253,11 +256,16 @@ impl ShardMachine {
         };
         let key = Arc::clone(&head.key);
         let letter = self.dispatcher.failed(head, failure, now);
-        self.actions.extend(letter.map(|letter| Action::DeadLetter(vec![letter])));
+        self.dead_letter(letter.into_iter().collect());
         self.may_need_parking = true;
         if self.dispatcher.is_exhausted(&key) && self.parking.has_room_for_lanes() {
             self.park(&key, now);
         }
+    }
+
+    fn dead_letter(&mut self, letters: Vec<Letter>) {
+        self.unconfirmed_letters += letters.len();
+        self.actions.extend((!letters.is_empty()).then_some(Action::DeadLetter(letters)));
     }
 
     fn settle(&mut self, id: MessageId, now: Instant) {
@@ -288,10 +296,14 @@ impl ShardMachine {
         let is_given_up = |it: &KeyQueue| it.is_parked && it.is_stuck(now);
         let has_answers =
             || self.running_calls == 0 || self.dispatcher.queues().all(|(_, it)| is_given_up(it));
-        let is_done = || has_answers() && (is_obstructed || self.parking.is_at_rest());
+        // A parked message is finished in the channel before its dead letter is confirmed.
+        let has_letters = self.unconfirmed_letters > 0 && !self.parking.is_empty();
+        let is_at_rest = self.parking.is_at_rest() && !has_letters;
+        let is_done = || has_answers() && (is_obstructed || is_at_rest);
         match self.phase {
             Phase::AwaitingCalls { deadline } if is_done() || deadline <= now => {
-                let may_repeat = self.running_calls > 0 || !self.parking.is_nearly_at_rest();
+                let may_repeat =
+                    self.running_calls > 0 || has_letters || !self.parking.is_nearly_at_rest();
                 if may_repeat && !self.parking.is_empty() {
                     self.actions.push(Action::ReportDrainTimeout);
                 }

@@ -28,7 +28,7 @@ impl ShardMachine {
         let KeyHead { key, message, .. } = self.take_head(key, cancel)?;
         let id = message.id;
         let letter = Letter { message, key: Some(key), reason: Reason::Skipped };
-        self.actions.push(Action::DeadLetter(vec![letter]));
+        self.dead_letter(vec![letter]);
         Some(id)
     }
 
@@ -47,7 +47,8 @@ impl ShardMachine {
         self.park(key, now);
         self.dropping.insert(key.into(), None);
         if let Some(head) = self.take_head(key, cancel) {
-            self.actions.push(Action::DeadLetter(self.dispatcher.drop_from(head, None)));
+            let letters = self.dispatcher.drop_from(head, None);
+            self.dead_letter(letters);
         }
     }
 
@@ -58,7 +59,8 @@ impl ShardMachine {
         let has_old = queue.is_some_and(|it| is_old(it.head.id));
         let has_new = queue.is_some_and(|it| !is_old(it.behind.back().unwrap_or(&it.head).id));
         if has_old && let Some(head) = self.dispatcher.withdraw(key) {
-            self.actions.push(Action::DeadLetter(self.dispatcher.drop_from(head, end)));
+            let letters = self.dispatcher.drop_from(head, end);
+            self.dead_letter(letters);
         }
         if is_last || has_new {
             self.dropping.remove(key);

@@ -1,4 +1,5 @@
 use super::*;
+use crate::nsq::subscription::shelves::ShelfFlags;
 use crate::records::KeyState;
 use crate::testing::{config, id, key_rule, keyed, parking};
 
@@ -211,4 +212,27 @@ fn a_hot_key_is_parked_though_each_look_finds_its_next_call_just_ready() {
         }
     }
     panic!("it was not parked");
+}
+
+#[test]
+fn a_drain_waits_for_the_dead_letter_of_a_parked_message() {
+    let now = Instant::now();
+    let mut worker = holding("a", now);
+    let head = worker.start_call(Turn::First).unwrap();
+    let rejected = after(&mut worker, Event::Answered(head, Err(Failure::reject("no"))), now);
+    let Ok([Action::DeadLetter(letters)]) = <[_; 1]>::try_from(rejected) else { panic!() };
+    let flags = ShelfFlags { max_msg_size: 1000, mem_queue_size: 0, max_rdy_count: 100 };
+    after(&mut worker, Event::Drain { deadline: now + DRAIN_TIMEOUT }, now);
+    for event in
+        [ShelfEvent::Required(Ok(flags)), ShelfEvent::Written(Ok(())), ShelfEvent::Written(Ok(()))]
+    {
+        after(&mut worker, Event::Shelf(event), now);
+    }
+    assert!(worker.parking.is_at_rest());
+    assert_eq!(after(&mut worker, Event::Drained, now), []);
+    let actions = after(&mut worker, Event::LettersConfirmed(letters), now);
+    assert!(
+        !actions.contains(&Action::CloseSubscription),
+        "its copy has yet to be taken off the shelf"
+    );
 }
