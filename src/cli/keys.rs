@@ -126,5 +126,5 @@ async fn drop(remote: &Remote<'_>, key: &str) -> Result<()> {
     }
     progress.finish_and_clear();
     let at_least = if at_first.counting { "at least " } else { "" };
-    print(format_args!("dead-lettered {at_least}{} messages of key {key:?}", at_first.messages))
+    print(format_args!("messages of key {key:?} dead-lettered: {at_least}{}", at_first.messages))
 }

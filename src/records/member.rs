@@ -157,7 +157,7 @@ impl StuckKey {
     pub fn detail(&self) -> String {
         let waited = humantime::format_duration(std::time::Duration::from_secs(self.seconds));
         let mut parts = vec![format!("for {waited}")];
-        parts.extend((self.parked > 0).then(|| format!("with {} messages parked", self.parked)));
+        parts.extend((self.parked > 0).then(|| format!("with {} parked", self.parked)));
         parts.extend((self.keys > 1).then(|| format!("one of {} keys", self.keys)));
         let state = self.state.or(self.error.is_none().then_some(KeyState::Unanswered));
         let mut causes = vec![parts.join(", ")];

@@ -240,7 +240,7 @@ fn an_exhausted_key_is_shown_and_named_and_waits_for_a_retry() {
     });
     assert_has(
         &rig.error(&["drain", "--timeout=2s"]),
-        &["key \"k500\" is stuck", "1000 messages parked"],
+        &["key \"k500\" is stuck", "with 1000 parked"],
     );
     rig.output(&["resume"]);
 
@@ -278,7 +278,7 @@ fn a_drop_makes_dead_letters_in_order_and_the_key_goes_on() {
     assert_has(&rig.error(&["keys", "drop", "k1"]), &["neither stuck nor parked"]);
     assert_eq!(
         rig.output(&["keys", "drop", BAD_KEY]),
-        "dead-lettered 1000 messages of key \"k500\"\n"
+        "messages of key \"k500\" dead-lettered: 1000\n"
     );
     let letters = json_lines(&rig.output(&["dead-letters", "list", "--json"]));
     assert_eq!(Vec::from_iter(letters.iter().map(number_of)), Vec::from_iter((0..2000).step_by(2)));

@@ -196,7 +196,10 @@ impl ShardMachine {
         self.finish();
         if self.inspect_at <= now {
             self.inspect_at = now + INSPECT_INTERVAL;
-            self.actions.push(Action::ShowWaiting(self.waiting_keys(now)));
+            // A drain stops trying parked keys, and so no longer knows why they wait.
+            if self.phase == Phase::Running || self.parking.is_empty() {
+                self.actions.push(Action::ShowWaiting(self.waiting_keys(now)));
+            }
         }
         let retry_at = self.dispatcher.wake(now);
         let deadline = self.advance_drain(now);

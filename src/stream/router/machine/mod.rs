@@ -5,6 +5,10 @@
 //! Routing ──► Resting ──► Draining ──► Closing ──► Stopped
 //! ```
 
+mod parking;
+#[cfg(test)]
+mod tests;
+
 use std::num::NonZeroU32;
 use std::time::Duration;
 
@@ -12,7 +16,7 @@ use tokio::time::Instant;
 
 use super::unconfirmed::Unconfirmed;
 use crate::key::{Shard, shard_of};
-use crate::nsq::parking::{LaneName, Pace, Parking, ParkingAction};
+use crate::nsq::parking::{LaneName, Parking, ParkingAction};
 use crate::nsq::subscription::shelves::ShelfEvent;
 use crate::nsq::{Message, MessageId, Receipt};
 use crate::stream::dead_letter::{Letter, Reason};
@@ -20,8 +24,6 @@ use crate::stream::key_rule::{KeyOutcome, KeyRule};
 
 /// For the list of the busiest keys.
 const SAMPLES_PER_BATCH: usize = 4;
-/// How many parked messages may be on their way to a home that is back.
-const REPLAY_WINDOW: usize = 2500;
 /// How long the parked messages may take to come to rest, once the subscription has ended.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -260,61 +262,6 @@ impl SourceMachine {
         }
     }
 
-    fn on_shelf_event(&mut self, event: ShelfEvent, now: Instant) {
-        let lane_of = |message: &Message| {
-            let KeyOutcome::Key(key) = self.rule.apply(&message.body) else { return None };
-            Some(
-                self.homes[shard_of(&key, self.shard_count).index() % self.homes.len()]
-                    .lane
-                    .clone(),
-            )
-        };
-        self.parking.handle(event, lane_of, now);
-        let mut unplaced = self.parking.take_strays();
-        unplaced.append(&mut self.early);
-        self.accept(unplaced, now);
-    }
-
-    /// Parks what is unconfirmed too. The publisher goes on trying it, which shows when the home is
-    /// back.
-    fn park(&mut self, home: usize, now: Instant) {
-        let Home { lane, unconfirmed, is_parked } = &mut self.homes[home];
-        if !std::mem::replace(is_parked, true) {
-            unconfirmed.detach().for_each(|it| self.parking.park_borrowed(lane, it.clone(), now));
-        }
-    }
-
-    /// Returns when to call again.
-    fn tend_parked_homes(&mut self, now: Instant) -> Instant {
-        // Each parked home is asked on every turn anyway.
-        self.parking.take_ready_lanes();
-        for index in 0..self.homes.len() {
-            let Home { lane, unconfirmed, .. } = &self.homes[index];
-            let room = REPLAY_WINDOW.saturating_sub(unconfirmed.len());
-            if unconfirmed.is_silent(now) {
-                self.park(index, now);
-            } else if self.parking.parked_at(lane).is_some() && room >= REPLAY_WINDOW / 2 {
-                self.park(index, now);
-                let borrowed = self.parking.borrow(&self.homes[index].lane, room);
-                self.homes[index].is_parked = !borrowed.is_last;
-                self.route(borrowed.messages, false, now);
-            } else if self.parking.parked_at(lane).is_none() {
-                self.homes[index].is_parked = false;
-            }
-        }
-        let pace = match self.phase {
-            // With no home left that answers, the backlog may as well stay at the source.
-            Phase::Routing if self.homes.iter().all(|it| it.unconfirmed.is_silent(now)) => {
-                Pace::Stopped
-            }
-            Phase::Routing => Pace::Fast { window: self.window },
-            _ => Pace::Flush,
-        };
-        let wake_at = self.parking.advance(pace, now);
-        self.actions.extend(self.parking.take_actions().into_iter().map(Action::Parking));
-        wake_at
-    }
-
     /// Returns when the present phase runs out of time.
     fn advance_drain(&mut self, now: Instant) -> Option<Instant> {
         let is_obstructed = self.parking.is_obstructed();
@@ -361,96 +308,5 @@ impl SourceMachine {
         self.finish();
         self.phase = Phase::Stopped;
         self.actions.push(Action::CloseSubscription);
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::config::OnMissingKey;
-    use crate::key::NoKey;
-    use crate::testing::{id, key_rule, keyed, message, parking};
-
-    /// Keys `a` and `d` belong to shards 1 and 0, each on a home of its own.
-    fn machine(rule: KeyRule) -> SourceMachine {
-        SourceMachine::new(rule, 2.try_into().unwrap(), 2, parking(Instant::now()))
-    }
-
-    fn after(machine: &mut SourceMachine, event: Event) -> Vec<Action> {
-        machine.handle(event, Instant::now());
-        machine.advance(Instant::now());
-        let mut actions = machine.take_actions();
-        actions.retain(|action| !matches!(action, Action::Sample(..)));
-        actions
-    }
-
-    #[test]
-    fn each_shard_gets_one_batch_in_order_and_nothing_is_finished_before_its_receipt() {
-        let (mut router, of_a) = (machine(key_rule()), vec![keyed(1, "a"), keyed(3, "a")]);
-        let delivered = Event::Delivered(vec![keyed(1, "a"), keyed(2, "d"), keyed(3, "a")]);
-        assert_eq!(
-            after(&mut router, delivered),
-            [
-                Action::Publish(Shard(1), of_a.clone()),
-                Action::Publish(Shard(0), vec![keyed(2, "d")])
-            ]
-        );
-        let receipts = Event::Receipts(vec![Receipt::Confirmed(of_a)]);
-        assert_eq!(after(&mut router, receipts), [Action::Finish(vec![id(1), id(3)])]);
-    }
-
-    #[test]
-    fn what_cannot_be_routed_is_finished_only_once_its_dead_letter_is_confirmed() {
-        let no_key = (Event::Delivered(vec![message(1)]), Reason::NoKey(NoKey::NotAnObject));
-        let too_large =
-            (Event::Receipts(vec![Receipt::TooLarge(vec![message(1)])]), Reason::TooLarge);
-        for (event, reason) in [no_key, too_large] {
-            let letters =
-                || vec![Letter { message: message(1), key: None, reason: reason.clone() }];
-            let mut router = machine(key_rule());
-            assert_eq!(after(&mut router, event), [Action::DeadLetter(letters())]);
-            let confirmed = Event::LettersConfirmed(letters());
-            assert_eq!(after(&mut router, confirmed), [Action::Finish(vec![id(1)])]);
-        }
-    }
-
-    #[test]
-    fn a_message_with_no_key_is_dropped_if_the_settings_say_so() {
-        let mut router = machine(KeyRule { on_missing_key: OnMissingKey::Skip, ..key_rule() });
-        assert_eq!(
-            after(&mut router, Event::Delivered(vec![message(1)])),
-            [Action::CountKeyless(1), Action::Finish(vec![id(1)])]
-        );
-    }
-
-    #[test]
-    fn a_drain_is_cut_short_at_its_deadline() {
-        let (mut router, now) = (machine(key_rule()), Instant::now());
-        let deadline = now + Duration::from_secs(15);
-        assert_eq!(after(&mut router, Event::Drain { deadline }), [Action::DrainSubscription]);
-        assert!(router.advance(now) <= Some(deadline) && router.take_actions().is_empty());
-        router.advance(deadline);
-        assert_eq!(router.take_actions(), [Action::ReportDrainTimeout, Action::CloseSubscription]);
-        assert_eq!(after(&mut router, Event::Delivered(vec![keyed(1, "a")])), []);
-    }
-
-    #[test]
-    fn a_silent_home_gets_nothing_newer_until_it_has_confirmed_what_is_parked() {
-        let (mut router, later) = (machine(key_rule()), Instant::now() + Duration::from_secs(1));
-        after(&mut router, Event::Delivered(vec![keyed(1, "a")]));
-        let mut published = |event| {
-            router.advance(later);
-            router.handle(event, later);
-            router.advance(later);
-            let batches = router.take_actions().into_iter().filter_map(|action| match action {
-                Action::Publish(_, batch) => Some(batch),
-                _ => None,
-            });
-            Vec::from_iter(batches.flatten())
-        };
-        let delivered = Event::Delivered(vec![keyed(2, "a"), keyed(3, "d")]);
-        assert_eq!(published(delivered), [keyed(3, "d")]);
-        let receipts = Event::Receipts(vec![Receipt::Confirmed(vec![keyed(1, "a")])]);
-        assert_eq!(published(receipts), [keyed(2, "a")]);
     }
 }
