@@ -33,7 +33,7 @@ fn end_of(failing: u64) -> u64 {
 }
 
 fn produce_until(rig: &mut Rig, end: u64) {
-    rig.produce(RATE);
+    rig.produce_over_http(RATE);
     while rig.position() < end {
         let_pass(0.05);
     }
@@ -106,7 +106,7 @@ pub fn failing_keys() {
 /// The longest that a healthy key's message waited, from just before `event`.
 fn longest_delay(key_of: KeyOf, parked: u64, event: impl FnOnce(&mut Rig)) -> f64 {
     let mut rig = with_failing_keys(key_of, parked);
-    rig.produce(CALM_RATE);
+    rig.produce_over_http(CALM_RATE);
     let_pass(2.0 + fastrand::f64());
     let from = unix_nanos() - 100_000_000;
     event(&mut rig);

@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use tokio::runtime::{Builder, Runtime};
 use tokio::time::timeout;
 use tokio_nsq::{
     NSQChannel, NSQConfigShared, NSQConsumerConfig, NSQConsumerConfigSources, NSQEvent,
     NSQProducerConfig, NSQTopic,
 };
 
-use super::{DEADLINE, unix_nanos};
+use super::{DEADLINE, post, unix_nanos};
 
 pub const KEYS: u64 = 500;
 
@@ -31,11 +32,18 @@ pub struct Producer {
 impl Producer {
     /// Message `n` has the key `k<key_of(n)>`.
     pub fn start(nsqd: &str, numbers: Range<u64>, rate: u64, key_of: fn(u64) -> u64) -> Self {
-        let body = move |n| {
-            let (key, at) = (key_of(n), unix_nanos());
-            format!(r#"{{"ID":"k{key}","n":{n},"at":{at},"pad":"{:x<140}"}}"#, "")
+        Self::start_with(nsqd, numbers, rate, move |n| numbered(n, key_of))
+    }
+
+    /// The same through nsqd's HTTP port, for measuring latency. tokio-nsq leaves Nagle's algorithm
+    /// on, which delays its larger batches by 40 ms.
+    pub fn over_http(nsqd: &str, numbers: Range<u64>, rate: u64, key_of: fn(u64) -> u64) -> Self {
+        let nsqd = nsqd.to_owned();
+        let publish = move |batch: Range<u64>| {
+            let lines = Vec::from_iter(batch.map(|n| numbered(n, key_of))).join("\n");
+            post(&nsqd, "/mpub?topic=in", lines).expect("the source confirms a publish");
         };
-        Self::start_with(nsqd, numbers, rate, body)
+        Self::pace(numbers, rate, || publish)
     }
 
     pub fn start_with(
@@ -44,33 +52,48 @@ impl Producer {
         rate: u64,
         body: impl Fn(u64) -> String + Send + 'static,
     ) -> Self {
+        let config = NSQProducerConfig::new(nsqd).set_shared(prompt());
+        Self::pace(numbers, rate, || {
+            let (runtime, topic) = (runtime(), NSQTopic::new("in").unwrap());
+            let mut producer = runtime.block_on(async { config.build() });
+            assert!(matches!(runtime.block_on(producer.consume()), Some(NSQEvent::Healthy())));
+            move |batch: Range<u64>| {
+                let bodies = batch.map(|n| body(n).into_bytes()).collect();
+                let answer = runtime.block_on(async {
+                    producer.publish_multiple(&topic, bodies).await.unwrap();
+                    timeout(DEADLINE, producer.consume()).await
+                });
+                let is_confirmed = matches!(answer, Ok(Some(NSQEvent::Ok())));
+                assert!(is_confirmed, "the source did not confirm a publish");
+            }
+        })
+    }
+
+    /// `connect` runs on the producer's thread, and returns what publishes a batch.
+    fn pace<P: FnMut(Range<u64>)>(
+        numbers: Range<u64>,
+        rate: u64,
+        connect: impl FnOnce() -> P + Send + 'static,
+    ) -> Self {
         let (next, end) =
             (Arc::new(AtomicU64::new(numbers.start)), Arc::new(AtomicU64::new(numbers.end)));
-        let config = NSQProducerConfig::new(nsqd).set_shared(prompt());
         let (position, limit) = (Arc::clone(&next), Arc::clone(&end));
-        let produce = async move {
-            let (mut producer, topic) = (config.build(), NSQTopic::new("in").unwrap());
-            assert!(matches!(producer.consume().await, Some(NSQEvent::Healthy())));
-            let started = Instant::now();
+        let produce = move || {
+            let (mut publish, started) = (connect(), Instant::now());
             while position.load(SeqCst) < limit.load(SeqCst) {
                 let from = position.load(SeqCst);
                 let due = numbers.start + (started.elapsed().as_secs_f64() * rate as f64) as u64;
                 let batch = from..due.min(from + 1000).min(limit.load(SeqCst));
-                if batch.is_empty() {
-                    tokio::time::sleep(Duration::from_millis(2)).await;
-                    continue;
+                if !batch.is_empty() {
+                    position.store(batch.end, SeqCst);
+                    publish(batch.clone());
                 }
-                position.store(batch.end, SeqCst);
-                let bodies = batch.map(|n| body(n).into_bytes()).collect();
-                producer.publish_multiple(&topic, bodies).await.unwrap();
-                let answer = timeout(DEADLINE, producer.consume()).await;
-                assert!(
-                    matches!(answer, Ok(Some(NSQEvent::Ok()))),
-                    "the source did not confirm a publish"
-                );
+                if batch.end >= due {
+                    thread::sleep(Duration::from_millis(2));
+                }
             }
         };
-        Self { next, end, thread: Some(thread::spawn(|| block_on(produce))) }
+        Self { next, end, thread: Some(thread::spawn(produce)) }
     }
 
     pub fn position(&self) -> u64 {
@@ -105,7 +128,7 @@ pub fn consume(nsqd: &str, topic: &str, channel: &str, count: usize) -> Vec<Vec<
             .set_max_in_flight(2500)
             .set_rebalance_interval(Duration::from_millis(20))
             .set_shared(prompt());
-    block_on(async {
+    runtime().block_on(async {
         let (mut consumer, mut bodies) = (config.build(), Vec::new());
         while bodies.len() < count {
             let message =
@@ -121,6 +144,11 @@ fn prompt() -> NSQConfigShared {
     NSQConfigShared::new().set_flush_interval(Duration::from_millis(1))
 }
 
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+fn numbered(n: u64, key_of: fn(u64) -> u64) -> String {
+    let (key, at) = (key_of(n), unix_nanos());
+    format!(r#"{{"ID":"k{key}","n":{n},"at":{at},"pad":"{:x<140}"}}"#, "")
+}
+
+fn runtime() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
 }

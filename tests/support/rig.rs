@@ -372,6 +372,13 @@ impl Rig {
             Some(Producer::start(&self.source.tcp, self.published..u64::MAX, rate, self.key_of));
     }
 
+    /// For measuring latency.
+    pub fn produce_over_http(&mut self, rate: u64) {
+        self.stop_producing();
+        let numbers = self.published..u64::MAX;
+        self.producer = Some(Producer::over_http(&self.source.http, numbers, rate, self.key_of));
+    }
+
     pub fn publish(&mut self, count: u64) {
         self.stop_producing();
         self.published = Producer::start(
