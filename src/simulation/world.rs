@@ -336,5 +336,7 @@ fn config_of(scenario: &Scenario) -> Config {
     let mut config = BY_SHARD_COUNT[scenario.shards as usize - 1].clone();
     config.etcd.as_mut().expect("the file has one").lease_ttl =
         std::time::Duration::from_nanos(scenario.lease_ttl);
+    // With the default, one unlucky retry after a long fault could outlast `PATIENCE`.
+    config.handler.max_backoff = std::time::Duration::from_secs(10);
     config
 }
