@@ -1,5 +1,6 @@
 //! Takes a message's key from its body, and places the key on a shard.
 
+mod non_finite;
 mod path;
 mod shard;
 

@@ -8,7 +8,7 @@ use serde::de::{self, DeserializeSeed, Deserializer as _, IgnoredAny, MapAccess,
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use super::NoKey;
+use super::{NoKey, non_finite};
 
 /// The dotted path of the key field, such as `user.id`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -33,6 +33,16 @@ impl KeyPath {
     }
 
     fn extract_from_text<'a>(&self, body: &'a str) -> Result<Cow<'a, str>, NoKey> {
+        match self.extract_from_json(body) {
+            Err(NoKey::NotAnObject) => {
+                let json = non_finite::replace(body).ok_or(NoKey::NotAnObject)?;
+                self.extract_from_json(&json).map(|key| Cow::Owned(key.into_owned()))
+            }
+            found => found,
+        }
+    }
+
+    fn extract_from_json<'a>(&self, body: &'a str) -> Result<Cow<'a, str>, NoKey> {
         let mut value = body.strip_prefix('\u{feff}').unwrap_or(body);
         for (depth, name) in self.0.iter().enumerate() {
             value = match field_of(value, name) {
@@ -225,6 +235,16 @@ mod tests {
             for text in [body.to_string(), format!("{body:#}")] {
                 prop_assert_eq!(path.extract(text.as_bytes()), Ok(Cow::from(&key)));
             }
+        }
+
+        #[test]
+        fn a_number_that_is_not_finite_changes_no_key(
+            key in r#"(NaN|-?Infinity|["\\]|\PC){0,8}"#,
+            word in "NaN|-?Infinity",
+        ) {
+            let text = json!(key);
+            let body = format!(r#"{{"a":{word},{text}:[{word}],"ID":{text},"z":{word}}}"#);
+            prop_assert_eq!(key_of(body.as_bytes()), Ok(Cow::from(&key)));
         }
 
         #[test]
