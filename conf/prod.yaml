@@ -19,6 +19,11 @@ handler:
   url: http://127.0.0.1:8080/      # your worker, in the same pod
   concurrency: 256                 # keys at once
   max_attempts: 0                  # retry for ever, so that no key ever skips a message
+  # For existing NSQ consumers, in place of type, url and max_attempts above:
+  # type: nsq
+  # listen: 127.0.0.1:4250
+  # channel: billing               # the one channel that they may use
+  # max_attempts: 5                # their own limit no longer fires
 recovery:
   messages: 150000                 # a larger backlog is sorted on shelves in nsqd
   bytes: 256MiB

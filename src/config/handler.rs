@@ -24,6 +24,8 @@ pub struct Handler {
     pub listen: Option<Address>,
     /// What `/lookup` gives consumers in place of `listen`.
     pub advertise: Option<Address>,
+    /// The one channel that `nsq` consumers may use. Without it, the first to subscribe decides.
+    pub channel: Option<String>,
     #[serde(default = "count::<64>")]
     pub concurrency: NonZeroUsize,
     /// 0 retries for ever.

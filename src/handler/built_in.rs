@@ -30,15 +30,15 @@ pub struct HandlerContext {
 /// The handler, unless the member only routes, and where NSQ consumers can dial it, if they can.
 pub async fn built_in(context: &HandlerContext) -> Result<(Option<AnyHandler>, Option<Address>)> {
     let config = Arc::clone(&context.config.borrow());
-    let (settings, timed) = (&config.handler, Some(context.config.clone()));
-    let mut address = None;
+    let (settings, mut address) = (&config.handler, None);
+    // Each times its own calls, since only it can tell whether one has reached the user's code.
     let handler = match settings.kind {
         HandlerKind::None => return Ok((None, None)),
         HandlerKind::Discard => AnyHandler::new(async |_| Ok(()), None),
         // No timeout: a line that is blocked in a pipe cannot be taken back.
         HandlerKind::Stdout => AnyHandler::new(Stdout::start(context.fatal.clone())?, None),
-        HandlerKind::Exec => AnyHandler::new(Exec::start(&settings.run, context)?, timed),
-        HandlerKind::Http => AnyHandler::new(Http::new(context.config.clone())?, timed),
+        HandlerKind::Exec => AnyHandler::new(Exec::start(&settings.run, context)?, None),
+        HandlerKind::Http => AnyHandler::new(Http::new(context.config.clone())?, None),
         HandlerKind::Nsq => {
             let listen = settings.listen.clone().expect("validation requires it");
             let listener = TcpListener::bind(listen.to_string()).await;
@@ -47,7 +47,6 @@ pub async fn built_in(context: &HandlerContext) -> Result<(Option<AnyHandler>, O
             let bound = Address { port: listener.local_addr()?.port(), ..listen };
             tracing::info!("NSQ consumers can connect to {bound}");
             address = settings.advertise.clone().or(Some(bound));
-            // It times its calls itself, from when a consumer takes them, and `TOUCH` extends that.
             AnyHandler::new(Nsq::start(listener, &config.source.topics[0], context), None)
         }
     };

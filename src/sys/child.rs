@@ -5,12 +5,14 @@ use std::process::{ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{FutureExt, join};
+use futures_util::future::FutureExt;
 use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncRead, AsyncReadExt};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::output_pipes::{OutputPipes, Stream};
 
 /// Leads the group, and kills it once the pipe from the member closes, as on `kill -9`. It is sent
 /// the child's id, since a child such as `timeout` moves to a group of its own.
@@ -31,13 +33,17 @@ pub struct ProcessGroup {
 
 impl ProcessGroup {
     /// Its own process group also keeps a terminal's Ctrl-C from ending it before the drain.
-    pub fn spawn(words: &[String], variables: &Variables, stdin: Stdio) -> io::Result<Self> {
+    pub fn spawn(
+        words: &[String],
+        variables: &Variables,
+        [stdin, stdout, stderr]: [Stdio; 3],
+    ) -> io::Result<Self> {
         let ((far_end, mut guard_pipe), mut guard) = (io::pipe()?, Command::new("/bin/sh"));
         guard.args(["-c", GUARD]).stdin(far_end).stdout(Stdio::null()).stderr(Stdio::null());
         let guard = guard.process_group(0).spawn()?;
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).envs(variables.iter().cloned());
-        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.stdin(stdin).stdout(stdout).stderr(stderr);
         let group = guard.id().expect("it has not been waited for");
         let child = command.process_group(group as i32).spawn()?;
         writeln!(guard_pipe, "{}", child.id().expect("nor has this"))?;
@@ -104,20 +110,27 @@ pub async fn run(
     variables: &Variables,
     stop: impl Future<Output = ()>,
 ) -> Finished {
-    let mut group = match ProcessGroup::spawn(words, variables, Stdio::null()) {
-        Ok(group) => group,
+    let spawned = OutputPipes::open().and_then(|(pipes, [stdout, stderr])| {
+        Ok((ProcessGroup::spawn(words, variables, [Stdio::null(), stdout, stderr])?, pipes))
+    });
+    let (mut group, pipes) = match spawned {
+        Ok(spawned) => spawned,
         Err(error) => {
             let output = format!("cannot start {:?}: {error}", words[0]);
             return Finished { end: End::NotStarted, output, stdout: String::new() };
         }
     };
     let (both, stdout) = (Tail::default(), Tail::default());
-    let pipes = group.child.stdout.take().zip(group.child.stderr.take()).expect("both are piped");
-    let readers =
-        join(copy(pipes.0, vec![both.clone(), stdout.clone()]), copy(pipes.1, vec![both.clone()]))
-            .shared();
+    let tails = (both.clone(), stdout.clone());
+    let keep = move |stream, bytes: &[u8]| {
+        tails.0.push(bytes);
+        if stream == Stream::Stdout {
+            tails.1.push(bytes);
+        }
+    };
     // Shared, so that the final output is read below even if this task is kept waiting for a core.
-    tokio::spawn(readers.clone());
+    let readers = pipes.read(keep).shared();
+    let _reading = AbortOnDropHandle::new(tokio::spawn(readers.clone()));
     let end = tokio::select! {
         biased;
         Ok(status) = group.child.wait() => End::Exited(status),
@@ -152,12 +165,5 @@ impl Tail {
         let text = String::from_utf8_lossy(&self.0.lock()).into_owned();
         let lines: Vec<_> = text.trim_end().lines().collect();
         lines[lines.len().saturating_sub(TAIL_LINES)..].join("\n")
-    }
-}
-
-async fn copy(mut pipe: impl AsyncRead + Unpin, tails: Vec<Tail>) {
-    let mut buffer = vec![0; 8 << 10];
-    while let Ok(length @ 1..) = pipe.read(&mut buffer).await {
-        tails.iter().for_each(|tail| tail.push(&buffer[..length]));
     }
 }

@@ -77,6 +77,55 @@ fn a_delivery_that_timed_out_is_written_again_only_to_a_new_child() {
 }
 
 #[test]
+fn an_answer_of_any_length_is_taken() {
+    let script = r#"while read -r line; do
+            printf '{"error":"because '; head -c 3000000 /dev/zero | tr '\0' x; printf '",'
+            case $line in *key-0*) outcome=reject ;; *) outcome=done ;; esac
+            answer "$line" $outcome | cut -c2-
+        done"#;
+    let solo = with_child(script, "");
+    let member = solo.run(Stdio::null());
+    solo.output(&["load", "--count", "2"]);
+    wait_until("both answers", || {
+        metric(&solo.admin, "handled_messages_total") == 1.0 && solo.nsqd.backlog("test.dead") == 1
+    });
+    assert!(solo.output(&["dead-letters", "list", "--json"]).contains("because xxx"));
+    assert!(!member.log().contains("is no answer"));
+}
+
+#[test]
+fn messages_that_wait_behind_one_that_hangs_use_no_attempt() {
+    // The first reader leaves them in the pipe, and the second takes them into a buffer.
+    for reader in ["work", "cat | work"] {
+        let script = r#"work() { while read -r line; do
+                case $line in *hangs*) touch hung; sleep 100 ;; esac; answer "$line" done
+            done; }; "#;
+        let solo = with_child(&format!("{script}{reader}"), "max_attempts: 1, timeout: 2s");
+        let _member = solo.run(Stdio::null());
+        solo.nsqd.publish("in", r#"{"ID":"hangs"}"#);
+        wait_until("the child to hang", || solo.scratch.path("hung").exists());
+        solo.output(&["load", "--count", "5"]);
+        wait_until("every message", || {
+            solo.nsqd.backlog("in") + solo.nsqd.backlog(SHARD_TOPICS) == 0
+        });
+        wait_until("the others", || metric(&solo.admin, "handled_messages_total") == 5.0);
+        assert_eq!(solo.nsqd.backlog("test.dead"), 1);
+    }
+}
+
+#[test]
+fn a_child_that_reads_nothing_is_restarted_and_costs_no_attempt() {
+    let script = r#"[ -e slept ] || { touch slept; sleep 100; }
+        read -r line; answer "$line" done; cat >/dev/null"#;
+    let solo = with_child(script, "max_attempts: 1, timeout: 1s");
+    let member = solo.run(Stdio::null());
+    solo.output(&["load", "--count", "1"]);
+    member.wait_for_log("starting it again");
+    assert_eq!(solo.nsqd.backlog("test.dead"), 0);
+    wait_until("the message", || metric(&solo.admin, "handled_messages_total") == 1.0);
+}
+
+#[test]
 fn no_child_is_left_behind() {
     let solo =
         with_child("trap '' TERM; sleep 100 & echo $$ $! >pids.new; mv pids.new pids; wait", "");

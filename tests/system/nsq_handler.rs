@@ -10,10 +10,10 @@ use serde_json::Value;
 
 use crate::standalone::Standalone;
 use crate::support::metrics::metric;
-use crate::support::process::{Process, free_address, go_program, tool};
+use crate::support::process::{NSQSHARD, Process, free_address, go_program, tool};
 use crate::support::producer::consume;
 use crate::support::rig::SHARD_TOPICS;
-use crate::support::{DEADLINE, wait_until};
+use crate::support::{DEADLINE, get, wait_until};
 
 pub fn start(settings: &str) -> (Standalone, Process, String) {
     let listen = free_address();
@@ -164,11 +164,92 @@ fn the_protocol_retries_in_place_and_refuses_what_it_cannot_do() {
     wait_until("one to be finished", || solo.nsqd.backlog(SHARD_TOPICS) == 1);
 }
 
+#[test]
+fn only_the_named_channel_is_served_and_a_reload_evicts_any_other() {
+    let (solo, _member, listen) = start("");
+    let codes = || {
+        let report: Value = serde_json::from_str(&solo.output(&["doctor", "--json"])).unwrap();
+        let codes = report["findings"].as_array().unwrap().iter().map(|it| it["code"].to_string());
+        codes.collect::<String>()
+    };
+    let mut intruder = Raw::say(&listen, b"SUB in tail#ephemeral\nRDY 1\n");
+    assert_eq!(intruder.frame(), "OK");
+    wait_until("it to be ready", || get(&solo.admin, "/readyz").is_some());
+    wait_until("its shards", || solo.command(&["doctor"]).output().unwrap().status.success());
+    assert!(codes().contains(r#""any_channel""no_attempt_limit""#));
+
+    let config = fs::read_to_string(&solo.config).unwrap();
+    let named = config.replace("type: nsq", "type: nsq, channel: billing, max_attempts: 5");
+    solo.scratch.write("config.yaml", named);
+    assert!(intruder.frame().starts_with("E_BAD_CHANNEL this nsqshard serves the channel billing"));
+    assert!(Raw::say(&listen, b"SUB in other\n").frame().starts_with("E_BAD_CHANNEL"));
+    let _real = go_consumer(&solo, &["-nsqd", &listen]);
+    solo.output(&["load", "--count", "10"]);
+    wait_until("the messages", || metric(&solo.admin, "handled_messages_total") == 10.0);
+    assert!(!codes().contains("any_channel") && !codes().contains("no_attempt_limit"));
+}
+
+/// The commands are those of nsqjs 0.13 with an `authSecret`, which parses the answer as JSON.
+#[test]
+fn an_auth_that_was_not_asked_for_is_accepted() {
+    let (solo, member, listen) = start("");
+    let mut raw = Raw::say(&listen, b"IDENTIFY\n\0\0\0\x1c{\"feature_negotiation\":true}");
+    assert!(raw.frame().contains(r#""auth_required":false"#));
+    raw.0.write_all(b"AUTH\n\0\0\0\x06hush\n!").unwrap();
+    assert!(serde_json::from_str::<Value>(&raw.frame()).unwrap()["identity"].is_string());
+    raw.send("SUB in c\nRDY 1");
+    solo.output(&["load", "--count", "1"]);
+    assert!(raw.frame() == "OK" && raw.frame().starts_with("1 "));
+    assert!(!member.log().contains("hush"));
+}
+
+#[test]
+fn a_frozen_consumer_costs_one_attempt_in_all() {
+    let (solo, _member, listen) = start("max_attempts: 2, timeout: 200ms, unavailable_after: 1h");
+    let frozen = Raw::say(&listen, b"SUB in billing\nRDY 10\n");
+    solo.output(&["load", "--count", "10"]);
+    let failures = |it| metric(&solo.admin, &format!("handler_failures_total{{outcome={it:?}}}"));
+    wait_until("timeouts", || failures("unavailable") + failures("retry") >= 20.0);
+    assert_eq!((failures("retry"), solo.nsqd.backlog("test.dead")), (1.0, 0));
+    drop(frozen);
+}
+
+#[test]
+fn silent_connections_are_capped_and_timed_out_and_keep_no_consumer_out() {
+    let listen = free_address();
+    let solo = Standalone::new(&format!("{{type: nsq, listen: '{listen}'}}"));
+    let mut limited = Command::new("sh");
+    limited.args(["-c", r#"ulimit -n 256 && exec "$0" run --standalone -c "$1""#, NSQSHARD]);
+    let member = Process::start(limited.arg(&solo.config), solo.scratch.path("run.log"));
+    member.wait_for_log("joined the cluster");
+    let silent = Vec::from_iter((0..400).map(|_| TcpStream::connect(&listen).unwrap()));
+    let mut stalled = Raw::say(&listen, b"IDENT");
+
+    let subscribe = || {
+        let mut raw = Raw::say(&listen, b"SUB in c\n");
+        (raw.frame(), raw)
+    };
+    let mut consumers = Vec::from_iter((0..64).map(|_| subscribe()));
+    assert!(consumers.iter().all(|(answer, _)| answer == "OK"));
+    assert!(subscribe().0.contains("its limit of 64 consumers"));
+    assert!(member.open_files() < 150 && !member.log().contains("cannot accept"));
+
+    assert_eq!(stalled.frame(), "E_INVALID no SUB came in time");
+    for mut stream in silent {
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+    }
+    consumers[0].1.send("RDY 1");
+    solo.output(&["load", "--count", "1"]);
+    assert!(consumers[0].1.frame().starts_with("1 "));
+}
+
 /// The steps of docs/migrating.md.
 #[test]
 fn a_consumer_and_its_backlog_move_over_and_back() {
     let listen = free_address();
-    let solo = Standalone::new(&format!("{{type: nsq, listen: '{listen}'}}"));
+    let handler = format!("{{type: nsq, listen: '{listen}', channel: billing, max_attempts: 5}}");
+    let solo = Standalone::new(&handler);
     solo.scratch.write(
         "config.yaml",
         fs::read_to_string(&solo.config).unwrap().replace("[in]", "[in], channel: billing"),

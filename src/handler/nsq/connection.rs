@@ -20,6 +20,10 @@ use crate::sys::clock::millis;
 
 const TICK: Duration = Duration::from_millis(200);
 const DEFAULT_HEARTBEAT: Duration = Duration::from_secs(30);
+/// Clients subscribe as soon as they have connected.
+const SUB_TIMEOUT: Duration = Duration::from_secs(10);
+/// nsqjs sends `AUTH` whenever it has a secret, asked or not, and expects JSON as from nsqd.
+const AUTH_ANSWER: &str = r#"{"identity":"","identity_url":"","permission_count":1}"#;
 /// Beyond this much unwritten output no message is added, and beyond twice it no command is read.
 const WRITE_AHEAD: usize = 256 << 10;
 
@@ -29,6 +33,8 @@ struct Connection {
     wake: Arc<Notify>,
     output: BytesMut,
     greeted: bool,
+    /// Once it has subscribed.
+    channel: Option<String>,
     heartbeat: Duration,
     msg_timeout: Duration,
 }
@@ -43,20 +49,29 @@ pub(super) async fn serve(mut stream: TcpStream, who: SocketAddr, server: Arc<Se
         wake: Arc::default(),
         output: BytesMut::new(),
         greeted: false,
+        channel: None,
         heartbeat: DEFAULT_HEARTBEAT,
     };
     let ended = connection.run(&mut stream).await;
-    connection.server.pool.lock().remove(who);
+    let mut output = std::mem::take(&mut connection.output);
+    drop(connection);
     if let Err(Refusal(why)) = ended {
         tracing::warn!("nsq handler: refused the consumer at {who}: {why}");
-        protocol::error(&mut connection.output, &why);
+        protocol::error(&mut output, &why);
         // Closing with input unread would reset the socket, and could lose the error.
         let close = async {
-            stream.write_all(&connection.output).await?;
+            stream.write_all(&output).await?;
             stream.shutdown().await?;
             tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
         };
         let _ = timeout(Duration::from_secs(1), close).await;
+    }
+}
+
+/// Its task may be aborted just as it subscribes.
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.server.pool.lock().remove(self.who);
     }
 }
 
@@ -66,7 +81,8 @@ impl Connection {
         let (mut reader, mut writer) = stream.split();
         let (mut input, mut ticks) = (BytesMut::new(), interval(TICK));
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut last_heard, mut last_beat) = (Instant::now(), Instant::now());
+        let opened = Instant::now();
+        let (mut last_heard, mut last_beat) = (opened, opened);
         loop {
             input.reserve(16 << 10);
             let (has_output, can_read) =
@@ -82,6 +98,14 @@ impl Connection {
                 }
                 () = self.wake.notified() => {}
                 _ = ticks.tick() => {
+                    match &self.channel {
+                        // A reload may have named another.
+                        Some(channel) => self.require_allowed(channel)?,
+                        None if opened.elapsed() < SUB_TIMEOUT => {}
+                        None if self.greeted => return refuse("E_INVALID no SUB came in time"),
+                        // Such as a port check, which is not worth a line in the log.
+                        None => return Ok(()),
+                    }
                     if last_heard.elapsed() > 2 * self.heartbeat {
                         return refuse("E_INVALID two heartbeats went unanswered");
                     }
@@ -112,6 +136,7 @@ impl Connection {
         while let Some(command) = protocol::parse(input)? {
             self.obey(command, &mut pool, now)?;
         }
+        pool.consumer(self.who).into_iter().for_each(|consumer| consumer.is_silent = false);
         Ok(())
     }
 
@@ -125,7 +150,8 @@ impl Connection {
             (Command::Nop, _) => {}
             (Command::Identify(identity), None) => self.identify(&identity)?,
             (Command::Sub { topic, channel }, None) => self.subscribe(&topic, &channel, pool)?,
-            (Command::Identify(_) | Command::Sub { .. }, Some(_)) => {
+            (Command::Auth, None) => protocol::respond(&mut self.output, AUTH_ANSWER),
+            (Command::Identify(_) | Command::Auth | Command::Sub { .. }, Some(_)) => {
                 return refuse("E_INVALID already subscribed");
             }
             (_, None) => return refuse("E_INVALID SUB must come first"),
@@ -198,10 +224,26 @@ impl Connection {
         }
         let lasting = channel.strip_suffix("#ephemeral").unwrap_or(channel);
         check_name(lasting).map_err(|problem| Refusal(format!("E_BAD_CHANNEL {problem}")))?;
+        self.require_allowed(channel)?;
+        let most = self.server.max_consumers;
+        if pool.len() >= most {
+            return refuse(format!("E_SUB_FAILED this member has its limit of {most} consumers"));
+        }
         pool.subscribe(self.who, channel, self.msg_timeout, Arc::clone(&self.wake))?;
+        self.channel = Some(channel.to_owned());
         tracing::info!("nsq handler: the consumer at {} subscribed as {channel}", self.who);
         protocol::respond(&mut self.output, "OK");
         Ok(())
+    }
+
+    fn require_allowed(&self, channel: &str) -> Result<(), Refusal> {
+        match &self.server.config.borrow().handler.channel {
+            Some(allowed) if allowed != channel => refuse(format!(
+                "E_BAD_CHANNEL this nsqshard serves the channel {allowed}, not {channel:?}; \
+                 see handler.channel"
+            )),
+            _ => Ok(()),
+        }
     }
 
     fn not_in_flight(&mut self, command: &str, id: &WireId) {

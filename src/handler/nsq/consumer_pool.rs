@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::protocol::{self, Refusal, WireId, refuse};
 use crate::handler::erased::timed_out;
-use crate::handler::{Delivery, Reply};
+use crate::handler::{Delivery, Failure, Reply};
 
 /// As in nsqd, the longest that `TOUCH` can hold a message, unless the consumer's timeout is longer.
 pub const MAX_HOLD: Duration = Duration::from_mins(15);
@@ -29,10 +29,18 @@ pub struct Consumer {
     pub rdy: usize,
     closing: bool,
     in_flight: HashMap<WireId, InFlight>,
+    /// How many messages it has been sent.
+    sent: u64,
+    /// The number of the furthest message that it has answered or touched.
+    furthest_answer: u64,
+    /// Whether it has said nothing since a message timed out.
+    pub is_silent: bool,
 }
 
 struct InFlight {
     reply: Reply,
+    /// Its place among those sent to this consumer, from 1.
+    number: u64,
     sent: Instant,
     touched: Instant,
 }
@@ -54,9 +62,22 @@ impl ConsumerPool {
         channel.clone_into(&mut self.channel);
         self.consumers.insert(
             who,
-            Consumer { wake, msg_timeout, rdy: 0, closing: false, in_flight: HashMap::new() },
+            Consumer {
+                wake,
+                msg_timeout,
+                rdy: 0,
+                closing: false,
+                in_flight: HashMap::new(),
+                sent: 0,
+                furthest_answer: 0,
+                is_silent: false,
+            },
         );
         Ok(())
+    }
+
+    pub fn len(&self) -> usize {
+        self.consumers.len()
     }
 
     pub fn has_taker(&self) -> bool {
@@ -105,7 +126,9 @@ impl ConsumerPool {
             if delivery.is_wanted(&reply) {
                 let id = protocol::id_of(&delivery);
                 protocol::message(out, &id, &delivery);
-                consumer.in_flight.insert(id, InFlight { reply, sent: now, touched: now });
+                consumer.sent += 1;
+                let message = InFlight { reply, number: consumer.sent, sent: now, touched: now };
+                consumer.in_flight.insert(id, message);
             }
         }
         if (1..before).contains(&self.waiting.len()) {
@@ -134,20 +157,71 @@ impl Consumer {
     }
 
     pub fn answer(&mut self, id: &WireId) -> Option<Reply> {
-        self.in_flight.remove(id).map(|message| message.reply)
+        let message = self.in_flight.remove(id)?;
+        self.furthest_answer = self.furthest_answer.max(message.number);
+        Some(message.reply)
     }
 
     pub fn touch(&mut self, id: &WireId, now: Instant) -> bool {
-        self.in_flight.get_mut(id).map(|message| message.touched = now).is_some()
+        let Some(message) = self.in_flight.get_mut(id) else { return false };
+        message.touched = now;
+        self.furthest_answer = self.furthest_answer.max(message.number);
+        true
     }
 
+    /// A message may wait in the socket, or in the client's buffer behind one that hangs. So it
+    /// uses an attempt only if the consumer has got past it, or had nothing before it to work on.
     pub fn expire(&mut self, now: Instant) {
         let limit = self.msg_timeout;
+        let oldest = self.in_flight.values().map(|it| it.number).min().filter(|_| !self.is_silent);
         let is_late = |_: &WireId, it: &mut InFlight| {
             now - it.touched > limit || now - it.sent > MAX_HOLD.max(limit)
         };
-        self.in_flight
-            .extract_if(is_late)
-            .for_each(|(_, late)| _ = late.reply.send(Err(timed_out(limit))));
+        for (_, late) in self.in_flight.extract_if(is_late) {
+            self.is_silent = true;
+            let was_reached = late.number <= self.furthest_answer || Some(late.number) == oldest;
+            let _ = late.reply.send(Err(match was_reached {
+                true => timed_out(limit),
+                false => Failure::unavailable("the consumer has not got to it in its timeout"),
+            }));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::oneshot;
+
+    use super::*;
+
+    const TIMEOUT: Duration = Duration::from_secs(1);
+
+    /// Sends three messages and lets them time out. Returns `A` for each that used an attempt.
+    fn attempts(pool: &mut ConsumerPool, who: SocketAddr, touched: Option<usize>) -> String {
+        let (deliveries, now) =
+            ([1, 2, 3].map(|id| Delivery::new("k", "").with_id(id)), Instant::now());
+        let calls = deliveries.clone().map(|delivery| {
+            let (reply, call) = oneshot::channel();
+            pool.offer(delivery, reply);
+            call
+        });
+        pool.take(who, &mut BytesMut::new(), usize::MAX, now);
+        let consumer = pool.consumer(who).unwrap();
+        if let Some(index) = touched {
+            assert!(consumer.touch(&protocol::id_of(&deliveries[index]), now));
+        }
+        consumer.expire(now + 2 * TIMEOUT);
+        let failures = calls.map(|mut call| call.try_recv().unwrap().unwrap_err());
+        failures.iter().map(|failure| if failure.is_retry() { 'A' } else { '-' }).collect()
+    }
+
+    #[test]
+    fn a_timeout_uses_an_attempt_only_if_the_consumer_has_got_to_the_message() {
+        let (mut pool, who) = (ConsumerPool::default(), SocketAddr::from(([127, 0, 0, 1], 1)));
+        pool.subscribe(who, "c", TIMEOUT, Arc::default()).unwrap();
+        pool.consumer(who).unwrap().rdy = 3;
+        assert_eq!(attempts(&mut pool, who, None), "A--");
+        assert_eq!(attempts(&mut pool, who, None), "---", "it has been silent since");
+        assert_eq!(attempts(&mut pool, who, Some(1)), "AA-");
     }
 }

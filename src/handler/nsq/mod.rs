@@ -4,19 +4,23 @@ mod connection;
 mod consumer_pool;
 pub mod protocol;
 
+use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
-use tokio::task::JoinSet;
+use tokio::task::{AbortHandle, JoinSet};
 
 use self::consumer_pool::ConsumerPool;
 use super::{Delivery, Failure, Handler, HandlerContext};
 use crate::config::Live;
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
+const MAX_CONSUMERS: u64 = 4096;
 
 pub struct Nsq {
     server: Arc<Server>,
@@ -24,16 +28,20 @@ pub struct Nsq {
 
 struct Server {
     topic: String,
-    /// Gives `handler.timeout`, which applies to a consumer that sets no `msg_timeout`.
+    /// Gives `handler.channel`, and `handler.timeout` for a consumer that sets no `msg_timeout`.
     config: Live,
+    /// Leaves most of the process's open files to the rest of the member.
+    max_consumers: usize,
     pool: Mutex<ConsumerPool>,
 }
 
 impl Nsq {
     pub fn start(listener: TcpListener, topic: &str, context: &HandlerContext) -> Self {
+        let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let server = Arc::new(Server {
             topic: topic.to_owned(),
             config: context.config.clone(),
+            max_consumers: MAX_CONSUMERS.min(open_files / 4) as usize,
             pool: Mutex::default(),
         });
         let accepting = accept(listener, Arc::clone(&server));
@@ -42,12 +50,27 @@ impl Nsq {
     }
 }
 
+/// Of too many connections that have not subscribed, the oldest is closed. So silent ones can
+/// neither use up the open files nor keep a consumer out.
 async fn accept(listener: TcpListener, server: Arc<Server>) {
     let mut connections = JoinSet::new();
+    let mut newcomers = VecDeque::<(SocketAddr, AbortHandle)>::new();
     loop {
         match listener.accept().await {
             Ok((stream, address)) => {
-                _ = connections.spawn(connection::serve(stream, address, Arc::clone(&server)))
+                newcomers.retain(|(who, task)| {
+                    !task.is_finished() && server.pool.lock().consumer(*who).is_none()
+                });
+                if newcomers.len() >= server.max_consumers / 4
+                    && let Some((_, oldest)) = newcomers.pop_front()
+                {
+                    oldest.abort();
+                    while !oldest.is_finished() {
+                        connections.join_next().await;
+                    }
+                }
+                let serving = connection::serve(stream, address, Arc::clone(&server));
+                newcomers.push_back((address, connections.spawn(serving)));
             }
             Err(error) => {
                 tracing::warn!("nsq handler: cannot accept a consumer: {error}");

@@ -9,7 +9,7 @@ use crate::handler::Delivery;
 
 pub const MAX_RDY: usize = 2500;
 const MAX_LINE: usize = 1 << 10;
-const MAX_IDENTIFY: usize = 64 << 10;
+const MAX_BODY: usize = 64 << 10;
 /// go-nsq and pynsq finish a message unhandled when its count is above this.
 const MAX_ATTEMPTS_SHOWN: u32 = 5;
 
@@ -19,6 +19,7 @@ pub type WireId = [u8; 16];
 #[derive(Debug, PartialEq, Eq)]
 pub enum Command {
     Identify(Identity),
+    Auth,
     Sub { topic: String, channel: String },
     Rdy(usize),
     Fin(WireId),
@@ -77,13 +78,7 @@ pub fn parse(input: &mut BytesMut) -> Result<Option<Command>, Refusal> {
         (b"NOP", ..) => Command::Nop,
         (b"CLS", ..) => Command::Cls,
         (b"IDENTIFY", ..) => {
-            let Some((size, rest)) = input[used..].split_first_chunk() else { return Ok(None) };
-            let size = u32::from_be_bytes(*size) as usize;
-            if size > MAX_IDENTIFY {
-                return refuse(format!("E_BAD_BODY IDENTIFY body too big {size} > {MAX_IDENTIFY}"));
-            }
-            let Some(body) = rest.get(..size) else { return Ok(None) };
-            used += 4 + size;
+            let Some(body) = body("IDENTIFY", input, &mut used)? else { return Ok(None) };
             Command::Identify(
                 serde_json::from_slice(body).or(refuse("E_BAD_BODY IDENTIFY is not valid JSON"))?,
             )
@@ -91,7 +86,10 @@ pub fn parse(input: &mut BytesMut) -> Result<Option<Command>, Refusal> {
         (b"PUB" | b"MPUB" | b"DPUB", ..) => {
             return refuse("E_INVALID this is nsqshard, which only delivers; publish to nsqd");
         }
-        (b"AUTH", ..) => return refuse("E_AUTH_DISABLED nsqshard takes no AUTH"),
+        (b"AUTH", ..) => match body("AUTH", input, &mut used)? {
+            Some(_) => Command::Auth,
+            None => return Ok(None),
+        },
         (name, ..) => {
             return refuse(format!(
                 "E_INVALID invalid or incomplete command {}",
@@ -101,6 +99,17 @@ pub fn parse(input: &mut BytesMut) -> Result<Option<Command>, Refusal> {
     };
     input.advance(used);
     Ok(Some(command))
+}
+
+/// The body that starts at `used`, which is moved past it, or nothing if it is still incomplete.
+fn body<'a>(command: &str, input: &'a [u8], used: &mut usize) -> Result<Option<&'a [u8]>, Refusal> {
+    let Some((size, rest)) = input[*used..].split_first_chunk() else { return Ok(None) };
+    let size = u32::from_be_bytes(*size) as usize;
+    if size > MAX_BODY {
+        return refuse(format!("E_BAD_BODY {command} body too big {size} > {MAX_BODY}"));
+    }
+    *used += 4 + size;
+    Ok(rest.get(..size))
 }
 
 fn wire_id(word: &[u8]) -> Result<WireId, Refusal> {
@@ -164,6 +173,7 @@ mod tests {
         for (wire, expected) in [
             (&b"MPUB t\n"[..], "publish to nsqd"),
             (b"IDENTIFY\n\xff\0\0\0", "too big"),
+            (b"AUTH\n\xff\0\0\0", "too big"),
             (b"RDY 2501\n", "out of range"),
             (b"FIN 1\n", "16 bytes"),
             (&[b'x'; MAX_LINE], "too long"),

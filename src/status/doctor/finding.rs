@@ -53,6 +53,8 @@ pub enum Code {
     Spilled,
     BeyondRecovery,
     LayoutDiffers,
+    AnyChannel,
+    NoAttemptLimit,
     VersionsLockedOut,
     MemberLockedOut,
     MixedVersions,

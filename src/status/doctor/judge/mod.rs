@@ -3,6 +3,7 @@
 mod channels;
 mod cluster;
 mod etcd;
+mod handler;
 mod servers;
 mod versions;
 
@@ -44,6 +45,7 @@ pub fn judge(config: &Config, examination: &Examination) -> Vec<Finding> {
             records.as_ref().ok().map(|it| &it.status),
         ));
     }
+    findings.extend(handler::judge(&config.handler));
     findings.sort_by_key(|it| (it.severity, it.code));
     findings
 }

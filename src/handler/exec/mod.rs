@@ -1,7 +1,8 @@
 //! One long-lived child that reads deliveries as JSON lines and answers each, in any order.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+mod answer;
+mod unanswered;
+
 use std::io;
 use std::process::Stdio;
 use std::sync::Arc;
@@ -9,17 +10,17 @@ use std::time::Duration;
 
 use anyhow::Context;
 use parking_lot::Mutex;
-
-use serde::Deserialize;
+use rustix::io::ioctl_fionread;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::ChildStdin;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use self::answer::{AbridgedLine, Answer};
+use self::unanswered::Unanswered;
 use super::{Delivery, Failure, Handler, HandlerContext, Reply};
 use crate::config::Live;
-use crate::key::Shard;
 use crate::sys::backoff::Backoff;
 use crate::sys::child::ProcessGroup;
 use crate::telemetry::{NoticeKind, NoticeSlot};
@@ -30,33 +31,16 @@ const MIN_LIFE: Duration = Duration::from_millis(500);
 const STABLE_LIFE: Duration = Duration::from_secs(10);
 /// How long a child has to exit once its stdin is closed.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
-const MAX_LINE: u64 = 64 << 10;
+const MAX_PIECE: u64 = 64 << 10;
 const MAX_BATCH: usize = 256;
+/// The longest that a timeout goes unnoticed.
+const MAX_TICK: Duration = Duration::from_millis(100);
 
 /// The running child and when it counts as ready, or why there is none.
 type ChildHandle = Result<(mpsc::Sender<(Delivery, Reply)>, Instant), String>;
-/// What the child has been given, with when, and the call that waits for its answer.
-type Unanswered = Mutex<HashMap<(Shard, String), (Instant, Reply)>>;
 
 pub struct Exec {
     child_handle: Arc<Mutex<ChildHandle>>,
-}
-
-#[derive(Deserialize)]
-struct Answer {
-    shard: Shard,
-    id: String,
-    outcome: Outcome,
-    error: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Outcome {
-    Done,
-    Retry,
-    Reject,
-    Unavailable,
 }
 
 impl Exec {
@@ -135,18 +119,19 @@ impl Supervisor {
         let child = &mut group.child;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.expect("all three are piped");
-        let log = tokio::spawn(each_line(stderr, |line| {
-            tracing::info!("exec handler: {:?}", String::from_utf8_lossy(line));
+        let log = tokio::spawn(each_piece(stderr, |piece| {
+            if let line @ [_, ..] = piece.trim_ascii_end() {
+                tracing::info!("exec handler: {:?}", String::from_utf8_lossy(line));
+            }
         }));
         let (calls, queue) = mpsc::channel(MAX_BATCH);
         *self.child_handle.lock() = Ok((calls, Instant::now() + probation));
-        let unanswered = Unanswered::default();
+        let unanswered = Mutex::default();
         let mut answers = std::pin::pin!(each_line(stdout, |line| self.on_line(line, &unanswered)));
         let read_to_the_end = tokio::select! {
             () = &mut answers => true,
-            _ = feed(stdin, queue, &unanswered) => false,
+            _ = self.feed(stdin, queue, &unanswered) => false,
             _ = child.wait() => false,
-            () = self.overdue(&unanswered) => false,
             () = self.stop.cancelled() => false,
         };
         // Its stdin is closed now. Its last answers still count.
@@ -168,76 +153,100 @@ impl Supervisor {
         }
     }
 
-    /// Ready when the child has left a delivery unanswered for so long that it is restarted.
-    async fn overdue(&self, unanswered: &Unanswered) {
-        let patience = || 2 * self.config.borrow().handler.timeout;
-        while unanswered.lock().values().all(|(given, _)| given.elapsed() < patience()) {
-            sleep(patience() / 8).await;
+    /// Writes deliveries and times them, until the child closes its stdin or is overdue.
+    async fn feed(
+        &self,
+        mut stdin: ChildStdin,
+        mut queue: mpsc::Receiver<(Delivery, Reply)>,
+        unanswered: &Mutex<Unanswered>,
+    ) -> io::Result<()> {
+        let limit = || self.config.borrow().handler.timeout;
+        let (mut calls, mut text) = (Vec::new(), Vec::new());
+        // How much has gone into the pipe: of `text`, and in all.
+        let (mut sent, mut written) = (0, 0);
+        let mut tick = std::pin::pin!(sleep(Duration::ZERO));
+        loop {
+            tokio::select! {
+                1.. = queue.recv_many(&mut calls, MAX_BATCH), if sent == text.len() => {
+                    text.clear();
+                    sent = 0;
+                    let (mut unanswered, now) = (unanswered.lock(), Instant::now());
+                    for (delivery, reply) in calls.drain(..).filter(|(it, to)| it.is_wanted(to)) {
+                        let offset = written + text.len() as u64;
+                        if unanswered.add((delivery.shard, delivery.id()), offset, reply, now) {
+                            delivery.write_line(&mut text);
+                        }
+                    }
+                }
+                length = stdin.write(&text[sent..]), if sent < text.len() => {
+                    let length = length?;
+                    sent += length;
+                    written += length as u64;
+                }
+                () = &mut tick, if !unanswered.lock().is_empty() => {
+                    let read = written.saturating_sub(ioctl_fionread(&stdin).unwrap_or(0));
+                    if unanswered.lock().expire(read, limit(), Instant::now()).is_err() {
+                        tracing::warn!(
+                            "exec handler: a delivery has had no answer for twice handler.timeout"
+                        );
+                        return Ok(());
+                    }
+                    tick.as_mut().reset(Instant::now() + MAX_TICK.min(limit() / 16));
+                }
+                else => return Ok(()),
+            }
         }
-        tracing::warn!("exec handler: a delivery has had no answer for twice handler.timeout");
     }
 
-    fn on_line(&self, line: &[u8], unanswered: &Unanswered) {
+    fn on_line(&self, line: &str, unanswered: &Mutex<Unanswered>) {
         let complain = |problem: &dyn std::fmt::Display| {
-            let start: String = String::from_utf8_lossy(line).chars().take(200).collect();
+            let start: String = line.chars().take(200).collect();
             self.notice.warn_with_detail(
                 r#"a line on the child's stdout is no answer, and finishes nothing; expected {"shard": 0, "id": "...", "outcome": "done"}"#,
                 &format!(", got {start:?}: {:.200}", problem.to_string().escape_debug().to_string()),
             );
         };
-        let Answer { shard, id, outcome, error } = match serde_json::from_slice(line) {
+        let answer: Answer = match serde_json::from_str(line) {
             Ok(answer) => answer,
             Err(error) => return complain(&error),
         };
-        let Some((_, reply)) = unanswered.lock().remove(&(shard, id)) else {
+        let result = answer.result();
+        if !unanswered.lock().answer(&(answer.shard, answer.id), result) {
             return complain(&"no delivery with that shard and id is waiting");
-        };
-        let reason = error.as_deref().unwrap_or("no reason given");
-        let _ = reply.send(match outcome {
-            Outcome::Done => Ok(()),
-            Outcome::Retry => Err(Failure::retry(reason)),
-            Outcome::Reject => Err(Failure::reject(reason)),
-            Outcome::Unavailable => Err(Failure::unavailable(reason)),
-        });
+        }
         self.notice.clear_after(STABLE_LIFE);
     }
 }
 
-async fn feed(
-    mut stdin: ChildStdin,
-    mut queue: mpsc::Receiver<(Delivery, Reply)>,
-    unanswered: &Unanswered,
-) -> io::Result<()> {
-    let (mut calls, mut text) = (Vec::new(), Vec::new());
-    while queue.recv_many(&mut calls, MAX_BATCH).await > 0 {
-        text.clear();
-        for (delivery, reply) in calls.drain(..).filter(|(it, reply)| it.is_wanted(reply)) {
-            match unanswered.lock().entry((delivery.shard, delivery.id())) {
-                // The child is still on an earlier attempt. A second copy could outlast the answer
-                // to the first, and so run beside the key's next message.
-                Entry::Occupied(mut earlier) => earlier.get_mut().1 = reply,
-                Entry::Vacant(entry) => {
-                    delivery.write_line(&mut text);
-                    entry.insert((Instant::now(), reply));
-                }
-            }
+/// Passes on each line that is not blank. A long one is abridged.
+async fn each_line(pipe: impl AsyncRead + Unpin, mut on_line: impl FnMut(&str)) {
+    let mut pass_on = |line: &[u8]| {
+        if let line @ [_, ..] = line.trim_ascii_end() {
+            on_line(&String::from_utf8_lossy(line));
         }
-        stdin.write_all(&text).await?;
-    }
-    Ok(())
+    };
+    let mut long: Option<AbridgedLine> = None;
+    each_piece(pipe, |piece| {
+        let ends_line = piece.ends_with(b"\n");
+        if ends_line && long.is_none() {
+            return pass_on(piece);
+        }
+        long.get_or_insert_default().extend(piece);
+        long.take_if(|_| ends_line).into_iter().for_each(|line| pass_on(&line.finish()));
+    })
+    .await;
+    long.into_iter().for_each(|line| pass_on(&line.finish()));
 }
 
-/// Passes on each line that is not blank. One that is too long comes in pieces.
-async fn each_line(pipe: impl AsyncRead + Unpin, mut on_line: impl FnMut(&[u8])) {
-    let (mut pipe, mut line) = (BufReader::new(pipe), Vec::new());
-    while let Ok(1..) = (&mut pipe).take(MAX_LINE).read_until(b'\n', &mut line).await {
-        if let text @ [_, ..] = line.trim_ascii_end() {
-            on_line(text);
-        }
-        line.clear();
+/// Passes on each line with its ending, or a long one in pieces.
+async fn each_piece(pipe: impl AsyncRead + Unpin, mut on_piece: impl FnMut(&[u8])) {
+    let (mut pipe, mut piece) = (BufReader::new(pipe), Vec::new());
+    while let Ok(1..) = (&mut pipe).take(MAX_PIECE).read_until(b'\n', &mut piece).await {
+        on_piece(&piece);
+        piece.clear();
     }
 }
 
 fn spawn(command: &[String]) -> io::Result<ProcessGroup> {
-    ProcessGroup::spawn(command, &[], Stdio::piped())
+    ProcessGroup::spawn(command, &[], [Stdio::piped(), Stdio::piped(), Stdio::piped()])
 }
