@@ -136,6 +136,21 @@ mod tests {
         assert_eq!(fires("30 2 * * *", "2026-10-24T00:00Z"), ["24 00:30", "25 00:30", "26 01:30"]);
     }
 
+    /// 1 June 2026 is a Monday.
+    #[test]
+    fn a_stepped_day_and_a_weekday_each_fire_unless_a_plus_joins_them() {
+        let days = |fields| {
+            let fires = fires(&format!("0 12 {fields}"), "2026-06-02T00:00Z");
+            Vec::from_iter(fires.iter().map(|fire| &fire[..2])).join(" ")
+        };
+        assert_eq!(days("*/10 * MON"), "08 11 15");
+        assert_eq!(days("*/2 * +MON"), "15 29 13");
+        assert_eq!(days("10 * */6"), "06 07 10");
+        assert_eq!(days("* * MON"), "08 15 22");
+        assert_eq!([days("* * 0"), days("* * 7")], ["07 14 21", "07 14 21"]);
+        assert_eq!(days("* * 6-7"), "06 07 13");
+    }
+
     #[test]
     fn an_interval_keeps_its_pace_through_them() {
         assert_eq!(fires("30 * * * *", "2026-03-29T00:00Z"), ["29 00:30", "29 01:30", "29 02:30"]);
