@@ -9,21 +9,24 @@ use tokio::time::sleep;
 use super::output::{print, printable};
 use super::remote::Remote;
 use crate::cluster::RecordReader;
-use crate::config::Config;
+use crate::config::{Config, Salvaged};
 use crate::status::doctor::{Code, Finding, Severity, counted, examine, judge};
 
 /// Longer than a planned handover usually takes.
 const SECOND_LOOK: Duration = Duration::from_secs(1);
 
 /// A config that did not load is a finding like any other.
-pub async fn run(config: Result<Config>, json: bool) -> Result<()> {
+pub async fn run(config: Result<Salvaged>, json: bool) -> Result<()> {
     let findings = match config {
-        Ok(config) => diagnose(&config).await,
-        Err(error) => vec![Finding::fault(
-            Code::BadConfig,
-            format!("{error:#}"),
-            "Correct it before a member restarts, since none would start with it",
-        )],
+        Ok(Salvaged { config, faults, left_out }) => {
+            let mut found = diagnose(&config).await;
+            if left_out.contains(&"handler") {
+                // These would judge the defaults that stand in for it.
+                found.retain(|it| !matches!(it.code, Code::AnyChannel | Code::NoAttemptLimit));
+            }
+            faults.into_iter().map(bad_config).chain(found).collect()
+        }
+        Err(error) => vec![bad_config(format!("{error:#}"))],
     };
     let faults = findings.iter().filter(|it| it.severity == Severity::Fault).count();
     let warnings = findings.len() - faults;
@@ -36,6 +39,11 @@ pub async fn run(config: Result<Config>, json: bool) -> Result<()> {
     })?;
     ensure!(faults == 0, "some messages or jobs are held up");
     Ok(())
+}
+
+fn bad_config(problem: String) -> Finding {
+    let remedy = "Correct it before a member restarts, since none would start with it";
+    Finding::fault(Code::BadConfig, problem, remedy)
 }
 
 async fn diagnose(config: &Config) -> Vec<Finding> {

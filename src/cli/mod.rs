@@ -24,7 +24,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::api::{Config, Error, Member};
-use crate::config::{Address, LogLevel};
+use crate::config::{self, Address, ConfigFile, LogLevel, Need, Salvaged};
 
 const NO_STREAM: &str = "the config has no source section, so there is no stream";
 
@@ -119,34 +119,57 @@ fn run(Arguments { config, command }: Arguments) -> Result<()> {
 
 async fn execute(file: &Path, command: Command) -> Result<()> {
     let load = || Config::load(file).map_err(Error::into_chain);
-    let settings = || {
+    // A command prints its own progress, so it logs only warnings and errors.
+    let start_logging = |format| process::start_logging(format, LogLevel::Warn);
+    let whole = || {
         let settings = load()?.settings;
         settings.check_files()?;
-        // A command prints its own progress, so it logs only warnings and errors.
-        process::start_logging(settings.log.format, LogLevel::Warn);
+        start_logging(settings.log.format);
         anyhow::Ok(settings)
     };
+    let salvage = |need| {
+        let salvaged = ConfigFile::read(file)?.salvage(need)?;
+        start_logging(salvaged.config.log.format);
+        anyhow::Ok(salvaged)
+    };
+    let settings = |need| salvage(need).map(warn_of_faults);
     match command {
         Command::Run { id, admin, standalone } => {
             let member = Member::new(load()?).with_flags(id, admin, standalone);
             process::prepare(member.live());
             member.run().await.map_err(Error::into_chain)
         }
-        Command::Status { json, watch: false } => status::show(&settings()?, json).await,
-        Command::Status { json, watch: true } => status::watch(&settings()?, json).await,
-        Command::Doctor { json } => doctor::run(settings(), json).await,
-        Command::Locate { key } => status::locate(&settings()?, &key).await,
-        Command::Keys(action) => keys::run(&settings()?, action).await,
-        Command::Load(options) => load::run(&settings()?, options).await,
-        Command::DeadLetters(options) => dead_letters::run(&settings()?, options).await,
-        Command::Steer(steer) => steer::run(&settings()?, steer).await,
-        Command::Reshard(options) => reshard::run(&settings()?, options).await,
-        Command::Destroy(options) => destroy::run(&settings()?, options).await,
-        Command::Jobs(action) => jobs::run(&settings()?, action).await,
+        Command::Status { json, watch: false } => {
+            status::show(&settings(Need::Cluster)?, json).await
+        }
+        Command::Status { json, watch: true } => {
+            status::watch(&settings(Need::Cluster)?, json).await
+        }
+        Command::Doctor { json } => doctor::run(salvage(Need::Stream), json).await,
+        Command::Locate { key } => status::locate(&settings(Need::Stream)?, &key).await,
+        Command::Keys(action) => keys::run(&settings(Need::Cluster)?, action).await,
+        Command::Load(options) => load::run(&settings(Need::Stream)?, options).await,
+        Command::DeadLetters(options) => dead_letters::run(&settings(Need::Stream)?, options).await,
+        Command::Steer(steer) => steer::run(&settings(Need::Cluster)?, steer).await,
+        Command::Reshard(options) => reshard::run(&whole()?, options).await,
+        Command::Destroy(options) => destroy::run(&whole()?, options).await,
+        Command::Jobs(action @ jobs::Action::Run { .. }) => {
+            jobs::run(&settings(Need::Jobs)?, action).await
+        }
+        Command::Jobs(action) => jobs::run(&settings(Need::Cluster)?, action).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "nsqshard", &mut script);
             output::print(String::from_utf8(script)?)
         }
     }
+}
+
+fn warn_of_faults(Salvaged { config, faults, left_out }: Salvaged) -> config::Config {
+    faults.iter().for_each(|fault| tracing::warn!("{fault}"));
+    if !faults.is_empty() {
+        let without = if left_out.is_empty() { "that".to_owned() } else { left_out.join(", ") };
+        tracing::warn!("no member would start with this config; going on without {without}");
+    }
+    config
 }

@@ -9,7 +9,7 @@ pub const NOT_A_SECTION: &str = "must hold `name: value` pairs, with a space aft
 pub struct ConfigError {
     /// The file, or the variable that overrides it.
     origin: String,
-    fault: Fault,
+    pub(super) fault: Fault,
 }
 
 #[derive(Clone, Debug)]
@@ -21,7 +21,7 @@ pub struct Fault {
 
 impl Fault {
     pub(super) fn new(setting: &str, problem: impl fmt::Display) -> Self {
-        Self { setting: setting.to_owned(), problem: problem.to_string() }
+        Self { setting: shortened(setting), problem: shortened(&problem.to_string()) }
     }
 
     pub(super) fn required(setting: &str) -> Self {
@@ -39,8 +39,19 @@ impl Fault {
     }
 
     pub(super) fn in_origin(self, origin: &str) -> ConfigError {
-        ConfigError { origin: origin.to_owned(), fault: self }
+        ConfigError { origin: shortened(origin), fault: self }
     }
+}
+
+/// An error quotes the file, and a refused reload travels in every heartbeat.
+fn shortened(text: &str) -> String {
+    const KEPT_AT_EACH_END: usize = 300;
+    if text.len() <= 2 * KEPT_AT_EACH_END {
+        return text.to_owned();
+    }
+    let start = &text[..text.floor_char_boundary(KEPT_AT_EACH_END)];
+    let end = &text[text.ceil_char_boundary(text.len() - KEPT_AT_EACH_END)..];
+    format!("{start}…{end}")
 }
 
 impl fmt::Display for Fault {

@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bytesize::ByteSize;
 use tokio::sync::{Notify, watch};
+use tokio::task::spawn_blocking;
 use tokio::time::timeout;
 
 use crate::config::Config;
-use crate::sys::secret::Secret;
 use crate::sys::{text_file, tls};
 use crate::telemetry::{NoticeKind, Telemetry};
 
@@ -30,9 +30,13 @@ impl ConfigFile {
     }
 
     pub fn parse(&self) -> Result<Config> {
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        let environment = std::env::vars_os().map(|(name, value)| (text(name), text(value)));
-        Ok(Config::parse(&self.path.display().to_string(), &self.text, environment)?)
+        Ok(Config::parse(&self.path.display().to_string(), &self.text, environment())?)
+    }
+
+    /// For a command, which can do without the parts that it does not need.
+    #[cfg(feature = "cli")]
+    pub fn salvage(&self, need: super::Need) -> Result<super::Salvaged> {
+        Config::salvage(&self.path.display().to_string(), &self.text, environment(), need)
     }
 
     /// Applies a change once two polls in a row have read the same text, so that a half-written
@@ -44,7 +48,8 @@ impl ConfigFile {
         telemetry: Telemetry,
     ) {
         // A pipe can be read only once.
-        if !self.path.is_file() {
+        let path = self.path.clone();
+        if !spawn_blocking(move || path.is_file()).await.unwrap_or(false) {
             return;
         }
         let notice = telemetry.notices.slot(NoticeKind::Config, "reloading the config");
@@ -52,7 +57,7 @@ impl ConfigFile {
         loop {
             let is_asked = timeout(POLL, asked.notified()).await.is_ok();
             let path = self.path.clone();
-            let Ok(file) = tokio::task::spawn_blocking(move || Self::read(&path)).await else {
+            let Ok(file) = spawn_blocking(move || Self::read(&path)).await else {
                 return;
             };
             let seen = file.as_ref().map(|file| file.text.clone()).map_err(ToString::to_string);
@@ -61,10 +66,12 @@ impl ConfigFile {
                 continue;
             }
             applied = seen;
-            let reloaded = file.and_then(|file| file.parse()).and_then(|file| {
-                file.check_files()?;
-                Ok(live.borrow().reloaded(&file))
-            });
+            let load = move || {
+                let config = file?.parse()?;
+                config.check_files().map(|()| config)
+            };
+            let Ok(loaded) = spawn_blocking(load).await else { return };
+            let reloaded = loaded.map(|file| live.borrow().reloaded(&file));
             telemetry.metrics.config_refused.set(reloaded.is_err().into());
             match reloaded {
                 Err(error) => {
@@ -82,20 +89,35 @@ impl ConfigFile {
     }
 }
 
+fn environment() -> impl Iterator<Item = (String, String)> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
+}
+
 impl Config {
     /// Reads every certificate and secret for the servers once, so that a mistake shows at start-up.
     pub fn check_files(&self) -> Result<()> {
+        self.unusable_files().next().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Each with the section that names it.
+    pub(super) fn unusable_files(&self) -> impl Iterator<Item = (&'static str, anyhow::Error)> {
         let etcd = self.etcd.as_ref();
-        for (section, tls) in [
+        let certificates = [
             ("etcd", etcd.and_then(|etcd| etcd.tls.as_ref())),
             ("nsq", self.nsq.tls.as_ref()),
             ("handler", self.handler.tls.as_ref()),
-        ] {
-            tls.map(|tls| tls::Files::new(section, Some(tls)).check()).transpose()?;
-        }
-        let check = |secret: Option<&Secret>| secret.map(text_file::reveal).transpose().map(drop);
-        check(etcd.and_then(|etcd| etcd.password.as_ref())).context("etcd.password")?;
-        check(self.admin.token.as_ref()).context("admin.token")?;
-        check(self.nsq.auth_secret.as_ref()).context("nsq.auth_secret")
+        ];
+        let secrets = [
+            ("etcd", "password", etcd.and_then(|etcd| etcd.password.as_ref())),
+            ("admin", "token", self.admin.token.as_ref()),
+            ("nsq", "auth_secret", self.nsq.auth_secret.as_ref()),
+        ];
+        let certificates = certificates.into_iter().filter_map(|(section, tls)| {
+            Some((section, tls::Files::new(section, Some(tls?)).check().err()?))
+        });
+        certificates.chain(secrets.into_iter().filter_map(|(section, name, secret)| {
+            Some((section, text_file::reveal(secret?).err()?.context(format!("{section}.{name}"))))
+        }))
     }
 }

@@ -7,10 +7,13 @@ mod handler;
 mod in_code;
 mod jobs;
 mod leadership;
+mod limits;
 mod mismatch;
 mod parse;
 mod path;
 mod reload;
+#[cfg(feature = "cli")]
+mod salvage;
 mod sharding;
 #[cfg(test)]
 mod tests;
@@ -31,6 +34,8 @@ pub use self::in_code::InCode;
 pub use self::jobs::{Job, OnMissed};
 pub use self::leadership::{Leadership, Probe};
 pub use self::reload::Live;
+#[cfg(feature = "cli")]
+pub use self::salvage::{Need, Salvaged};
 pub use self::sharding::{Sharding, shard_topic};
 pub use self::validate::MAX_MEMBERS;
 pub use self::values::{Address, Nsqd, check_name};

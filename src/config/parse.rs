@@ -7,7 +7,7 @@ use super::variables::Variables;
 use super::{Config, yaml};
 
 /// A file has all of these sections, or none.
-const STREAM: [&str; 4] = ["nsq", "source", "shards", "handler"];
+pub(super) const STREAM: [&str; 4] = ["nsq", "source", "shards", "handler"];
 
 impl Config {
     /// Reads `text`, that of the file called `file`, with `environment` overriding it.
@@ -29,17 +29,27 @@ impl Config {
         variables.apply(&mut root);
         root.drop_nulls();
         let missing = Vec::from_iter(STREAM.into_iter().filter(|name| !root.has(name)));
-        let config: Self = serde_path_to_error::deserialize(root)
-            .map_err(|error| explain(&error, origin, variables))?;
+        let config = Self::typed(origin, root, variables)?;
         if (1..STREAM.len()).contains(&missing.len()) {
             return Err(Fault::required(missing[0]).in_origin(origin));
         }
-        config.validate().map_err(|fault| {
-            let variable = variables.giving(&fault.setting);
-            fault.in_origin(variable.unwrap_or(origin))
-        })?;
+        config.validate().map_err(|fault| blame(fault, origin, variables))?;
         Ok(config)
     }
+
+    /// Not yet validated.
+    pub(super) fn typed(
+        origin: &str,
+        root: Node,
+        variables: &Variables,
+    ) -> Result<Self, ConfigError> {
+        serde_path_to_error::deserialize(root).map_err(|error| explain(&error, origin, variables))
+    }
+}
+
+pub(super) fn blame(fault: Fault, origin: &str, variables: &Variables) -> ConfigError {
+    let variable = variables.giving(&fault.setting);
+    fault.in_origin(variable.unwrap_or(origin))
 }
 
 fn explain(

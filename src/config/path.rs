@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::limits::MAX_DEPTH;
+
 /// Setting a list's item creates all those before it, so this bounds what one name can allocate.
 const MAX_INDEX: usize = 10_000;
 
@@ -29,7 +31,7 @@ impl SettingPath {
                     .push((index.unsigned_abs() <= MAX_INDEX).then_some(Segment::Index(index))?);
             }
         }
-        Some(Self(segments))
+        (segments.len() <= MAX_DEPTH).then_some(Self(segments))
     }
 
     /// One segment, whatever characters it has.
@@ -39,6 +41,15 @@ impl SettingPath {
 
     pub fn segments(&self) -> &[Segment] {
         &self.0
+    }
+
+    /// The most that setting it can add to a tree.
+    pub fn values_created(&self) -> usize {
+        let created = |segment: &Segment| match segment {
+            Segment::Name(_) => 1,
+            Segment::Index(index) => index.unsigned_abs() + 1,
+        };
+        self.0.iter().map(created).sum()
     }
 }
 

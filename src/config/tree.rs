@@ -25,6 +25,20 @@ impl Node {
         matches!(self, Self::Section(section) if section.contains_key(name))
     }
 
+    /// Every name inside it, at any depth.
+    #[cfg(feature = "cli")]
+    pub fn names(&self) -> Vec<&str> {
+        match self {
+            Self::List(items) => items.iter().flat_map(Self::names).collect(),
+            Self::Section(section) => section
+                .keys()
+                .map(String::as_str)
+                .chain(section.values().flat_map(Self::names))
+                .collect(),
+            _ => Vec::new(),
+        }
+    }
+
     /// A section is merged into the one at `path`. Any other value replaces what is there.
     pub fn set(&mut self, path: &SettingPath, value: Self) {
         path.segments().iter().fold(self, Self::child).merge(value);

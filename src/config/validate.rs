@@ -28,6 +28,16 @@ const MAX_LEASE_TTL: u64 = 600;
 
 impl Config {
     pub(super) fn validate(&self) -> Result<(), Fault> {
+        self.validate_sections()?;
+        require(
+            "etcd",
+            self.etcd.is_some() || self.shards.is_some() || !self.jobs.is_empty(),
+            "is required, unless the file has a stream (nsq, source, shards and handler) or jobs",
+        )
+    }
+
+    /// The rules for the sections that are there.
+    pub(super) fn validate_sections(&self) -> Result<(), Fault> {
         name("cluster", &self.cluster)?;
         at_most("handler.concurrency", self.handler.concurrency.get(), MAX_CONCURRENCY)?;
         at_most("window.messages", self.window.messages.get(), MAX_WINDOW)?;
@@ -70,13 +80,8 @@ impl Config {
         }
         key_pair("nsq.tls", &self.nsq.tls)?;
         key_pair("handler.tls", &self.handler.tls)?;
-        match self.sharding() {
-            Some(sharding) => self.validate_sharding(&sharding)?,
-            None => require(
-                "etcd",
-                self.etcd.is_some() || !self.jobs.is_empty(),
-                "is required, unless the file has a stream (nsq, source, shards and handler) or jobs",
-            )?,
+        if let Some(sharding) = self.sharding() {
+            self.validate_sharding(&sharding)?;
         }
         self.validate_handler()?;
         self.validate_jobs()?;
@@ -162,6 +167,10 @@ impl Config {
             HandlerKind::Exec => require("handler.run", !handler.run.is_empty(), missing),
             HandlerKind::Nsq => {
                 require("handler.listen", handler.listen.is_some(), missing)?;
+                if let Some(channel) = &handler.channel {
+                    // No nsqd sees this name, so an ephemeral one loses nothing.
+                    name("handler.channel", channel.strip_suffix("#ephemeral").unwrap_or(channel))?;
+                }
                 let problem = "must list one topic for the nsq handler, whose consumers subscribe to its name";
                 require("source.topics", self.source.topics.len() == 1, problem)
             }

@@ -1,6 +1,7 @@
 //! The environment variables that override the file.
 
 use super::error::{ConfigError, Fault};
+use super::limits;
 use super::path::SettingPath;
 use super::tree::Node;
 
@@ -35,6 +36,8 @@ impl Variables {
                 variables.push(Variable { name, path, value });
             }
         }
+        limits::check_paths(variables.iter().map(|variable| &variable.path))
+            .map_err(|fault| fault.in_origin(&format!("{PREFIX}*")))?;
         variables.sort_by_key(|variable| variable.path.segments().len());
         Ok(Self(variables))
     }

@@ -3,10 +3,12 @@
 use yaml_rust2::{Yaml, YamlLoader};
 
 use super::error::{Fault, NOT_A_SECTION};
+use super::limits;
 use super::path::SettingPath;
 use super::tree::Node;
 
 pub fn read(text: &str) -> Result<Node, Fault> {
+    limits::check_yaml(text)?;
     let mut documents = YamlLoader::load_from_str(text)
         .map_err(|error| invalid(format!("{error}{}", hint(text))))?;
     if documents.len() > 1 {
@@ -19,6 +21,7 @@ pub fn read(text: &str) -> Result<Node, Fault> {
     let mut settings = Vec::from_iter(section.into_iter().map(|(name, value)| {
         (SettingPath::parse(&name).unwrap_or_else(|| SettingPath::literal(name)), value)
     }));
+    limits::check_paths(settings.iter().map(|(path, _)| path))?;
     settings.sort_by_key(|(path, _)| path.segments().len());
     let mut root = Node::empty_section();
     for (path, value) in settings {

@@ -248,3 +248,21 @@ fn under_load_a_reload_costs_nothing_and_a_new_layout_waits_for_a_reshard() {
     assert_eq!(rig.settle(), owners);
     rig.verify();
 }
+
+#[test]
+fn a_file_that_would_exhaust_memory_or_stack_is_refused_at_reload_and_at_start() {
+    let site = Site::start("", |_| {});
+    let level = |n| format!("a{0}: &a{0} [{1}]\n", n + 1, format!("*a{n}, ").repeat(9));
+    for (text, cause) in [
+        (format!("a0: &a0 x\n{}", String::from_iter((0..8).map(level))), "more than 100000 values"),
+        ("- ".repeat(20_000), "nested more than 32 deep"),
+        ("#".repeat(2 << 20), "larger than 1.0 MiB"),
+    ] {
+        fs::write(&site.solo.config, text).unwrap();
+        site.member.wait_for_log(cause);
+        site.expect_calls_at("/v1");
+        for command in ["run", "status"] {
+            assert!(site.solo.error(&[command]).contains(cause));
+        }
+    }
+}

@@ -1,3 +1,6 @@
+mod limits;
+#[cfg(feature = "cli")]
+mod salvage;
 mod spellings;
 
 use super::*;
@@ -76,6 +79,7 @@ fn errors_name_the_file_the_setting_and_what_is_allowed() {
         ("discard", "nsq, listen: 'me:hush@a:1'", "handler.listen: must be host:port, with no"),
         ("discard", "exec", "handler.run: is required"),
         ("discard", "nsq", "handler.listen: is required"),
+        ("discard", "nsq, listen: 'a:1', channel: a b", "handler.channel: \"a b\" must be 1 to"),
         ("[in]", "[c.redrive]", "cluster: \"c.redrive\" is the cluster's own"),
         ("count: 6", "count: 6.5", "shards.count: \"6.5\" must be a whole number"),
         ("count: 6", "count: 5000", "shards.count: 5000 must be from 1 to 1024"),
