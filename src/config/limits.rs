@@ -41,6 +41,10 @@ impl Size {
 
 /// Adds up what the loader would build. A syntax error is left for the loader, which stops there.
 pub fn check_yaml(text: &str) -> Result<(), Fault> {
+    // The parser holds a whole list in brackets before it gives the first event of it.
+    if text.bytes().filter(|byte| b",[{".contains(byte)).count() > MAX_VALUES {
+        return Err(Fault::new("", format!("it has more than {MAX_VALUES} commas and brackets")));
+    }
     let mut parser = Parser::new_from_str(text);
     // The lists and sections that have not ended, each with its anchor or 0.
     let mut open = Vec::<(Size, usize)>::new();

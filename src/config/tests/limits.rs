@@ -24,6 +24,7 @@ fn a_file_that_would_exhaust_memory_or_stack_is_refused_with_a_short_error() {
         (format!("a: {}{}", "[".repeat(200), "]".repeat(200)), "nested more than 32 deep"),
         (format!("a: {}", "[".repeat(20_000)), "recursion limit exceeded"),
         (format!("a: {}", "{a: ".repeat(20_000)), "nested more than 32 deep"),
+        (format!("[{}]", "a,".repeat(500_000)), "more than 100000 commas and brackets"),
         ("---\n".repeat(200_000), "more than 100000 values"),
         (numbered(20_000, |n| format!("a{n}[10000]: 1\n")), "with their list indexes, make more"),
         (format!("? {}a\n: 1", "a.".repeat(100_000)), "unknown setting"),
