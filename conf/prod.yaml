@@ -24,6 +24,6 @@ recovery:
   bytes: 256MiB
 drain_timeout: 15s                 # with 10s to leave, this fits the default 30s grace period
 admin:
-  listen: 0.0.0.0:4180             # set NSQSHARD_ADMIN__TOKEN to see keys and steer from the web page
+  listen: "[::]:4180"              # set NSQSHARD_ADMIN__TOKEN to see keys and steer from the web page
 log:
   format: json

@@ -13,6 +13,6 @@ handler:
   type: http
   url: http://127.0.0.1:8080/      # your worker, in the same pod
 admin:
-  listen: 0.0.0.0:4180             # reachable by the kubelet's probes and by Prometheus
+  listen: "[::]:4180"              # reachable by the kubelet's probes and by Prometheus
 log:
   format: json

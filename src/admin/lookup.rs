@@ -1,7 +1,6 @@
 //! nsqlookupd's `/lookup`, for consumers of the `nsq` handler that know only lookupd.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use axum::Json;
@@ -37,18 +36,14 @@ pub async fn lookup(
     };
     let asked_as =
         headers.get(header::HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
-    if let Some(asked_as) = asked_as.filter(|_| is_wildcard(&own)) {
+    if let Some(asked_as) = asked_as.filter(|_| own.is_wildcard()) {
         own.host = asked_as.host().trim_matches(['[', ']']).to_owned();
     }
     let members = member.cluster.view().borrow().state.members.clone();
     let others =
-        members.into_values().filter_map(|member| member.report.nsq).filter(|it| !is_wildcard(it));
+        members.into_values().filter_map(|member| member.report.nsq).filter(|it| !it.is_wildcard());
     let producer = |Address { host, port, .. }| json!({"broadcast_address": host, "hostname": host, "remote_address": "", "tcp_port": port, "http_port": 0, "version": "1.3.0"});
     let producers: Vec<_> =
         BTreeSet::from_iter(others.chain([own])).into_iter().map(producer).collect();
     (StatusCode::OK, version, Json(json!({"channels": [], "producers": producers})))
-}
-
-fn is_wildcard(address: &Address) -> bool {
-    address.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified())
 }

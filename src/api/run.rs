@@ -19,6 +19,7 @@ use crate::member::{MemberContext, Readiness};
 use crate::nsq::Http;
 use crate::records::{Report, SavedLeadership};
 use crate::stream::worker::{KeyRequests, WaitingKeys};
+use crate::sys::listener;
 use crate::telemetry::Telemetry;
 use crate::{admin, config};
 
@@ -158,7 +159,7 @@ impl Member {
 
 async fn listen(socket: AdminSocket) -> anyhow::Result<TcpListener> {
     match socket {
-        AdminSocket::Address(address) => TcpListener::bind(address.to_string()).await.with_context(|| {
+        AdminSocket::Address(address) => listener::listen(&address.host, address.port).await.with_context(|| {
             format!("cannot serve the admin API on {address}; choose another with --admin or admin.listen")
         }),
         AdminSocket::Bound(listener) => listener

@@ -128,7 +128,7 @@ impl<'a> Remote<'a> {
         body: Option<Value>,
     ) -> Result<Value> {
         let admin = &self.config.admin;
-        let url = format!("http://{}/v1/{route}", admin.listen);
+        let url = format!("http://{}/v1/{route}", admin.listen.dialled_locally());
         let mut request = match body {
             Some(body) => client.request(Method::POST, url).json(&body),
             None => client.get(url),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
+use std::net::IpAddr;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -26,6 +27,16 @@ impl Address {
         Self { host: host.to_owned(), port, https: false }
     }
 
+    /// Whether it stands for every address of a machine, as `0.0.0.0` and `[::]` do.
+    pub fn is_wildcard(&self) -> bool {
+        self.host.parse::<IpAddr>().is_ok_and(|ip| ip.is_unspecified())
+    }
+
+    /// Where this machine reaches its own listener. Either wildcard takes IPv4.
+    pub fn dialled_locally(&self) -> Self {
+        if self.is_wildcard() { Self::new("127.0.0.1", self.port) } else { self.clone() }
+    }
+
     pub fn url(&self) -> String {
         if self.https { self.to_string() } else { format!("http://{self}") }
     }
@@ -45,9 +56,11 @@ impl FromStr for Address {
                 secure.or(text.strip_prefix("http://")).unwrap_or(text).trim_end_matches('/');
             let (host, port) = bare.rsplit_once(':')?;
             let is_name = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
-            let host = match host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
-                Some(ipv6) => ipv6.parse::<std::net::Ipv6Addr>().is_ok().then_some(ipv6)?,
-                None => (!host.is_empty() && host.chars().all(is_name)).then_some(host)?,
+            // A template such as `$(POD_IP):4250` cannot know the family, so brackets are optional.
+            let unbracketed = host.strip_prefix('[').and_then(|rest| rest.strip_suffix(']'));
+            let host = match unbracketed.unwrap_or(host) {
+                ip if ip.parse::<IpAddr>().is_ok() => ip,
+                _ => (!host.is_empty() && host.chars().all(is_name)).then_some(host)?,
             };
             Some(Self { https: secure.is_some(), ..Self::new(host, port.parse().ok()?) })
         };
@@ -215,5 +228,33 @@ pub fn check_name(name: &str) -> Result<(), String> {
         Ok(())
     } else {
         Err(format!("{name:?} must be 1 to 64 letters, digits, dots, underscores or hyphens"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_ip_address_of_either_family_may_have_brackets_or_not() {
+        let read = |text: &str| text.parse::<Address>().map(|it| it.to_string()).ok();
+        for (text, stored) in [
+            ("fd00::2:4250", "[fd00::2]:4250"),
+            ("[fd00::2]:4250", "[fd00::2]:4250"),
+            ("https://1:2:3:4:5:6:7:8:443", "https://[1:2:3:4:5:6:7:8]:443"),
+            ("[10.0.0.1]:4250", "10.0.0.1:4250"),
+        ] {
+            assert_eq!(read(text).as_deref(), Some(stored));
+        }
+        for text in ["::1", "fd00::2", "[fd00::2]", "1:2:3:4:5:6:7:8", "[name]:1", "a:b:1"] {
+            assert_eq!(read(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_wildcard_is_dialled_over_ipv4_loopback() {
+        let dialled = |text: &str| text.parse::<Address>().unwrap().dialled_locally().to_string();
+        let expected = ["127.0.0.1:1", "127.0.0.1:1", "[::1]:1"];
+        assert_eq!(["[::]:1", "0.0.0.0:1", "[::1]:1"].map(dialled), expected);
     }
 }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -14,6 +13,7 @@ use super::http::Http;
 use super::nsq::Nsq;
 use super::stdout::Stdout;
 use crate::config::{Address, HandlerKind, Live};
+use crate::sys::listener;
 use crate::telemetry::Notices;
 
 /// What a built-in handler may use of its member.
@@ -41,7 +41,7 @@ pub async fn built_in(context: &HandlerContext) -> Result<(Option<AnyHandler>, O
         HandlerKind::Http => AnyHandler::new(Http::new(context.config.clone())?, timed),
         HandlerKind::Nsq => {
             let listen = settings.listen.clone().expect("validation requires it");
-            let listener = TcpListener::bind(listen.to_string()).await;
+            let listener = listener::listen(&listen.host, listen.port).await;
             let listener =
                 listener.with_context(|| format!("handler.listen: cannot listen on {listen}"))?;
             let bound = Address { port: listener.local_addr()?.port(), ..listen };

@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod child;
 pub mod clock;
 pub mod fence;
+pub mod listener;
 pub mod secret;
 pub mod slot;
 pub mod text_file;

@@ -69,6 +69,7 @@ class Release:
     def __init__(self, api: ApiServer) -> None:
         self.api, self.namespace = api, f"test-{secrets.token_hex(4)}"
         self.pods: list[Pod] = []
+        self.pod_ip = "127.0.2.1"
         api.kubectl("create", "namespace", self.namespace)
         label = "pod-security.kubernetes.io/enforce=restricted"
         api.kubectl("label", "namespace", self.namespace, label)
@@ -129,7 +130,7 @@ class Pod(Container):
         self.volumes = rig.folder / self.id
         self.sync_volumes()
 
-        fields = {"metadata.name": self.id, "status.podIP": "127.0.2.1"}
+        fields = {"metadata.name": self.id, "status.podIP": release.pod_ip}
         env: dict[str, str] = {}
 
         def expand(text: str) -> str:
@@ -174,7 +175,12 @@ class Pod(Container):
                     (folder / entry.name).symlink_to(f"..data/{entry.name}")
 
     def probe(self, kind: str) -> int:
-        return self.get(self.container[f"{kind}Probe"]["httpGet"]["path"])[0]
+        """As the kubelet does, at the pod's address."""
+        ip, path = (
+            self.release.pod_ip,
+            self.container[f"{kind}Probe"]["httpGet"]["path"],
+        )
+        return self.get(path, f"[{ip}]" if ":" in ip else ip)[0]
 
     def delete(self) -> int:
         return self.stop(self.spec["terminationGracePeriodSeconds"])

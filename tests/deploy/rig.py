@@ -136,9 +136,9 @@ class Container:
     def exec(self, *command: str) -> str:
         return run(*self.prefix, *command)
 
-    def get(self, path: str) -> tuple[int, str]:
+    def get(self, path: str, host: str = "127.0.0.1") -> tuple[int, str]:
         assert self.process.child.poll() is None, self.process.log.read_text()
-        return http(f"http://127.0.0.1:{self.port}{path}")
+        return http(f"http://{host}:{self.port}{path}")
 
     def stop(self, grace: int) -> int:
         """Signals the entry point, as a runtime does, and returns the exit status."""

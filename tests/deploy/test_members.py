@@ -3,8 +3,10 @@
 import base64
 import json
 import secrets
+import socket
 from pathlib import Path
 
+import pytest
 from kube import Release
 from processes import http, run, wait_for
 from rig import ETCD_NAMES, Image, Rig, assert_each_once_in_order, wait_until_settled
@@ -59,17 +61,32 @@ def test_replacing_every_pod_under_load_costs_nothing(
     assert len(deliveries) == 3000
 
 
-def test_nsq_handler_advertises_the_pod_address(
-    rig: Rig, image: Image, release: Release
+@pytest.mark.parametrize(
+    ("pod_ip", "has_ipv6", "listen"),
+    [
+        ("127.0.2.1", True, "0.0.0.0:4250"),
+        ("127.0.2.1", False, "[::]:4250"),
+        ("::1", True, "0.0.0.0:4250"),
+    ],
+)
+def test_probes_and_consumers_reach_a_pod_at_its_address(
+    rig: Rig, image: Image, release: Release, pod_ip: str, has_ipv6: bool, listen: str
 ) -> None:
+    if not has_ipv6:
+        # This setting belongs to the tests' own network namespace.
+        switch = Path("/proc/sys/net/ipv6/conf/all/disable_ipv6")
+        switch.write_text("1")
+        rig.callback(switch.write_text, "0")
     rig.etcd(2379)
     rig.nsq(0)
-    handler = {"type": "nsq", "listen": "0.0.0.0:4250"}
-    release.install("dev", config={"handler": handler})
+    release.pod_ip = pod_ip
+    release.install("dev", config={"handler": {"type": "nsq", "listen": listen}})
     (pod,) = release.start_pods(rig, image, 1)
+    wait_for("liveness", lambda: pod.probe("liveness") == 200)
     wait_for("the lookup route", lambda: pod.get("/lookup?topic=orders")[0] == 200)
     (producer,) = json.loads(pod.get("/lookup?topic=orders")[1])["producers"]
-    assert (producer["broadcast_address"], producer["tcp_port"]) == ("127.0.2.1", 4250)
+    assert (producer["broadcast_address"], producer["tcp_port"]) == (pod_ip, 4250)
+    socket.create_connection((pod_ip, 4250), timeout=10).close()
 
 
 def test_an_upgraded_configmap_is_reloaded_or_refused(

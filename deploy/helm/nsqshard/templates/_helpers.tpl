@@ -19,7 +19,16 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 namespace="{{ .Release.Namespace }}", job="{{ include "nsqshard.name" . }}"
 {{- end }}
 
-{{/* nsqshard.yaml: the user's settings, and those that must agree with the pod. */}}
+{{/* The nsq handler's port, if it listens on every address of the pod. */}}
+{{- define "nsqshard.handlerPort" -}}
+{{- $handler := .Values.config.handler | default dict -}}
+{{- $listen := get $handler "listen" | toString -}}
+{{- if and (eq (get $handler "type") "nsq") (regexMatch `^(0\.0\.0\.0|\[::\]):[0-9]+$` $listen) -}}
+  {{- regexFind "[0-9]+$" $listen -}}
+{{- end -}}
+{{- end }}
+
+{{/* nsqshard.yaml: the user's settings, and those that must agree with the pod. [::] serves a pod of either IP family. */}}
 {{- define "nsqshard.config" -}}
 {{- $config := deepCopy .Values.config -}}
 {{- $_ := required "config.cluster is required: start from values-dev.yaml" $config.cluster -}}
@@ -27,7 +36,7 @@ namespace="{{ .Release.Namespace }}", job="{{ include "nsqshard.name" . }}"
 {{- if dig "admin" "listen" "" $config -}}
   {{- fail "set adminPort instead of config.admin.listen" -}}
 {{- end -}}
-{{- $_ = merge $config (dict "admin" (dict "listen" (printf "0.0.0.0:%d" (int .Values.adminPort)))) -}}
+{{- $_ = merge $config (dict "admin" (dict "listen" (printf "[::]:%d" (int .Values.adminPort)))) -}}
 
 {{- $settings := dict "adminToken" "admin.token" "etcdPassword" "etcd.password" "nsqAuthSecret" "nsq.auth_secret" -}}
 {{- range $secret, $setting := $settings -}}
@@ -43,6 +52,9 @@ namespace="{{ .Release.Namespace }}", job="{{ include "nsqshard.name" . }}"
 {{- end -}}
 
 {{- $handler := get $config "handler" | default dict -}}
+{{- with include "nsqshard.handlerPort" . -}}
+  {{- $_ = set $handler "listen" (print "[::]:" .) -}}
+{{- end -}}
 {{- $headers := get $handler "headers" | default dict | keys | join " " | lower -}}
 {{- if or (contains "authorization" $headers) (regexMatch "://[^/]*@" (get $handler "url")) -}}
   {{- fail "the handler's credentials would be readable in the ConfigMap: set NSQSHARD_HANDLER__HEADERS__AUTHORIZATION in env, from a secretKeyRef" -}}

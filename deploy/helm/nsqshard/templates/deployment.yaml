@@ -1,5 +1,6 @@
 {{- $secretSources := include "nsqshard.secretSources" . | trim -}}
 {{- $handler := .Values.config.handler | default dict -}}
+{{- $handlerPort := include "nsqshard.handlerPort" . -}}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -60,11 +61,11 @@ spec:
           env:
             - name: POD_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
-            {{- if and (eq (get $handler "type") "nsq") (not $handler.advertise) (hasPrefix "0.0.0.0:" (get $handler "listen")) }}
+            {{- if and $handlerPort (not $handler.advertise) }}
             - name: POD_IP
               valueFrom: {fieldRef: {fieldPath: status.podIP}}
             - name: NSQSHARD_HANDLER__ADVERTISE
-              value: $(POD_IP):{{ trimPrefix "0.0.0.0:" $handler.listen }}
+              value: $(POD_IP):{{ $handlerPort }}
             {{- end }}
             {{- with .Values.env }}
             {{- toYaml . | nindent 12 }}
