@@ -4,6 +4,7 @@
 
 mod backlog;
 mod cut_off;
+mod dead_letters;
 mod failover;
 mod handlers;
 mod jobs;
@@ -38,6 +39,7 @@ fn main() {
         ("parking, keys", parking::failing_keys),
         ("parking, moves", parking::moves),
         ("parking, home", parking::home_down),
+        ("dead letters", dead_letters::listing),
         ("cut off", cut_off::pauses),
         ("recovery", failover::large_backlog),
         ("jobs, uneven", jobs::uneven_items),

@@ -17,11 +17,8 @@ use crate::member::MemberContext;
 use crate::plan::Command;
 use crate::records::{self, KeyAction, Layout, MAX_SHOWN, Role, WaitingKey};
 use crate::status::Place;
-use crate::stream::dead_letter::DeadLetterReader;
 use crate::sys::clock::{millis, unix_time};
 
-/// Dead letters are held in memory while they are listed.
-const LETTERS_SHOWN: usize = 100;
 const MESSAGES_SHOWN: usize = 100;
 /// Where a key lives is worth knowing even if its owner is dead.
 const LOCATE_PATIENCE: Duration = Duration::from_secs(2);
@@ -57,7 +54,7 @@ impl IntoResponse for Refusal {
 
 /// A bad body is refused in JSON, like everything else.
 type Body<T> = Result<Json<T>, JsonRejection>;
-type Answer<T> = Result<Json<T>, Refusal>;
+pub type Answer<T> = Result<Json<T>, Refusal>;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -143,17 +140,6 @@ pub async fn drop_key(
     Ok(Json(member.cluster.act_on_key(&body?.key, KeyAction::Drop).await?))
 }
 
-/// Served as a POST, since listing takes the letters in flight for a moment.
-pub async fn dead_letters(State(member): State<Arc<MemberContext>>) -> Answer<Value> {
-    let config = member.config();
-    let reader = DeadLetterReader::new(&config, layout(&member.cluster.state())?.clone());
-    let mut listing = reader.list().await;
-    let total = listing.letters.len() + listing.unseen;
-    listing.letters.truncate(LETTERS_SHOWN);
-    let letters = Vec::from_iter(listing.letters.iter().map(|letter| letter.as_json()));
-    Ok(Json(json!({"letters": letters, "total": total, "failures": listing.failures})))
-}
-
-fn layout(state: &records::State) -> Result<&Layout, Refusal> {
+pub fn layout(state: &records::State) -> Result<&Layout, Refusal> {
     state.layout.as_ref().ok_or(Refusal::new(StatusCode::CONFLICT, "the cluster has no shards"))
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod commands;
+mod dead_letters;
 mod lookup;
 mod metrics;
 mod page;
@@ -32,7 +33,7 @@ pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
         .route("/v1/keys/show", post(commands::show_key))
         .route("/v1/keys/retry", post(commands::retry_key))
         .route("/v1/keys/drop", post(commands::drop_key))
-        .route("/v1/dead-letters", post(commands::dead_letters))
+        .route("/v1/dead-letters", post(dead_letters::list))
         .route_layer(middleware::from_fn_with_state(access.clone(), access::require))
         // Losing etcd or nsqd is no reason to restart a pod, so this asks nothing of them.
         .route("/healthz", get(async || "ok\n"))
@@ -42,7 +43,8 @@ pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
         .route("/lookup", get(lookup::lookup))
         .route("/v1/status", get(status))
         .merge(page::routes())
-        .layer(Extension(access));
+        .layer(Extension(access))
+        .layer(Extension(dead_letters::Turn::default()));
     if let Err(error) = axum::serve(listener, routes.with_state(member)).await {
         tracing::error!("the admin API has stopped: {error}");
     }

@@ -6,8 +6,12 @@ use super::output::{print, printable, shorten, table};
 use crate::cluster::RecordReader;
 use crate::config::Config;
 use crate::records::Layout;
-use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, ListedLetter};
+use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, Gaps, ListedLetter};
 use crate::sys::clock::rfc3339;
+
+const HEADER: [&str; 4] = ["TIME", "KEY", "WHY", "BODY"];
+/// A table is laid out in memory, so a long listing is printed as several.
+const ROWS_PER_TABLE: usize = 10_000;
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -40,35 +44,45 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
         None => None,
     };
     let layout = stored.or_else(|| Layout::of_file(config)).context(super::NO_STREAM)?;
-    let reader = DeadLetterReader::new(config, layout).select(channel, key);
-    let failures = match action {
-        Action::List { json } => list(&reader, json).await?,
+    let (reader, key) = (DeadLetterReader::new(config, layout, &channel), key.as_deref());
+    let Gaps { failures, warnings } = match action {
+        Action::List { json } => list(&reader, key, json).await?,
         Action::Redrive => {
-            let (redriven, failures) = reader.redrive().await;
+            let (redriven, gaps) = reader.redrive(key).await;
             print(format_args!("dead letters sent to {}: {redriven}", config.redrive_topic()))?;
-            failures
+            gaps
         }
     };
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     ensure!(failures.is_empty(), "that is not all: {}", failures.join("; "));
     Ok(())
 }
 
-async fn list(reader: &DeadLetterReader<'_>, json: bool) -> Result<Vec<String>> {
-    let listing = reader.list().await;
-    if json {
-        listing.letters.iter().try_for_each(|letter| print(letter.as_json()))?;
-    } else if listing.letters.is_empty() {
-        print("no dead letters")?;
-    } else {
-        print(table(["TIME", "KEY", "WHY", "BODY"], listing.letters.iter().map(row)))?;
+async fn list(reader: &DeadLetterReader<'_>, key: Option<&str>, json: bool) -> Result<Gaps> {
+    let (mut copy, gaps) = reader.copy_all().await?;
+    let (mut rows, mut count) = (Vec::new(), 0);
+    while let Some(letters) = copy.next_batch().await? {
+        for (letter, _) in letters.iter().filter(|(letter, _)| letter.has_key(key)) {
+            count += 1;
+            if json {
+                print(letter.as_json())?;
+            } else {
+                rows.push(row(letter));
+            }
+            if rows.len() == ROWS_PER_TABLE {
+                print(table(HEADER, rows.drain(..)))?;
+            }
+        }
     }
-    if listing.unseen > 0 {
-        tracing::warn!(
-            "{} more are not shown; raise recovery.messages and recovery.bytes",
-            listing.unseen
-        );
+    if !rows.is_empty() {
+        print(table(HEADER, rows.into_iter()))?;
     }
-    Ok(listing.failures)
+    if count == 0 && !json {
+        ensure!(gaps.failures.is_empty(), "cannot list dead letters: {}", gaps.failures.join("; "));
+        let scope = if gaps.warnings.is_empty() { "" } else { " on the nsqds that answer" };
+        print(format_args!("no dead letters{scope}"))?;
+    }
+    Ok(gaps)
 }
 
 fn row(ListedLetter { message, key, why, .. }: &ListedLetter) -> [String; 4] {

@@ -6,6 +6,7 @@ mod connection;
 pub mod http;
 mod idle;
 pub mod publisher;
+pub mod scan;
 pub mod shelf;
 pub mod subscription;
 #[cfg(test)]

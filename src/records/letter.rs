@@ -11,7 +11,7 @@ pub struct Note {
 }
 
 /// Ties a note to its letter by the body, since a publisher never learns a message's ID.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Fingerprint {
     crc32: u32,
     size: usize,
@@ -20,5 +20,9 @@ pub struct Fingerprint {
 impl Fingerprint {
     pub fn of(body: &[u8]) -> Self {
         Self { crc32: crc32fast::hash(body), size: body.len() }
+    }
+
+    pub fn as_number(self) -> u64 {
+        (self.size as u64) << 32 | u64::from(self.crc32)
     }
 }

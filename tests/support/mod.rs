@@ -8,6 +8,7 @@ pub mod crowd;
 pub mod history;
 pub mod hooked;
 pub mod job_cluster;
+pub mod letters;
 pub mod member;
 pub mod metrics;
 pub mod outcome;

@@ -149,11 +149,13 @@ fn dead_letters_are_listed_in_place_and_redriven_without_touching_the_source() {
     wait_for_letters(2902);
     assert!(worker.posted()[3001..].iter().map(|it| it.body["seq"].as_u64().unwrap()).eq(0..100));
 
-    // Killed while it holds the letters, and before any could be confirmed.
+    // Killed after it has read the letters, and before any could be confirmed.
     let mut killed = solo.command(&["dead-letters", "redrive"]);
     killed.env("NSQSHARD_NSQ__NSQD", format!("{},{}", free_address(), solo.nsqd.tcp));
+    let requeues = || solo.nsqd.total("test.dead", "requeue_count");
+    let before = requeues();
     let killed = Process::start(&mut killed, solo.scratch.path("killed.log"));
-    wait_until("it to hold them", || solo.nsqd.total("test.dead", "in_flight_count") == 2902);
+    wait_until("it to read them", || requeues() >= before + 2902);
     drop(killed);
 
     assert!(solo.output(&["dead-letters", "redrive"]).ends_with(": 2902\n"));

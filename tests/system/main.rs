@@ -6,6 +6,7 @@ mod chaos;
 mod checker;
 mod commands;
 mod crashes;
+mod dead_letters;
 mod destroy;
 mod doctor;
 mod embedding;

@@ -14,9 +14,9 @@ export const token = {
 
 export const getStatus = () => request("status", STATUS_TIMEOUT_MS, {});
 
-export function post(route, body = {}) {
+export function post(route, body = {}, timeout = COMMAND_TIMEOUT_MS) {
   const headers = { "Content-Type": "application/json" };
-  return request(route, COMMAND_TIMEOUT_MS, { method: "POST", headers, body: JSON.stringify(body) });
+  return request(route, timeout, { method: "POST", headers, body: JSON.stringify(body) });
 }
 
 async function request(route, timeout, options) {

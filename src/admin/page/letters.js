@@ -5,6 +5,8 @@ import { byId, h, note, show } from "./dom.js";
 import { clock, counted, exact, keyText, printable, sum } from "./format.js";
 
 const BODY_CHARS = 2000;
+// A listing reads every letter, so its time grows with their number.
+const LISTING_TIMEOUT_MS = 3_600_000;
 
 /** Null, or one of `{reading}`, `{error}` and the route's answer with its time. */
 let listing = null;
@@ -15,7 +17,7 @@ export function showLetters(status, usable) {
   const list = async () => {
     listing = { reading: true };
     showLetters(status, usable);
-    listing = await post("dead-letters").then(
+    listing = await post("dead-letters", {}, LISTING_TIMEOUT_MS).then(
       (answer) => ({ ...answer, at: Date.now() }),
       (error) => ({ error }),
     );
@@ -27,13 +29,17 @@ export function showLetters(status, usable) {
   show(byId("letter-list"), listing ? letters(listing) : note(tally));
 }
 
-function letters({ reading, error, letters, total, failures, at }) {
+function letters({ reading, error, letters, total, failures, warnings = [], at }) {
   if (reading) return note("Reading…");
   if (error) return h("p", { class: "bad" }, `They could not be read: ${printable(error.message)}`);
-  const part = total > letters.length ? ` These are the oldest ${exact(letters.length)}.` : "";
+  const gaps = [...failures, ...warnings];
+  const count = counted(total, "dead letter");
+  const found = total ? `At least ${count}` : "None found";
+  const summary = gaps.length ? `${found} at ${clock(at)}, but not all could be read.` : `${count} at ${clock(at)}.`;
+  const oldest = `These are the oldest ${exact(letters.length)}${gaps.length ? " that were read" : ""}.`;
   return [
-    note(`${counted(total, "dead letter")} at ${clock(at)}.${part}`),
-    failures.map((failure) => h("p", { class: "bad" }, printable(failure))),
+    note(total > letters.length ? `${summary} ${oldest}` : summary),
+    gaps.map((gap) => h("p", { class: "bad" }, printable(gap))),
     h("ul", { class: "rows" }, letters.map(letter)),
   ];
 }

@@ -1,7 +1,14 @@
 //! Sets messages aside, byte for byte, on the nsqd that they came from, which is known to take
 //! their size.
 
+mod copy;
+mod listed;
+mod notes;
+mod oldest;
 mod reader;
+mod redrive;
+mod sorter;
+mod spool;
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,7 +17,9 @@ use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
-pub use self::reader::{CHANNEL, DeadLetterReader, ListedLetter};
+pub use self::listed::ListedLetter;
+pub use self::oldest::OldestLetters;
+pub use self::reader::{CHANNEL, DeadLetterReader, Gaps};
 use crate::config::Nsqd;
 use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};

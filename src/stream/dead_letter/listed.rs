@@ -1,0 +1,38 @@
+//! A dead letter as it is shown.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::json;
+
+use crate::config::Nsqd;
+use crate::nsq::Message;
+use crate::records::{Layout, Note};
+
+pub struct ListedLetter {
+    pub nsqd: Nsqd,
+    pub message: Message,
+    pub key: Option<String>,
+    pub why: Option<String>,
+}
+
+impl ListedLetter {
+    /// What its note does not say is taken from the body.
+    pub(super) fn new(nsqd: &Nsqd, message: Message, note: Option<Note>, layout: &Layout) -> Self {
+        let (key, why) = note.map_or((None, None), |note| (note.key, Some(note.why)));
+        let key = key.map_or_else(|| layout.key.extract(&message.body).map(String::from), Ok);
+        let why = why.or(key.as_ref().err().map(ToString::to_string));
+        Self { nsqd: nsqd.clone(), message, key: key.ok(), why }
+    }
+
+    pub fn has_key(&self, wanted: Option<&str>) -> bool {
+        wanted.is_none() || self.key.as_deref() == wanted
+    }
+
+    pub fn as_json(&self) -> serde_json::Value {
+        let Self { nsqd, message: Message { id, timestamp, body }, key, why } = self;
+        let (field, body) = match str::from_utf8(body) {
+            Ok(text) => ("body", text.to_owned()),
+            Err(_) => ("body_base64", BASE64_STANDARD.encode(body)),
+        };
+        json!({"nsqd": nsqd.to_string(), "id": id.to_string(), "timestamp": timestamp, "key": key, "why": why, field: body})
+    }
+}

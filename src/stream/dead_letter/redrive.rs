@@ -1,0 +1,145 @@
+//! Routes dead letters again: copies those of one nsqd, publishes them in order, and only then
+//! removes them. So a redrive that is killed loses nothing.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use tokio::sync::mpsc::unbounded_channel;
+use tokio::time::timeout;
+
+use super::copy::LetterCopy;
+use super::reader::{DeadLetterReader, Gaps};
+use crate::config::Nsqd;
+use crate::nsq::scan::Scanner;
+use crate::nsq::{Body, Message, MessageId, Publisher, Receipt};
+
+const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(90);
+const REMOVAL_PASSES: usize = 3;
+
+struct Outgoing {
+    message: Message,
+    note: Option<MessageId>,
+}
+
+impl Body for Outgoing {}
+
+impl AsRef<[u8]> for Outgoing {
+    fn as_ref(&self) -> &[u8] {
+        &self.message.body
+    }
+}
+
+/// What the first home has confirmed of one nsqd's letters.
+#[derive(Default)]
+struct Sent {
+    /// With their timestamps, since an nsqd whose clock went back can use an ID again.
+    letters: BTreeSet<(MessageId, i64)>,
+    notes: BTreeSet<MessageId>,
+}
+
+impl DeadLetterReader<'_> {
+    /// Returns how many were sent. Letters that arrive meanwhile stay, so it ends even if they
+    /// all fail again.
+    pub async fn redrive(&self, key: Option<&str>) -> (usize, Gaps) {
+        let ((nsqds, mut gaps), mut redriven) = (self.nsqds().await, 0);
+        for nsqd in &nsqds {
+            let mut letters = match self.open_letters(nsqd).await {
+                Ok(Some(letters)) => letters,
+                nothing => {
+                    gaps.note(nsqd, nothing.map(drop));
+                    continue;
+                }
+            };
+            let mut sent = Sent::default();
+            gaps.note(nsqd, self.send_on(nsqd, &mut letters, key, &mut sent).await);
+            redriven += sent.letters.len();
+            gaps.note(nsqd, self.remove(nsqd, &mut letters, &sent).await);
+            letters.close().await;
+        }
+        (redriven, gaps)
+    }
+
+    async fn send_on(
+        &self,
+        nsqd: &Nsqd,
+        letters: &mut Scanner,
+        key: Option<&str>,
+        sent: &mut Sent,
+    ) -> Result<()> {
+        let mut copy = LetterCopy::default();
+        copy.add(self, nsqd, letters).await?;
+        letters.kept_during(self.publish(copy, key, sent)).await?
+    }
+
+    async fn publish(&self, copy: LetterCopy, key: Option<&str>, sent: &mut Sent) -> Result<()> {
+        let (topic, home) = (self.config.redrive_topic(), &self.layout.homes[0]);
+        let ensure = vec![(topic.clone(), self.config.source_channel())];
+        let publisher = Publisher::start(&self.client, home, ensure);
+        let (topic, mut too_large) = (topic.into(), 0);
+        let mut letters = copy.sorted(&self.layout).await?;
+        while let Some(batch) = letters.next_batch().await? {
+            let chosen = batch.into_iter().filter(|(letter, _)| letter.has_key(key));
+            let outgoing = chosen.map(|(letter, note)| Outgoing { message: letter.message, note });
+            let (receipts, mut inbox) = unbounded_channel();
+            publisher.publish(&topic, outgoing.collect(), &receipts);
+            drop(receipts);
+            while let Some(receipt) = timeout(CONFIRMATION_PATIENCE, inbox.recv())
+                .await
+                .with_context(|| format!("nsqd {home} confirms nothing"))?
+            {
+                match receipt {
+                    Receipt::Confirmed(letters) => {
+                        for Outgoing { message, note } in letters {
+                            sent.letters.insert((message.id, message.timestamp));
+                            sent.notes.extend(note);
+                        }
+                    }
+                    Receipt::TooLarge(letters) => too_large += letters.len(),
+                }
+            }
+        }
+        ensure!(
+            too_large == 0,
+            "{too_large} are above the --max-msg-size of nsqd {home}, and stay"
+        );
+        Ok(())
+    }
+
+    /// The letters go before their notes, so that none is ever left without its reason.
+    async fn remove(&self, nsqd: &Nsqd, letters: &mut Scanner, sent: &Sent) -> Result<()> {
+        if sent.letters.is_empty() {
+            return Ok(());
+        }
+        finish_all(letters, |it| sent.letters.contains(&(it.id, it.timestamp)))
+            .await
+            .context("letters that were sent may still be there, and would be sent again")?;
+        let remove_notes = async {
+            if !sent.notes.is_empty()
+                && let Some(mut notes) = self.open_notes(nsqd).await?
+            {
+                finish_all(&mut notes, |it| sent.notes.contains(&it.id)).await?;
+                notes.close().await;
+            }
+            anyhow::Ok(())
+        };
+        let removed = letters.kept_during(remove_notes).await.flatten();
+        removed.context("the notes of letters that were sent may still be there")
+    }
+}
+
+async fn finish_all(scanner: &mut Scanner, is_sent: impl Fn(&Message) -> bool) -> Result<()> {
+    for _ in 0..REMOVAL_PASSES {
+        let (mut pass, mut finished_any) = (scanner.pass(), false);
+        while let Some(message) = pass.next().await? {
+            if is_sent(&message) {
+                pass.finish_last();
+                finished_any = true;
+            }
+        }
+        if !finished_any || pass.summary().timed_out == 0 {
+            return Ok(());
+        }
+    }
+    bail!("messages time out in nsqd before they can be finished")
+}
