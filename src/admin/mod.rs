@@ -2,6 +2,7 @@
 
 mod access;
 mod commands;
+mod connections;
 mod dead_letters;
 mod lookup;
 mod metrics;
@@ -34,6 +35,7 @@ pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
         .route("/v1/keys/retry", post(commands::retry_key))
         .route("/v1/keys/drop", post(commands::drop_key))
         .route("/v1/dead-letters", post(dead_letters::list))
+        .route_layer(middleware::from_fn(connections::await_body))
         .route_layer(middleware::from_fn_with_state(access.clone(), access::require))
         // Losing etcd or nsqd is no reason to restart a pod, so this asks nothing of them.
         .route("/healthz", get(async || "ok\n"))
@@ -45,9 +47,7 @@ pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
         .merge(page::routes())
         .layer(Extension(access))
         .layer(Extension(dead_letters::Turn::default()));
-    if let Err(error) = axum::serve(listener, routes.with_state(member)).await {
-        tracing::error!("the admin API has stopped: {error}");
-    }
+    connections::serve(listener, routes.with_state(member)).await;
 }
 
 async fn readiness(

@@ -1,6 +1,7 @@
 //! The whole system, on real nsqd and etcd. `docs/testing.md` says what runs the ignored tests.
 
 mod admin_access;
+mod admin_connections;
 mod backlog;
 mod chaos;
 mod checker;
