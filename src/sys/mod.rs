@@ -4,6 +4,7 @@ pub mod backoff;
 pub mod child;
 pub mod clock;
 pub mod fence;
+pub mod listener;
 mod output_pipes;
 pub mod secret;
 pub mod slot;

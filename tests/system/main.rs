@@ -1,11 +1,13 @@
 //! The whole system, on real nsqd and etcd. `docs/testing.md` says what runs the ignored tests.
 
 mod admin_access;
+mod admin_connections;
 mod backlog;
 mod chaos;
 mod checker;
 mod commands;
 mod crashes;
+mod dead_letters;
 mod destroy;
 mod doctor;
 mod embedding;
