@@ -1,4 +1,4 @@
-//! The client side of TLS. Every handshake reads the files afresh, so rotation needs no restart.
+//! The client side of TLS. The files are read before every handshake, so rotation needs no restart.
 
 use std::error::Error;
 use std::io;
@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytesize::ByteSize;
+use parking_lot::Mutex;
+use rustix::io::Errno;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, Resumption, WebPkiServerVerifier};
 use rustls::crypto::{CryptoProvider, ring, verify_tls12_signature, verify_tls13_signature};
@@ -21,6 +23,8 @@ use tokio::net::TcpStream;
 use tokio::time::timeout;
 use tokio_rustls::TlsConnector;
 pub use tokio_rustls::client::TlsStream;
+use tower::layer::layer_fn;
+use tower::{ServiceExt, service_fn};
 
 use crate::sys::secret::Tls;
 use crate::sys::text_file;
@@ -34,8 +38,23 @@ static PROVIDER: LazyLock<Arc<CryptoProvider>> = LazyLock::new(|| ring::default_
 /// Every HTTP client starts here: reqwest's own builder has no provider, and would panic.
 /// It uses no proxy and follows no redirect, so a request goes only where the settings say.
 pub fn http_client(files: &Files) -> reqwest::ClientBuilder {
+    let (config, files) = (files.client_config(), files.clone());
+    let read_first = layer_fn(move |connector| {
+        let files = files.clone();
+        service_fn(move |target| {
+            let (files, connector) = (files.clone(), Clone::clone(&connector));
+            async move {
+                // With no file named, this may well be plain HTTP.
+                if *files.paths != Tls::default() {
+                    files.refresh().await;
+                }
+                ServiceExt::oneshot(connector, target).await
+            }
+        })
+    });
     reqwest::Client::builder()
-        .tls_backend_preconfigured(files.client_config())
+        .tls_backend_preconfigured(config)
+        .connector_layer(read_first)
         .no_proxy()
         .redirect(reqwest::redirect::Policy::none())
 }
@@ -46,15 +65,28 @@ pub fn http_client(files: &Files) -> reqwest::ClientBuilder {
 pub struct Files {
     section: &'static str,
     paths: Arc<Tls>,
+    /// As of the last [`Self::refresh`]. rustls asks for them in calls that must not block.
+    latest: Arc<Mutex<Option<Result<Contents, String>>>>,
+}
+
+#[derive(Clone, Debug)]
+struct Contents {
+    roots: Arc<RootCertStore>,
+    identity: Option<Arc<CertifiedKey>>,
 }
 
 impl Files {
     pub fn new(section: &'static str, paths: Option<&Tls>) -> Self {
-        Self { section, paths: Arc::new(paths.cloned().unwrap_or_default()) }
+        Self {
+            section,
+            paths: Arc::new(paths.cloned().unwrap_or_default()),
+            latest: Arc::default(),
+        }
     }
 
     pub async fn connect(&self, host: &str, stream: TcpStream) -> io::Result<TlsStream<TcpStream>> {
         let name = ServerName::try_from(host.to_owned()).map_err(io::Error::other)?;
+        self.refresh().await;
         TlsConnector::from(Arc::new(self.client_config())).connect(name, stream).await
     }
 
@@ -75,6 +107,32 @@ impl Files {
         let probe = async { self.probe(host, TcpStream::connect((host, port)).await?).await };
         let error = timeout(2 * PROBE_PATIENCE, probe).await.ok()?.err()?;
         fault(&error).map(|_| root_cause(&error))
+    }
+
+    /// Runs `read` on a thread that may block.
+    pub async fn off_runtime<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let Tls { ca_file, cert_file, key_file } = &*self.paths;
+        let (paths, files) =
+            (Vec::from_iter([ca_file, cert_file, key_file].into_iter().flatten()), self.clone());
+        text_file::off_runtime(&paths, move || read(&files)).await
+    }
+
+    async fn refresh(&self) {
+        let contents = self.off_runtime(Self::read_all).await;
+        *self.latest.lock() = Some(contents.map_err(|error| format!("{error:#}")));
+    }
+
+    /// With no refresh, no file is named. The system's roots are read once for the whole process.
+    fn contents(&self) -> Result<Contents, String> {
+        let latest = self.latest.lock().clone();
+        latest.unwrap_or_else(|| self.read_all().map_err(|error| format!("{error:#}")))
+    }
+
+    fn read_all(&self) -> Result<Contents> {
+        Ok(Contents { identity: self.identity()?.map(Arc::new), roots: self.roots()? })
     }
 
     pub fn roots(&self) -> Result<Arc<RootCertStore>> {
@@ -122,10 +180,9 @@ impl Files {
         self.paths.cert_file.as_deref().zip(self.paths.key_file.as_deref())
     }
 
-    /// Reads every file, and returns the roots.
-    pub fn check(&self) -> Result<Arc<RootCertStore>> {
-        self.identity()?;
-        self.roots()
+    /// Reads every file.
+    pub fn check(&self) -> Result<()> {
+        self.read_all().map(drop)
     }
 
     fn setting(&self, name: &str) -> String {
@@ -166,10 +223,10 @@ impl ServerCertVerifier for Files {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         // The client's own files are checked too, since `resolve` has no way to report on them.
-        let verifier = self.check().and_then(|roots| {
-            Ok(WebPkiServerVerifier::builder_with_provider(roots, Arc::clone(&PROVIDER)).build()?)
-        });
-        let verifier = verifier.map_err(|error| rustls::Error::General(format!("{error:#}")))?;
+        let roots = self.contents().map_err(rustls::Error::General)?.roots;
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots, Arc::clone(&PROVIDER));
+        let verifier =
+            verifier.build().map_err(|error| rustls::Error::General(error.to_string()))?;
         verifier.verify_server_cert(leaf, intermediates, name, ocsp, now)
     }
 
@@ -198,7 +255,7 @@ impl ServerCertVerifier for Files {
 
 impl ResolvesClientCert for Files {
     fn resolve(&self, _: &[&[u8]], _: &[SignatureScheme]) -> Option<Arc<CertifiedKey>> {
-        self.identity().ok()?.map(Arc::new)
+        self.contents().ok()?.identity
     }
 
     fn has_certs(&self) -> bool {
@@ -206,7 +263,7 @@ impl ResolvesClientCert for Files {
     }
 }
 
-/// The innermost cause of `error`, in a user's words if it lies in TLS.
+/// The innermost cause of `error`, in a user's words if it lies in TLS or in this process.
 pub fn root_cause(error: &(dyn Error + 'static)) -> String {
     use AlertDescription::{BadCertificate, CertificateExpired, CertificateRequired};
     use AlertDescription::{CertificateUnknown, DecryptError, UnknownCA};
@@ -226,8 +283,15 @@ pub fn root_cause(error: &(dyn Error + 'static)) -> String {
         Some(InvalidMessage(why)) => format!("the server does not answer in TLS ({why:?})"),
         Some(General(text)) => text.clone(),
         Some(other) => format!("TLS failed: {other}"),
+        None if causes(error).any(is_out_of_descriptors) => {
+            "this process has run out of file descriptors; raise `ulimit -n`".into()
+        }
         None => causes(error).last().unwrap_or(error).to_string(),
     }
+}
+
+fn is_out_of_descriptors(error: &(dyn Error + 'static)) -> bool {
+    error.downcast_ref().and_then(Errno::from_io_error) == Some(Errno::MFILE)
 }
 
 /// The failure of TLS behind `error`, if there is one.
