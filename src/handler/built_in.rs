@@ -17,6 +17,7 @@ use crate::sys::listener;
 use crate::telemetry::Notices;
 
 /// What a built-in handler may use of its member.
+#[derive(Clone)]
 pub struct HandlerContext {
     pub config: Live,
     /// For a fault that no retry can mend. The member then stops.

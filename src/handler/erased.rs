@@ -11,6 +11,7 @@ use super::{Delivery, Failure, Handler};
 use crate::config::Live;
 use crate::key::Shard;
 use crate::records::Epoch;
+use crate::sys::tasks::panic_text;
 
 const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -91,9 +92,7 @@ pub async fn guard(
         None => call.await,
     };
     answer.unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str);
-        let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
-        Err(Failure::retry(format_args!("the handler panicked: {text}")))
+        Err(Failure::retry(format_args!("the handler panicked: {}", panic_text(&*panic))))
     })
 }
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
@@ -14,12 +15,13 @@ use crate::sys::backoff::Backoff;
 use crate::sys::child::{self, End, Kind};
 use crate::sys::clock::rfc3339;
 use crate::sys::fence::Fence;
+use crate::sys::tasks::{self, Task, Threads};
 
 const MAX_BACKOFF: Duration = Duration::from_mins(5);
 
 pub struct Runner {
     planner: JobPlanner,
-    running: JoinSet<(JobItem, Ending)>,
+    running: FuturesUnordered<Task<(JobItem, Ending)>>,
     retries: watch::Sender<Retries>,
     shutdown: CancellationToken,
 }
@@ -38,14 +40,14 @@ impl Runner {
         Self {
             planner: JobPlanner::new(fastrand::u32(..)),
             retries,
-            running: JoinSet::new(),
+            running: FuturesUnordered::new(),
             shutdown,
         }
     }
 
     /// Starts the command of each ticket that `state` shows for the first time.
     pub fn follow(&mut self, state: &State, me: &Incarnation, config: &Config, fence: &Fence) {
-        while let Some(ended) = self.running.try_join_next() {
+        while let Some(ended) = self.running.next().now_or_never().flatten() {
             self.record(ended);
         }
         self.retries.send_replace(match state.controls.paused {
@@ -63,7 +65,7 @@ impl Runner {
                 drain_timeout: config.drain_timeout,
                 work,
             };
-            self.running.spawn(execution.run(fence.clone()));
+            self.running.push(tasks::spawn_on(Threads::Stream, execution.run(fence.clone())));
         }
     }
 
@@ -77,14 +79,15 @@ impl Runner {
 
     /// Ready when a command has ended. Safe to cancel.
     pub async fn ended(&mut self) {
-        match self.running.join_next().await {
+        match self.running.next().await {
             Some(ended) => self.record(ended),
             None => std::future::pending().await,
         }
     }
 
     fn record(&mut self, ended: Result<(JobItem, Ending), tokio::task::JoinError>) {
-        let (work, ending) = ended.expect("a job's task does not panic");
+        // A panic ends the member, and the leader then takes the ticket back.
+        let Ok((work, ending)) = ended else { return };
         let (JobItem { job, items, .. }, Ending { outcome, output, exit_status, .. }) =
             (&work, &ending);
         let item = items.map(|_| work.item);

@@ -8,9 +8,9 @@ use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
 use tokio::sync::{Mutex, watch};
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::hooks::Hooks;
@@ -21,12 +21,17 @@ use crate::config;
 use crate::records::{Bid, Epoch, Incarnation, Mark, Primary, SavedLeadership};
 use crate::sys::backoff::Backoff;
 use crate::sys::fence::Fence;
+use crate::sys::tasks;
 use crate::telemetry::{NoticeKind, NoticeSlot, Notices};
 
 /// A rank, such as a replica's log position, may change during an election, so it is read this
 /// often.
 const RANK_INTERVAL: Duration = Duration::from_secs(1);
 const STATE_FILE_INTERVAL: Duration = Duration::from_millis(100);
+/// A disk that takes longer fails a promotion.
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A successor allows no time for the state file, so this must fit in the fence's margin.
+const STORE_TIMEOUT_IN_DEMOTION: Duration = Duration::from_millis(200);
 const AFTER_FAILED_PROMOTION: Backoff =
     Backoff::new(Duration::from_secs(2), Duration::from_mins(1));
 const AFTER_FAILED_FOLLOW: Backoff =
@@ -147,7 +152,7 @@ impl ServiceController {
         let mark = if fence.holds() { Mark::Clean } else { Mark::Dirty };
         self.demote(saved).await;
         if self.state.borrow().backs_off {
-            tokio::spawn(Arc::clone(&self).back_off(backoff.next_pause(), notice));
+            tasks::spawn(Arc::clone(&self).back_off(backoff.next_pause(), notice)).detach();
         }
         mark
     }
@@ -157,11 +162,11 @@ impl ServiceController {
         if self.state.borrow().promoted == Some(epoch) {
             self.hooks.resume(epoch).await?;
         } else {
-            self.store(Some(saved))?;
+            self.store(Some(saved), STORE_TIMEOUT).await?;
             self.hooks.promote(epoch).await?;
         }
         saved.promoted = true;
-        self.store(Some(saved))?;
+        self.store(Some(saved), STORE_TIMEOUT).await?;
         self.update(|it| it.promoted = Some(epoch));
         Ok(())
     }
@@ -171,17 +176,21 @@ impl ServiceController {
     async fn keep_storing(&self, saved: &mut SavedLeadership, fence: &Fence) {
         while self.state_file.is_some() {
             saved.trusted_until_ms = fence.deadline_ms();
-            let _ = self.store(Some(saved));
+            let _ = self.store(Some(saved), Duration::MAX).await;
             sleep(STATE_FILE_INTERVAL).await;
         }
     }
 
     pub async fn demote(&self, saved: SavedLeadership) {
         self.update(|it| it.promoted = None);
-        let (epoch, noted) =
-            (saved.epoch, self.store(Some(&SavedLeadership { promoted: false, ..saved })));
-        let demoted = self.hooks.demote(epoch).await;
-        if let Err(error) = demoted.and(noted).and(self.store(None)) {
+        let saved = SavedLeadership { promoted: false, ..saved };
+        let noted = self.store(Some(&saved), STORE_TIMEOUT_IN_DEMOTION).await;
+        let demoted = self.hooks.demote(saved.epoch).await;
+        let cleared = self.store(None, STORE_TIMEOUT_IN_DEMOTION).await;
+        if let Err(error) = noted.and(cleared) {
+            tracing::warn!("{error:#}");
+        }
+        if let Err(error) = demoted {
             tracing::error!(
                 "the demotion failed, and a successor will go ahead regardless: {error:#}"
             );
@@ -314,8 +323,10 @@ impl ServiceController {
         });
     }
 
-    fn store(&self, saved: Option<&SavedLeadership>) -> Result<()> {
-        let stored = self.state_file.iter().try_for_each(|file| file.store(saved));
-        anyhow::Context::context(stored, "cannot write leadership.state_file")
+    async fn store(&self, saved: Option<&SavedLeadership>, limit: Duration) -> Result<()> {
+        let Some(file) = &self.state_file else { return Ok(()) };
+        let stored = timeout(limit, file.store(saved)).await;
+        let stored = stored.unwrap_or_else(|_| Err(anyhow!("its disk has not answered in time")));
+        stored.context("cannot write leadership.state_file")
     }
 }

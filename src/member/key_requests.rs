@@ -12,6 +12,7 @@ use crate::records::{
     State, WaitingMessage,
 };
 use crate::stream::worker::{KeyView, WaitingKeys};
+use crate::sys::tasks;
 
 enum Answer {
     Skipped(bool),
@@ -94,7 +95,7 @@ impl OpenRequests {
         answer: impl Future<Output = Answer> + Send + 'static,
     ) {
         self.answers.insert(request, None);
-        self.asked.spawn(answer.map(move |answer| (request, answer)));
+        self.asked.spawn(tasks::supervised(answer.map(move |answer| (request, answer))));
     }
 }
 

@@ -9,7 +9,6 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::Cluster;
 use crate::nsq::Channel;
@@ -17,9 +16,10 @@ use crate::nsq::subscription::{ShelfFailure, ShelfPermit};
 use crate::plan::{RequirementRefusal, RoleHolder};
 use crate::records::{Capability, State};
 use crate::sys::backoff::Backoff;
+use crate::sys::tasks::{self, Task};
 
 /// Lasts as long as one grant of a role.
-pub struct ShelfRequirement(Option<(Arc<Shared>, AbortOnDropHandle<()>)>);
+pub struct ShelfRequirement(Option<(Arc<Shared>, Task)>);
 
 struct AlreadyStored;
 
@@ -58,8 +58,8 @@ impl ShelfRequirement {
             channel_left,
             may_be_stored: is_inherited.into(),
         });
-        let lifter = tokio::spawn(Arc::clone(&shared).lift_whenever_unused(delay));
-        Self(Some((shared, AbortOnDropHandle::new(lifter))))
+        let lifter = tasks::spawn(Arc::clone(&shared).lift_whenever_unused(delay));
+        Self(Some((shared, lifter)))
     }
 
     /// For work on the shelves of roles that nobody holds, whose requirements therefore stay.

@@ -10,7 +10,6 @@ use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
-use tokio_util::task::AbortOnDropHandle;
 
 use super::output_pipes::{OutputPipes, Stream};
 
@@ -130,7 +129,7 @@ pub async fn run(
     };
     // Shared, so that the final output is read below even if this task is kept waiting for a core.
     let readers = pipes.read(keep).shared();
-    let _reading = AbortOnDropHandle::new(tokio::spawn(readers.clone()));
+    let _reading = super::tasks::spawn(readers.clone());
     let end = tokio::select! {
         biased;
         Ok(status) = group.child.wait() => End::Exited(status),

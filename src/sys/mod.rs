@@ -1,4 +1,4 @@
-//! What any server needs from its machine: clocks, files, TLS and child processes.
+//! What any server needs from its machine: clocks, threads, files, TLS and child processes.
 
 pub mod backoff;
 pub mod child;
@@ -8,5 +8,6 @@ pub mod listener;
 mod output_pipes;
 pub mod secret;
 pub mod slot;
+pub mod tasks;
 pub mod text_file;
 pub mod tls;

@@ -23,6 +23,7 @@ use super::{Delivery, Failure, Handler, HandlerContext, Reply};
 use crate::config::Live;
 use crate::sys::backoff::Backoff;
 use crate::sys::child::ProcessGroup;
+use crate::sys::tasks;
 use crate::telemetry::{NoticeKind, NoticeSlot};
 
 /// A child counts as ready once it has lived this long, and twice as long as an unstable
@@ -55,7 +56,7 @@ impl Exec {
             stop: context.stop.clone(),
             notice: context.notices.slot(NoticeKind::Handler, "exec handler"),
         };
-        context.tasks.spawn(supervisor.run(first));
+        context.tasks.spawn(tasks::supervised(supervisor.run(first)));
         Ok(Self { child_handle })
     }
 }
@@ -119,11 +120,11 @@ impl Supervisor {
         let child = &mut group.child;
         let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.expect("all three are piped");
-        let log = tokio::spawn(each_piece(stderr, |piece| {
+        let log = tokio::spawn(tasks::supervised(each_piece(stderr, |piece| {
             if let line @ [_, ..] = piece.trim_ascii_end() {
                 tracing::info!("exec handler: {:?}", String::from_utf8_lossy(line));
             }
-        }));
+        })));
         let (calls, queue) = mpsc::channel(MAX_BATCH);
         *self.child_handle.lock() = Ok((calls, Instant::now() + probation));
         let unanswered = Mutex::default();

@@ -18,6 +18,7 @@ use tokio::task::{AbortHandle, JoinSet};
 use self::consumer_pool::ConsumerPool;
 use super::{Delivery, Failure, Handler, HandlerContext};
 use crate::config::Live;
+use crate::sys::tasks;
 
 const PAUSE_AFTER_FAILED_ACCEPT: Duration = Duration::from_millis(100);
 const MAX_CONSUMERS: u64 = 4096;
@@ -44,7 +45,7 @@ impl Nsq {
             max_consumers: MAX_CONSUMERS.min(open_files / 4) as usize,
             pool: Mutex::default(),
         });
-        let accepting = accept(listener, Arc::clone(&server));
+        let accepting = tasks::supervised(accept(listener, Arc::clone(&server)));
         context.tasks.spawn(context.stop.clone().run_until_cancelled_owned(accepting));
         Self { server }
     }
@@ -70,7 +71,7 @@ async fn accept(listener: TcpListener, server: Arc<Server>) {
                     }
                 }
                 let serving = connection::serve(stream, address, Arc::clone(&server));
-                newcomers.push_back((address, connections.spawn(serving)));
+                newcomers.push_back((address, connections.spawn(tasks::supervised(serving))));
             }
             Err(error) => {
                 tracing::warn!("nsq handler: cannot accept a consumer: {error}");

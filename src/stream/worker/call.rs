@@ -7,6 +7,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::dispatcher::KeyHead;
 use crate::handler::{Answer, Failure};
+use crate::sys::tasks;
 
 pub struct Call {
     /// Present until the call has ended.
@@ -20,6 +21,7 @@ impl Future for Call {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let answer = self.answer.as_mut().poll(cx);
+        tasks::note_progress();
         answer.map(|answer| (self.head.take().expect("a call ends once"), answer))
     }
 }
