@@ -179,6 +179,9 @@ pub fn encode_publish<T: AsRef<[u8]>>(topic: &str, bodies: &[T], out: &mut Bytes
 
 /// How many of `bodies` one publish can carry within `max_size`. It can always carry one.
 pub fn fitting_in_one_publish<T: AsRef<[u8]>>(bodies: &[T], max_size: usize) -> usize {
+    /// nsqd drops a client whose command takes two heartbeats to arrive, as a large one can.
+    const MAX_PUBLISH: usize = 64 << 10;
+    let max_size = max_size.min(MAX_PUBLISH);
     let sizes = bodies.iter().scan(4, |size, body| {
         *size += 4 + body.as_ref().len();
         Some(*size)

@@ -5,7 +5,10 @@
 
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use super::held::Held;
+use super::link_rate::LinkRate;
 
 /// Bounds the sockets of one recovery when `--max-rdy-count` is small.
 const MAX_LINKS: usize = 512;
@@ -45,6 +48,9 @@ pub struct Links {
     /// nsqd's `--max-rdy-count`, as of the latest connection.
     pub max_rdy: usize,
     failed_spares: u32,
+    /// Why the latest of them failed.
+    spare_error: String,
+    rate: LinkRate,
 }
 
 impl Links {
@@ -60,8 +66,14 @@ impl Links {
         (self.all, self.failed_spares) = Default::default();
     }
 
-    pub fn note_message(&mut self, link: Link) {
+    pub fn note_message(&mut self, link: Link, now: Instant) {
         self.all[link].received += 1;
+        self.rate.note_arrival(now);
+    }
+
+    /// How many messages of this size to ask for at once, at the most.
+    pub fn room(&mut self, size: usize, now: Instant) -> usize {
+        self.rate.room(size, now)
     }
 
     pub fn received(&self) -> u64 {
@@ -90,7 +102,8 @@ impl Links {
 
     /// Returns when to try again. nsqd may cap a channel's clients, so after a few tries the
     /// recovery makes do with the links that it has.
-    pub fn spare_failed(&mut self) -> Option<Duration> {
+    pub fn spare_failed(&mut self, error: &str) -> Option<Duration> {
+        error.clone_into(&mut self.spare_error);
         self.failed_spares += 1;
         (self.failed_spares < MAX_FAILED_SPARES)
             .then(|| self.failed_spares * PAUSE_AFTER_FAILED_SPARE)
@@ -100,6 +113,13 @@ impl Links {
     pub fn most_in_flight(&self) -> usize {
         let links = if self.failed_spares < MAX_FAILED_SPARES { MAX_LINKS } else { self.len() };
         self.max_rdy.saturating_mul(links)
+    }
+
+    /// Why there are no more links, if that is what keeps more than `held` from being taken.
+    pub fn shortage(&self, held: &Held) -> Option<&str> {
+        let is_short =
+            self.failed_spares >= MAX_FAILED_SPARES && held.len() >= self.most_in_flight();
+        is_short.then_some(&self.spare_error)
     }
 
     /// Whether these links are nearly full, and cannot hold `limit` messages.

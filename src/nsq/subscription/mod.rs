@@ -5,6 +5,7 @@
 
 mod driver;
 mod held;
+mod link_rate;
 mod links;
 pub mod machine;
 mod overcount;
@@ -24,7 +25,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
-use tokio_util::task::AbortOnDropHandle;
 
 use self::driver::Driver;
 use self::machine::{Event, SubscriptionMachine};
@@ -32,13 +32,14 @@ use self::reporter::Reporter;
 pub use self::shelves::{ShelfFailure, ShelfPermit};
 use super::{Channel, Client, Flow, Message, MessageId};
 use crate::records::Mark;
+use crate::sys::tasks::{self, Task};
 use crate::telemetry::SubscriptionMetrics;
 
 pub struct Subscription {
     batches: UnboundedReceiver<Vec<Message>>,
     window: Arc<AtomicUsize>,
     requests: UnboundedSender<Event>,
-    task: AbortOnDropHandle<Mark>,
+    task: Task<Mark>,
 }
 
 impl Subscription {
@@ -65,7 +66,7 @@ impl Subscription {
         let reporter = Reporter::new(subject.to_string(), &client.telemetry.notices, metrics);
         let driver = Driver::new(machine, client, channel, permit, caller, reporter);
         let window = Arc::clone(&driver.window);
-        let task = AbortOnDropHandle::new(tokio::spawn(driver.run(inbox)));
+        let task = tasks::spawn(driver.run(inbox));
         Self { batches, window, requests, task }
     }
 
@@ -93,10 +94,7 @@ impl Subscription {
     /// Gives what is unfinished back to nsqd. Returns the mark for the next consumer.
     pub async fn close(self) -> Mark {
         drop(self.requests);
-        match self.task.await {
-            // The runtime is shutting down.
-            Err(error) if error.is_cancelled() => Mark::Dirty,
-            ended => ended.expect("the subscription's task does not panic"),
-        }
+        // After a panic, or when the runtime shuts down, nothing is known.
+        self.task.await.unwrap_or(Mark::Dirty)
     }
 }

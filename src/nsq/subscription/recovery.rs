@@ -36,6 +36,10 @@ const SETTLING: Duration = Duration::from_millis(5);
 pub enum Risk {
     #[error("the backlog is larger than the recovery window, and cannot be shelved: {0}")]
     WindowFull(String),
+    #[error(
+        "sorting the backlog takes more connections, and one failed ({error}); nor can it be shelved: {refusal}"
+    )]
+    TooFewLinks { error: String, refusal: String },
     #[error("another client, at {0}, consumes the same channel")]
     ForeignClient(String),
     #[error("another client's messages have not come back")]

@@ -47,7 +47,7 @@ impl Reporter {
             }
             Observation::GaveUpRecovery { took } => self.metrics.count_recovery(took),
             Observation::AtRisk(risk) => self.metrics.count_inexact_recovery(match risk {
-                Risk::WindowFull(_) => Unproved::WindowFull,
+                Risk::WindowFull(_) | Risk::TooFewLinks { .. } => Unproved::WindowFull,
                 Risk::ForeignClient(_) => Unproved::ForeignClient,
                 Risk::Stranded => Unproved::Stranded,
                 Risk::Shelf(_) => Unproved::Shelf,

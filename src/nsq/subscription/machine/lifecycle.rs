@@ -28,7 +28,7 @@ impl SubscriptionMachine {
             Ok(_) if self.links.len() > 0 => self.links.add(),
             Ok((limits, mem_queue_size)) => self.on_first_link(limits, mem_queue_size, now),
             Err(error) if self.links.len() == 0 => self.reconnect(error, now),
-            Err(error) => match self.links.spare_failed() {
+            Err(error) => match self.links.spare_failed(&error) {
                 Some(pause) => self.opening = Pending::Due(now + pause),
                 None => self.report(Observation::NoSpareLink(error)),
             },

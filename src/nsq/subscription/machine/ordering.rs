@@ -22,7 +22,7 @@ const OVERSHOOT_PART: usize = 8;
 impl SubscriptionMachine {
     pub(super) fn on_message(&mut self, link: Link, message: Message, now: Instant) {
         self.flush_at = Some(now + FLUSH_AFTER);
-        self.links.note_message(link);
+        self.links.note_message(link, now);
         self.overcount.note_arrival();
         let (id, limit) = (message.id, self.limits.recovering.bytes);
         if self.held.load().bytes > limit.saturating_add(limit / OVERSHOOT_PART)

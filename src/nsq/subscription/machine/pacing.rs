@@ -41,8 +41,9 @@ impl SubscriptionMachine {
         if self.held.len() >= window {
             self.watch.note_full_window();
         }
+        let within_reach = self.held.len() + self.links.room(self.held.mean_size(), now);
         let demand = match self.phase {
-            Phase::Passing if self.flush_at.is_some() => Demand::Steady(window),
+            Phase::Passing if self.flush_at.is_some() => Demand::Steady(window.min(within_reach)),
             Phase::Passing => Demand::Flush(window),
             // A caller that is stuck could not use the backlog, and others may need the memory.
             Phase::Recovering(_)
@@ -58,7 +59,7 @@ impl SubscriptionMachine {
                 }
                 // Other recoveries see the same free memory, so each asks for a little at a time.
                 let step = (GATHER_WINDOW.bytes / self.held.mean_size().max(1)).max(1);
-                Demand::Gather(wanted.min(self.held.len() + step))
+                Demand::Gather(wanted.min(self.held.len() + step).min(within_reach))
             }
             _ => Demand::None,
         };
@@ -72,7 +73,10 @@ impl SubscriptionMachine {
             && let Some(reason) = self.shelves.refusal().map(str::to_owned)
             && self.sorter.release_lowest(window.saturating_sub(self.with_caller)) > 0
         {
-            self.mark_at_risk(Risk::WindowFull(reason));
+            self.mark_at_risk(match self.links.shortage(&self.held) {
+                Some(error) => Risk::TooFewLinks { error: error.to_owned(), refusal: reason },
+                None => Risk::WindowFull(reason),
+            });
         }
     }
 

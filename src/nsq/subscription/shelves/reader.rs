@@ -119,7 +119,7 @@ impl Reader {
 
     /// Returns whether it is a pack that has not been seen before.
     pub fn on_message(&mut self, message: &Message, now: Instant) -> bool {
-        self.links.note_message(0);
+        self.links.note_message(0, now);
         self.overcount.note_arrival();
         if !self.is_loading() {
             return false;
@@ -188,7 +188,7 @@ impl Reader {
             Step::Loading { .. } => {
                 let packs =
                     room.div_ceil(self.largest_pack).min(self.links.received() as usize + 1);
-                Some(packs)
+                Some(packs.min(self.links.room(self.largest_pack, now)))
             }
             _ => Some(0),
         };
