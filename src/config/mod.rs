@@ -37,7 +37,7 @@ pub use self::reload::Live;
 #[cfg(feature = "cli")]
 pub use self::salvage::{Need, Salvaged};
 pub use self::sharding::{Sharding, shard_topic};
-pub use self::validate::MAX_MEMBERS;
+pub use self::validate::{MAX_MEMBERS, MAX_SHARDS};
 pub use self::values::{Address, Nsqd, check_name};
 use crate::key::KeyPath;
 use crate::sys::secret::{Secret, Tls};

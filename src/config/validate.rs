@@ -9,7 +9,7 @@ use super::error::Fault;
 use super::{Config, HandlerKind, Job, Sharding, Tls, check_name, shard_topic};
 use crate::key::Shard;
 
-const MAX_SHARDS: u32 = 1024;
+pub const MAX_SHARDS: u32 = 1024;
 /// Every member sees every heartbeat, so etcd's work grows with the square of this.
 pub const MAX_MEMBERS: usize = 256;
 const MAX_HOMES: usize = 128;

@@ -73,20 +73,22 @@ impl RoleHolder {
     }
 
     /// Guarded by the claim, so that a delayed write cannot undo a successor's.
+    pub fn write(&self, state: &State, edits: Vec<Edit>) -> Result<Change, RequirementRefusal> {
+        let Self { me, role, epoch } = self;
+        if !state.owner(*role).is_some_and(|claim| claim.holder == *me && claim.epoch == *epoch) {
+            return Err(RequirementRefusal::NotHeld(*role));
+        }
+        let guards = vec![Guard::Present(me.clone()), Guard::Unchanged(format::claim(*role))];
+        Ok(Change { guards, edits })
+    }
+
     fn change(
         &self,
         state: &State,
         capability: &Capability,
         requirement: Option<Requirement>,
     ) -> Result<Change, RequirementRefusal> {
-        let Self { me, role, epoch } = self;
-        if !state.owner(*role).is_some_and(|claim| claim.holder == *me && claim.epoch == *epoch) {
-            return Err(RequirementRefusal::NotHeld(*role));
-        }
-        Ok(Change {
-            guards: vec![Guard::Present(me.clone()), Guard::Unchanged(format::claim(*role))],
-            edits: vec![Edit::Requirement(capability.clone(), *role, requirement)],
-        })
+        self.write(state, vec![Edit::Requirement(capability.clone(), self.role, requirement)])
     }
 }
 

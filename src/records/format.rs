@@ -53,6 +53,8 @@ pub fn name(edit: &Edit) -> String {
         Edit::Leader(_) => LEADER.to_owned(),
         Edit::Primary(_) => "primary".to_owned(),
         Edit::Member(id, _) => member(id),
+        Edit::Beat(lease, _) => format!("beats/{}", lease.0),
+        Edit::Source(name, _) => format!("sources/{name}"),
         Edit::Assignment(id, _) => format!("assignments/{id}"),
         Edit::Claim(role, _) => claim(*role),
         Edit::Requirement(capability, role, _) => requirement(capability, *role),
@@ -61,6 +63,8 @@ pub fn name(edit: &Edit) -> String {
         Edit::Controls(_) => "controls".to_owned(),
         Edit::Reshard(_) => "reshard".to_owned(),
         Edit::Job(name, _) => format!("jobs/{name}"),
+        Edit::Ticket(name, item, _) => format!("tickets/{name}/{item}"),
+        Edit::Ending(name, _) => format!("endings/{name}"),
         Edit::History(name, slot, _) => format!("history/{name}/{slot}"),
         Edit::Event(slot, _) => format!("events/{slot}"),
     }
@@ -78,6 +82,8 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Layout(record) => write(record),
         Edit::Leader(record) => write(record),
         Edit::Member(_, record) => write(record),
+        Edit::Beat(_, record) => write(record),
+        Edit::Source(_, record) => write(record),
         Edit::Assignment(_, record) => write(record),
         Edit::Claim(_, record) => write(record),
         Edit::Requirement(_, _, record) => write_as(REQUIREMENT_FORMAT, record),
@@ -87,6 +93,8 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Controls(record) => write(record),
         Edit::Reshard(record) => write(record),
         Edit::Job(_, record) => write(record),
+        Edit::Ticket(_, _, record) => write(record),
+        Edit::Ending(_, record) => write(record),
         Edit::History(_, _, record) => write(record),
         Edit::Event(_, record) => write(record),
     }
@@ -98,7 +106,9 @@ pub fn lease(edit: &Edit) -> Option<Lease> {
         Edit::Leader(Some(leader)) => Some(leader.lease),
         Edit::Primary(Some(primary)) => Some(primary.lease),
         Edit::Member(_, Some(member)) => Some(member.incarnation.lease),
-        Edit::Skip(lease, Some(_)) | Edit::Question(lease, Some(_)) => Some(*lease),
+        Edit::Beat(lease, Some(_))
+        | Edit::Skip(lease, Some(_))
+        | Edit::Question(lease, Some(_)) => Some(*lease),
         _ => None,
     }
 }
@@ -115,6 +125,8 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
         },
         (LEADER, "") => Edit::Leader(read(value)?),
         ("members", id) => Edit::Member(id.to_owned(), read(value)?),
+        ("beats", lease) if let Ok(lease) = lease.parse() => Edit::Beat(Lease(lease), read(value)?),
+        ("sources", name) => Edit::Source(name.to_owned(), read(value)?),
         ("assignments", id) => Edit::Assignment(id.to_owned(), read(value)?),
         _ if let Some(role) = role_of_claim(name) => Edit::Claim(role, read(value)?),
         ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(Lease(lease), read(value)?),
@@ -126,6 +138,13 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
         ("controls", "") => Edit::Controls(read(value)?),
         ("reshard", "") => Edit::Reshard(read(value)?),
         ("jobs", name) => Edit::Job(name.to_owned(), read(value)?),
+        ("tickets", rest)
+            if let Some((name, item)) = rest.split_once('/')
+                && let Ok(item) = item.parse() =>
+        {
+            Edit::Ticket(name.to_owned(), item, read(value)?)
+        }
+        ("endings", name) => Edit::Ending(name.to_owned(), read(value)?),
         ("history", rest)
             if let Some((name, slot)) = rest.split_once('/')
                 && let Ok(slot) = slot.parse() =>

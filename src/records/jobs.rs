@@ -64,6 +64,10 @@ pub struct Run {
     /// The ending that the history will show: the first failure, or else the latest.
     #[serde(rename = "telling")]
     pub shown_ending: Option<Ending>,
+    /// Whether `tickets` and `shown_ending` are stored under keys of their own, so that they are
+    /// not written again for every item. That takes the capability `tickets`.
+    #[serde(rename = "apart", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_stored_apart: bool,
 }
 
 impl Run {

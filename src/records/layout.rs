@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, is_zero};
-use crate::config::{Config, Nsqd, Sharding, shard_topic};
+use crate::config::{Config, MAX_SHARDS, Nsqd, Sharding, shard_topic};
 use crate::key::{KeyPath, Shard};
 
 /// Everything that decides where a message goes.
@@ -55,6 +55,13 @@ impl Layout {
 
     pub fn topic(&self, shard: Shard) -> String {
         shard_topic(&self.shard_topic, shard)
+    }
+
+    /// The shard whose topic has this name, in this layout or one of another count.
+    pub fn shard_named(&self, topic: &str) -> Option<Shard> {
+        let rest = topic.strip_prefix(self.shard_topic.split_once("{shard}")?.0)?;
+        let numbers = (1..=rest.len()).map_while(|digits| rest.get(..digits)?.parse().ok());
+        numbers.take_while(|&it| it < MAX_SHARDS).map(Shard).find(|&it| self.topic(it) == topic)
     }
 
     pub fn home_index(&self, shard: Shard) -> usize {
@@ -145,6 +152,14 @@ impl Layout {
 mod tests {
     use crate::key::shard_of;
     use crate::testing::layout;
+
+    #[test]
+    fn a_shard_is_known_by_its_topic_beyond_the_count_too() {
+        let layout = super::Layout { shard_topic: "s{shard}0".to_owned(), ..layout(2) };
+        let shards =
+            ["s00", "s170", "s010", "s17", "s20240", "t00"].map(|it| layout.shard_named(it));
+        assert_eq!(shards.map(|it| it.map(|it| it.0)), [Some(0), Some(17), None, None, None, None]);
+    }
 
     #[test]
     fn the_share_that_moves_agrees_with_real_keys() {

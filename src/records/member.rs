@@ -29,7 +29,11 @@ pub struct MemberRecord {
     pub report: Report,
 }
 
-/// What a member says of itself with each heartbeat.
+/// Written with every heartbeat. Its key, which names the lease, says it all.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Beat {}
+
+/// What a member says of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Report {
     /// Whether the member has a handler that is ready for shards.
@@ -59,12 +63,29 @@ pub struct Report {
     /// Whether the handler may be as broken as another member's, though `consumes` may still hold.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub handler_in_doubt: bool,
+    /// From the leader, while etcd's database is growing.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub etcd_room: Option<EtcdRoom>,
+}
+
+/// How long until etcd's database reaches its quota, at the present rate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct EtcdRoom {
+    pub days_left: u32,
+    /// Until then, the growth may end with etcd's first compaction.
+    #[serde(rename = "settled")]
+    pub is_settled: bool,
 }
 
 impl Report {
     pub fn version(&self) -> &str {
         self.version.as_deref().unwrap_or(FIRST_VERSION)
     }
+}
+
+impl EtcdRoom {
+    /// With more days left, there is no estimate.
+    pub const MAX_DAYS: u32 = 999;
 }
 
 /// Two lists of equal length, since format 1 has `notices` as plain strings.

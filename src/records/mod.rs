@@ -15,6 +15,7 @@ mod reach;
 mod requirement;
 mod reshard;
 mod shelf;
+mod source;
 mod state;
 mod state_file;
 
@@ -31,6 +32,7 @@ pub use self::reach::*;
 pub use self::requirement::*;
 pub use self::reshard::*;
 pub use self::shelf::*;
+pub use self::source::*;
 pub use self::state::*;
 pub use self::state_file::*;
 

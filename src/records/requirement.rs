@@ -11,10 +11,12 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The version of a member that reports none.
 pub const FIRST_VERSION: &str = "0.1.0";
 
-/// The capabilities of this build. Every heartbeat carries them, so keep the names short.
+/// The capabilities of this build. Every member record carries them, so keep the names short.
 /// `docs/upgrading.md` says when to add one.
-const SUPPORTED: &[&str] = &["requirements", SHELVES];
+const SUPPORTED: &[&str] = &["requirements", SHELVES, BEATS, TICKETS];
 const SHELVES: &str = "shelves";
+const BEATS: &str = "beats";
+const TICKETS: &str = "tickets";
 
 /// The name of a stored form that not every version can read. Later versions add their own.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -29,6 +31,15 @@ impl Capability {
 
     pub fn shelves() -> Self {
         Self::new(SHELVES)
+    }
+
+    /// It is never required: a member writes its whole record while another lacks this.
+    pub fn beats() -> Self {
+        Self::new(BEATS)
+    }
+
+    pub fn tickets() -> Self {
+        Self::new(TICKETS)
     }
 
     pub fn supported() -> BTreeSet<Self> {

@@ -16,6 +16,8 @@ pub struct State {
     pub claims: BTreeMap<Role, Claim>,
     /// No inner map is empty.
     pub requirements: BTreeMap<Capability, BTreeMap<Role, Requirement>>,
+    /// By [`source_name`].
+    pub sources: BTreeMap<String, Arc<SourceRecord>>,
     pub controls: Controls,
     /// The reshard under way, or else the latest.
     pub reshard: Option<Arc<Reshard>>,
@@ -23,7 +25,11 @@ pub struct State {
     pub skips: BTreeMap<Lease, Skip>,
     /// The same.
     pub questions: BTreeMap<Lease, Arc<Question>>,
+    /// As stored. [`Self::job`] gives a whole one.
     pub jobs: BTreeMap<String, JobRecord>,
+    /// By job and item. This and `endings` are of runs that are stored apart.
+    pub tickets: BTreeMap<(String, u32), Ticket>,
+    pub endings: BTreeMap<String, Ending>,
     /// By job and slot. Slots are reused in turn, which bounds the history.
     pub history: BTreeMap<(String, u64), Arc<HistoryEntry>>,
     /// By slot. Slots are reused in turn.
@@ -37,7 +43,9 @@ pub enum Edit {
     Leader(Option<Incarnation>),
     Primary(Option<Primary>),
     Member(String, Option<MemberRecord>),
+    Beat(Lease, Option<Beat>),
     Assignment(String, Option<Assignment>),
+    Source(String, Option<Arc<SourceRecord>>),
     Claim(Role, Option<Claim>),
     Requirement(Capability, Role, Option<Requirement>),
     Controls(Option<Controls>),
@@ -45,6 +53,8 @@ pub enum Edit {
     Skip(Lease, Option<Skip>),
     Question(Lease, Option<Arc<Question>>),
     Job(String, Option<JobRecord>),
+    Ticket(String, u32, Option<Ticket>),
+    Ending(String, Option<Ending>),
     History(String, u64, Option<Arc<HistoryEntry>>),
     Event(u64, Option<Arc<Event>>),
 }
@@ -96,6 +106,8 @@ impl State {
                 }
                 set(&mut self.members, id, member)
             }
+            Edit::Beat(..) => false,
+            Edit::Source(name, source) => set(&mut self.sources, name, source),
             Edit::Assignment(id, assignment) => set(&mut self.assignments, id, assignment),
             Edit::Claim(role, claim) => set(&mut self.claims, role, claim),
             Edit::Requirement(capability, role, requirement) => {
@@ -109,9 +121,26 @@ impl State {
             Edit::Skip(lease, skip) => set(&mut self.skips, lease, skip),
             Edit::Question(lease, question) => set(&mut self.questions, lease, question),
             Edit::Job(name, job) => set(&mut self.jobs, name, job),
+            Edit::Ticket(name, item, ticket) => set(&mut self.tickets, (name, item), ticket),
+            Edit::Ending(name, ending) => set(&mut self.endings, name, ending),
             Edit::History(name, slot, entry) => set(&mut self.history, (name, slot), entry),
             Edit::Event(slot, event) => set(&mut self.events, slot, event),
         }
+    }
+
+    /// With the parts of its run that are stored apart.
+    pub fn job(&self, name: &str) -> Option<JobRecord> {
+        let mut job = self.jobs.get(name)?.clone();
+        if let Some(run) = job.run.as_mut().filter(|run| run.is_stored_apart) {
+            run.tickets = self.tickets_of(name).cloned().collect();
+            run.shown_ending = self.endings.get(name).cloned();
+        }
+        Some(job)
+    }
+
+    /// Those that are stored apart.
+    pub fn tickets_of(&self, job: &str) -> impl Iterator<Item = &Ticket> {
+        self.tickets.range((job.to_owned(), 0)..=(job.to_owned(), u32::MAX)).map(|(_, it)| it)
     }
 
     pub fn is_present(&self, who: &Incarnation) -> bool {
@@ -232,7 +261,9 @@ impl Edit {
                 | Leader(None)
                 | Primary(None)
                 | Member(_, None)
+                | Beat(_, None)
                 | Assignment(_, None)
+                | Source(_, None)
                 | Claim(_, None)
                 | Requirement(_, _, None)
                 | Controls(None)
@@ -240,6 +271,8 @@ impl Edit {
                 | Skip(_, None)
                 | Question(_, None)
                 | Job(_, None)
+                | Ticket(_, _, None)
+                | Ending(_, None)
                 | History(_, _, None)
                 | Event(_, None)
         )

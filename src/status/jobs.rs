@@ -68,7 +68,8 @@ impl JobStatus {
     }
 
     fn of(name: &str, job: Option<&Job>, state: &State, now: i64) -> Self {
-        let record = state.jobs.get(name);
+        let record = state.job(name);
+        let record = record.as_ref();
         let entries = state.history.iter().filter(|((job, _), _)| job == name);
         let mut history: Vec<_> = entries.map(|(_, entry)| PastRun::of(entry)).collect();
         history.sort_by_key(|run| Reverse(run.number));

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::storage;
 use crate::config::{Job, LeaderConsumes, OnMissed};
 use crate::plan::Facts;
 use crate::records::*;
@@ -12,6 +13,8 @@ use crate::sys::clock::millis;
 const HISTORY_SLOTS: u64 = 20;
 /// At most this many consecutive missed fires are counted.
 const MAX_MISSED_COUNTED: usize = 10_000;
+/// With the tickets that a member takes, this many must fit in one change.
+const MAX_COLLECTED: usize = 48;
 /// How long an election may take if no hook runs.
 const HANDOVER: Duration = Duration::from_secs(1);
 /// A cursor this many seconds ahead was set by a wrong clock, rather than a skewed one.
@@ -25,20 +28,30 @@ pub(super) struct JobEditor<'a> {
     pub job: Option<&'a Job>,
     pub record: JobRecord,
     written: BTreeMap<u64, HistoryEntry>,
+    /// Must be stored together with a run that was opened to be stored apart.
+    requirement: Option<Change>,
 }
 
 impl<'a> JobEditor<'a> {
     pub fn open(state: &'a State, facts: &'a Facts<'a>, name: &'a str) -> Self {
-        let record = state.jobs.get(name).cloned().unwrap_or_default();
-        Self { state, facts, name, job: facts.config.job(name), record, written: BTreeMap::new() }
+        let record = state.job(name).unwrap_or_default();
+        Self {
+            state,
+            facts,
+            name,
+            job: facts.config.job(name),
+            record,
+            written: BTreeMap::new(),
+            requirement: None,
+        }
     }
 
-    /// Takes back each ticket for which `ending` returns one, and closes the run if nothing
-    /// remains.
-    pub fn collect(&mut self, ending: impl Fn(&Ticket) -> Option<Ending>) {
+    /// Takes back tickets for which `ending` returns one, and closes the run if nothing remains.
+    pub fn collect(&mut self, ending: impl Fn(&Run, &Ticket) -> Option<Ending>) {
         let Some(run) = &mut self.record.run else { return };
-        let mut endings = Vec::new();
-        run.tickets.retain(|ticket| ending(ticket).map(|it| endings.push(it)).is_none());
+        let endings = run.tickets.iter().filter_map(|ticket| ending(run, ticket));
+        let endings = Vec::from_iter(endings.take(MAX_COLLECTED));
+        run.tickets.retain(|ticket| endings.iter().all(|it| it.item != ticket.item));
         for ending in endings {
             let is_undone = matches!(ending.outcome, Outcome::Interrupted | Outcome::NotStarted);
             let goes_back = is_undone && run.items.is_some();
@@ -57,6 +70,10 @@ impl<'a> JobEditor<'a> {
         }
         if let Some(run) = self.record.run.take_if(|run| run.remaining() == 0) {
             self.close(run);
+        }
+        // A success is shown only if it is the last, so one that is not need never be stored.
+        if let Some(run) = &mut self.record.run {
+            run.shown_ending.take_if(|it| it.outcome == Outcome::Succeeded);
         }
     }
 
@@ -107,7 +124,11 @@ impl<'a> JobEditor<'a> {
         // One run makes up for all that were missed, and a run on time serves as that.
         owed.retain(|owed| on_time.is_none() || owed.cause != Cause::MadeUp);
         owed.extend(on_time);
-        self.record.run = (!owed.is_empty()).then(|| Run {
+        if owed.is_empty() {
+            return;
+        }
+        self.requirement = storage::requirement(self.state, self.facts, job);
+        self.record.run = Some(Run {
             fire: owed.remove(0),
             started_ms: self.facts.unix_ms,
             items: job.items.map(u32::from),
@@ -118,6 +139,7 @@ impl<'a> JobEditor<'a> {
             failed: 0,
             reissued: 0,
             shown_ending: None,
+            is_stored_apart: self.requirement.is_some(),
         });
     }
 
@@ -219,13 +241,16 @@ impl<'a> JobEditor<'a> {
     }
 
     pub fn into_change(self, guard: Guard) -> Option<Change> {
-        if self.record == *self.state.jobs.get(self.name).unwrap_or(&JobRecord::default()) {
+        if self.record == self.state.job(self.name).unwrap_or_default() {
             return None;
         }
+        let mut change = self.requirement.unwrap_or_else(|| Change::unguarded([]));
+        change.guards.push(guard);
         let history = self.written.into_iter();
-        let history =
-            history.map(|(slot, it)| Edit::History(self.name.to_owned(), slot, Some(Arc::new(it))));
-        let edits = history.chain([Edit::Job(self.name.to_owned(), Some(self.record))]).collect();
-        Some(Change { guards: vec![guard], edits })
+        change.edits.extend(
+            history.map(|(slot, it)| Edit::History(self.name.to_owned(), slot, Some(Arc::new(it)))),
+        );
+        change.edits.extend(storage::edits(self.state, self.name, self.record));
+        Some(change)
     }
 }

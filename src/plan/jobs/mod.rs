@@ -6,6 +6,7 @@
 
 mod editor;
 mod planner;
+mod storage;
 #[cfg(test)]
 mod tests;
 

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::editor::JobEditor;
+use super::storage;
 use crate::config::LeaderConsumes;
 use crate::plan::Facts;
 use crate::records::*;
 
-/// All tickets of a run are in one record, which etcd limits to 1.5 MiB.
+/// All tickets of a run may be in one record, which etcd limits to 1.5 MiB.
 const MAX_TICKETS: usize = 1024;
 
 /// A command to start.
@@ -47,9 +48,8 @@ impl JobPlanner {
         for (name, run) in
             state.jobs.iter().filter_map(|(name, job)| Some((name, job.run.as_ref()?)))
         {
-            for ticket in
-                run.tickets.iter().filter(|it| self.process == it.process && me.id == it.holder.id)
-            {
+            let tickets = run.tickets.iter().chain(state.tickets_of(name));
+            for ticket in tickets.filter(|it| self.process == it.process && me.id == it.holder.id) {
                 let work = JobItem::new(name, run, ticket);
                 if let Some(ending) = known.remove(&work) {
                     self.started.insert(work, ending);
@@ -68,7 +68,7 @@ impl JobPlanner {
         }
     }
 
-    /// At most one change for each job, which hands back, schedules and takes in one write.
+    /// For each job, one write hands back, schedules and takes.
     pub fn changes(&self, state: &State, facts: &Facts<'_>) -> Vec<Change> {
         let me = facts.me;
         let is_able = !facts.leaving && !state.is_cordoned(&me.id);
@@ -80,11 +80,9 @@ impl JobPlanner {
         let names = facts.config.jobs.iter().map(|job| &job.name).chain(state.jobs.keys());
         let change = |name: &String| {
             let mut editor = JobEditor::open(state, facts, name);
-            if let Some(run) = state.jobs.get(name).and_then(|job| job.run.as_ref()) {
-                editor.collect(|ticket| {
-                    self.ending(state, facts, JobItem::new(name, run, ticket), ticket)
-                });
-            }
+            editor.collect(|run, ticket| {
+                self.ending(state, facts, JobItem::new(name, run, ticket), ticket)
+            });
             if let (None, Some(run)) = (editor.job, &mut editor.record.run) {
                 run.unable.extend(run.items.map(|_| me.id.clone()));
             }
@@ -97,7 +95,8 @@ impl JobPlanner {
             }
             editor.into_change(if leads { Guard::Leads } else { Guard::Present }(me.clone()))
         };
-        BTreeSet::from_iter(names).into_iter().filter_map(change).collect()
+        let deletions = if leads { storage::tidy(state, facts) } else { Vec::new() };
+        BTreeSet::from_iter(names).into_iter().filter_map(change).chain(deletions).collect()
     }
 
     fn ending(

@@ -34,8 +34,9 @@ impl TwoMembers {
             has_stopped: &|_, _| true,
             ..facts(me, &self.config)
         };
-        let edits =
-            planner.changes(&self.state, &facts).into_iter().flat_map(|change| change.edits);
+        let changes = planner.changes(&self.state, &facts);
+        assert!(changes.iter().all(|change| change.edits.len() <= MAX_EDITS_PER_CHANGE));
+        let edits = changes.into_iter().flat_map(|change| change.edits);
         edits.for_each(|edit| _ = self.state.apply(edit));
         planner.new_items(&self.state, me)
     }
@@ -212,4 +213,66 @@ fn a_run_does_not_wait_for_a_member_that_is_locked_out() {
     cluster.finish(0, &work, Outcome::NotStarted);
     cluster.turn(0, 11);
     assert_eq!(cluster.history(), [(10, Outcome::NotStarted, 0)]);
+}
+
+/// As [`TwoMembers::new`], with members that can read a run which is stored apart.
+fn with_tickets(settings: &str) -> TwoMembers {
+    let mut cluster = TwoMembers::new(settings);
+    cluster
+        .state
+        .members
+        .values_mut()
+        .for_each(|it| it.report.capabilities = Capability::supported());
+    cluster
+}
+
+#[test]
+fn a_large_run_is_stored_apart_under_a_requirement_unless_a_member_could_not_read_it() {
+    for (mut cluster, is_apart) in [
+        (with_tickets("items: 9, concurrency: 9"), true),
+        (with_tickets("items: 8, concurrency: 9"), false),
+        (TwoMembers::new("items: 9, concurrency: 9"), false),
+    ] {
+        let work = cluster.turn(0, 10);
+        cluster.finish(0, &work[3], Outcome::Failed);
+        cluster.turn(0, 11);
+        let (state, run) = (&cluster.state, cluster.state.jobs["j"].run.as_ref().unwrap());
+        let apart =
+            [!state.requirements.is_empty(), run.tickets.is_empty(), run.shown_ending.is_none()];
+        assert_eq!(apart, [is_apart; 3]);
+        assert_eq!(state.job("j").unwrap().run.unwrap().remaining() as usize, work.len() - 1);
+
+        work.iter().for_each(|work| cluster.finish(0, work, Outcome::Succeeded));
+        (12..14).for_each(|now| _ = cluster.turn(0, now));
+        let (state, entry) = (&cluster.state, cluster.state.history.values().next().unwrap());
+        assert_eq!((entry.outcome, entry.ending.as_ref().unwrap().item), (Outcome::Failed, 3));
+        assert!(
+            state.requirements.is_empty() && state.tickets.is_empty() && state.endings.is_empty()
+        );
+    }
+}
+
+#[test]
+fn the_tickets_of_many_dead_members_are_taken_back_in_changes_that_etcd_accepts() {
+    let mut cluster = with_tickets("items: 1000, concurrency: 32");
+    cluster.turn(0, 10);
+    for item in 32..500 {
+        let ticket = Ticket { item, epoch: Epoch(1), holder: incarnation("dead", 2), process: 0 };
+        cluster.state.tickets.insert(("j".to_owned(), item), ticket);
+    }
+    (0..10).for_each(|_| _ = cluster.turn(0, 11));
+    assert_eq!(cluster.state.job("j").unwrap().run.unwrap().returned.len(), 468);
+}
+
+#[test]
+fn a_removed_job_is_kept_for_an_hour() {
+    let mut cluster = TwoMembers::new("");
+    let [work] = cluster.turn(0, 10).try_into().unwrap();
+    cluster.finish(0, &work, Outcome::Succeeded);
+    cluster.config.jobs.clear();
+    let mut left_at = |now| {
+        cluster.turn(0, now);
+        cluster.state.jobs.len() + cluster.state.history.len()
+    };
+    assert_eq!([11, 3611, 3612].map(&mut left_at), [2, 2, 0]);
 }
