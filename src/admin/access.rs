@@ -11,7 +11,7 @@ use constant_time_eq::constant_time_eq;
 
 use super::commands::Refusal;
 use crate::config::Live;
-use crate::sys::text_file::reveal;
+use crate::sys::text_file::reveal_off_runtime;
 
 #[derive(Clone)]
 pub struct AccessCheck {
@@ -24,16 +24,21 @@ impl AccessCheck {
         Self { config, on_loopback }
     }
 
-    pub fn check(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+    pub async fn check(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+        let Some(token) = self.config.borrow().admin.token.clone() else {
+            return judge(None, self.on_loopback, headers);
+        };
         // The token is read for each request, so that a rotated file counts at once.
-        let token = self.config.borrow().admin.token.as_ref().map(reveal).transpose();
         let unreadable = |_| Refusal::new(StatusCode::FORBIDDEN, "admin.token cannot be read");
-        judge(token.map_err(unreadable)?.as_deref(), self.on_loopback, headers)
+        let token = reveal_off_runtime(&token).await.map_err(unreadable)?;
+        judge(Some(&token), self.on_loopback, headers)
     }
 }
 
 pub async fn require(State(access): State<AccessCheck>, request: Request, next: Next) -> Response {
-    let Err(refusal) = access.check(request.headers()) else { return next.run(request).await };
+    let Err(refusal) = access.check(request.headers()).await else {
+        return next.run(request).await;
+    };
     let mut response = refusal.into_response();
     if response.status() == StatusCode::UNAUTHORIZED {
         response.headers_mut().insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));

@@ -75,6 +75,7 @@ pub async fn serve(listener: TcpListener, routes: Router) {
             Ok((stream, _)) => {
                 make_room(&mut connections).await;
                 let waiting = Waiting(watch::Sender::new(Some(Instant::now())));
+                // Not supervised: a panic over one request must not end the member.
                 let task = tokio::spawn(answer(stream, routes.clone(), waiting.clone()));
                 connections.push(Connection { waiting, task: AbortOnDropHandle::new(task) });
             }

@@ -28,8 +28,8 @@ pub async fn list(
     let _turn = timeout(TURN_PATIENCE, turn.lock())
         .await
         .map_err(|_| refusal("another listing is under way; try again when it has ended"))?;
-    let config = member.config();
-    let reader = DeadLetterReader::new(&config, layout(&member.cluster.state())?.clone(), CHANNEL);
+    let (config, state) = (member.config(), member.cluster.state());
+    let reader = DeadLetterReader::new(&config, layout(&state)?.clone(), state, CHANNEL);
     let OldestLetters { letters, total, gaps: Gaps { failures, warnings } } = reader.oldest().await;
     if total == 0 && !failures.is_empty() {
         return Err(refusal(&failures.join("; ")));

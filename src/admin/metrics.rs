@@ -7,7 +7,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 
 use crate::member::MemberContext;
-use crate::records::Outcome;
+use crate::records::{EtcdRoom, Outcome};
 use crate::status::Status;
 use crate::telemetry::ScrapeGauges;
 
@@ -45,6 +45,8 @@ fn describe_cluster(gauges: &ScrapeGauges, status: &Status) {
     gauges.gauge("paused", "Whether a pause or a drain is in force.", paused.into());
     let resharding = status.reshard.as_ref().is_some_and(|it| !it.step.is_final());
     gauges.gauge("resharding", "Whether a reshard is under way.", resharding.into());
+    let days_left = status.etcd_room.map_or(EtcdRoom::MAX_DAYS, |it| it.days_left);
+    gauges.gauge("etcd_days_left", "Until etcd's database reaches its quota.", days_left.into());
 
     let jobs = || status.jobs.iter();
     let remaining = jobs()

@@ -37,8 +37,7 @@ pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
         .route("/v1/dead-letters", post(dead_letters::list))
         .route_layer(middleware::from_fn(connections::await_body))
         .route_layer(middleware::from_fn_with_state(access.clone(), access::require))
-        // Losing etcd or nsqd is no reason to restart a pod, so this asks nothing of them.
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(health))
         .route("/readyz", get(readiness))
         .route("/leader", get(leader))
         .route("/metrics", get(metrics::metrics))
@@ -48,6 +47,14 @@ pub async fn serve(listener: TcpListener, member: Arc<MemberContext>) {
         .layer(Extension(access))
         .layer(Extension(dead_letters::Turn::default()));
     connections::serve(listener, routes.with_state(member)).await;
+}
+
+/// Losing etcd or nsqd is no reason to restart a pod, so this asks nothing of them.
+async fn health(State(member): State<Arc<MemberContext>>) -> (StatusCode, &'static str) {
+    match *member.is_stalled.borrow() {
+        true => (StatusCode::SERVICE_UNAVAILABLE, "a thread is blocked\n"),
+        false => (StatusCode::OK, "ok\n"),
+    }
 }
 
 async fn readiness(
@@ -63,7 +70,7 @@ async fn readiness(
         Readiness::Leaving => "shutting down",
     };
     let mut lines = vec![why.to_owned()];
-    if access.check(&headers).is_ok() {
+    if access.check(&headers).await.is_ok() {
         lines.extend(member.telemetry.notices.texts());
     }
     (StatusCode::SERVICE_UNAVAILABLE, lines.join("\n") + "\n")
@@ -110,7 +117,9 @@ async fn status(
     Extension(access): Extension<AccessCheck>,
     headers: HeaderMap,
 ) -> Json<ServedStatus> {
-    Json(served_status(&member, access.check(&headers).err().map(|refusal| refusal.why)).await)
+    Json(
+        served_status(&member, access.check(&headers).await.err().map(|refusal| refusal.why)).await,
+    )
 }
 
 /// What `/v1/status` serves to a caller that may see everything.

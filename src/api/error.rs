@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Cluster,
     /// A second signal ended [`Member::run`](super::Member::run) before it had handed over.
     Interrupted,
+    /// The member cannot start its threads, or one of its own tasks has panicked.
+    Internal,
 }
 
 impl Error {

@@ -4,11 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
-use tokio_util::task::AbortOnDropHandle;
 
 use crate::admin;
 use crate::member::MemberContext;
+use crate::sys::tasks::Threads;
 
 /// Reads a member's status and metrics with no HTTP. [`Member::monitor`](super::Member::monitor)
 /// gives one, and a clone is cheap.
@@ -16,13 +15,7 @@ use crate::member::MemberContext;
 /// Each method gives `None` before the member has started, and again once it has ended or been
 /// dropped. It can be awaited on any runtime, since the work is done on the member's.
 #[derive(Clone)]
-pub struct Monitor(Arc<Mutex<Option<Running>>>);
-
-#[derive(Clone)]
-struct Running {
-    member: Arc<MemberContext>,
-    runtime: Handle,
-}
+pub struct Monitor(Arc<Mutex<Option<Arc<MemberContext>>>>);
 
 /// The monitor answers until this is dropped.
 pub(super) struct Attachment(Monitor);
@@ -45,9 +38,10 @@ impl Monitor {
     where
         F: Future<Output = Option<String>> + Send + 'static,
     {
-        let Running { member, runtime } = self.0.lock().clone()?;
+        let member = self.0.lock().clone()?;
         // The member reuses the connections that this opens, so its own runtime must drive them.
-        AbortOnDropHandle::new(runtime.spawn(question(member))).await.ok()?
+        let answer = member.supervisor.clone().spawn(Threads::Stream, question(member));
+        answer.await.ok()?
     }
 
     pub(super) fn new() -> Self {
@@ -55,7 +49,7 @@ impl Monitor {
     }
 
     pub(super) fn attach(&self, member: &Arc<MemberContext>) -> Attachment {
-        *self.0.lock() = Some(Running { member: Arc::clone(member), runtime: Handle::current() });
+        *self.0.lock() = Some(Arc::clone(member));
         Attachment(self.clone())
     }
 }

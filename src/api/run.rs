@@ -3,23 +3,24 @@
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
+use futures_util::FutureExt;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::{mpsc, watch};
-use tokio::task::JoinSet;
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::error::{Error, ErrorKind, WithKind};
 use super::member::{AdminSocket, Member};
 use crate::cluster::Cluster;
-use crate::handler::{self, HandlerContext};
-use crate::leadership::ServiceController;
+use crate::handler::{self, Failure, HandlerContext, guard};
+use crate::leadership::{Listener, ServiceController};
 use crate::member::{MemberContext, Readiness};
 use crate::nsq::Http;
 use crate::records::{Report, SavedLeadership};
 use crate::stream::worker::{KeyRequests, WaitingKeys};
 use crate::sys::listener;
+use crate::sys::tasks::{self, Supervisor, Task, Threads};
 use crate::telemetry::Telemetry;
 use crate::{admin, config};
 
@@ -58,7 +59,33 @@ impl Member {
 
     /// Runs until `shutdown` completes, then hands over leadership and shards, and leaves.
     /// Dropping the future instead is the same as a crash.
+    ///
+    /// The member works on threads of its own. Only the handler and `on_leadership` are called on
+    /// the caller's runtime.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<(), Error> {
+        let (supervisor, runtimes) = Supervisor::start().kind(ErrorKind::Internal)?;
+        // Kept here so that they are dropped on the runtime that they were made for.
+        let _program = (self.handler.clone(), self.on_leadership.clone());
+        let stop = CancellationToken::new();
+        let serve = self.serve(supervisor.clone(), stop.clone());
+        let mut serving = supervisor.spawn(Threads::Control, serve);
+        let ended = tokio::select! {
+            ended = &mut serving => ended,
+            () = shutdown => {
+                stop.cancel();
+                serving.await
+            }
+        };
+        runtimes.shut_down().await;
+        match supervisor.panic() {
+            Some(text) => {
+                Err(anyhow!("a task of the member panicked: {text}")).kind(ErrorKind::Internal)
+            }
+            None => ended.kind(ErrorKind::Internal)?,
+        }
+    }
+
+    async fn serve(self, supervisor: Supervisor, stop: CancellationToken) -> Result<(), Error> {
         let (fatal, mut faults) = mpsc::unbounded_channel();
         let telemetry = Telemetry::default();
         let context = HandlerContext {
@@ -69,23 +96,19 @@ impl Member {
             notices: telemetry.notices.clone(),
         };
         let stop_handler = context.stop.clone().drop_guard();
-        let mut background = JoinSet::new();
-        if let Some(file) = self.file.clone() {
-            background.spawn(file.follow(
-                self.live.clone(),
-                Arc::clone(&self.hangup),
-                telemetry.clone(),
-            ));
-        }
+        let _reloads = self.file.clone().map(|file| {
+            let follow =
+                file.follow(self.live.clone(), Arc::clone(&self.hangup), telemetry.clone());
+            tasks::spawn_on(Threads::Stream, follow)
+        });
         let monitor = self.monitor();
-        let (member, listener, saved) = self.assemble(&context, telemetry).await?;
+        let (member, listener, saved) = self.assemble(&context, telemetry, &supervisor).await?;
         let _attached = monitor.attach(&member);
-        background.spawn(admin::serve(listener, Arc::clone(&member)));
-        let stop = CancellationToken::new();
+        let _admin = tasks::spawn_on(Threads::Stream, admin::serve(listener, Arc::clone(&member)));
         let mut running = std::pin::pin!(crate::member::run(&member, saved, &stop));
         let ended = tokio::select! {
             ended = &mut running => ended.kind(ErrorKind::Cluster),
-            fault = async { tokio::select! { () = shutdown => None, fault = faults.recv() => fault } } => {
+            fault = async { tokio::select! { () = supervisor.panicked() => None, fault = faults.recv() => fault } } => {
                 stop.cancel();
                 let left = running.await.kind(ErrorKind::Cluster);
                 left.and(fault.map_or(Ok(()), Err).kind(ErrorKind::Handler))
@@ -93,7 +116,9 @@ impl Member {
         };
         drop(stop_handler);
         context.tasks.close();
-        context.tasks.wait().await;
+        if !*member.is_stalled.borrow() {
+            context.tasks.wait().await;
+        }
         ended
     }
 
@@ -103,6 +128,7 @@ impl Member {
         self,
         context: &HandlerContext,
         telemetry: Telemetry,
+        supervisor: &Supervisor,
     ) -> Result<(Arc<MemberContext>, TcpListener, Option<SavedLeadership>), Error> {
         let Self { id, admin, standalone, handler, key_function, on_leadership, .. } = self;
         let config = Arc::clone(&context.config.borrow());
@@ -116,7 +142,7 @@ impl Member {
         let (service, saved) = ServiceController::new(
             &id,
             config.leadership.clone(),
-            on_leadership,
+            on_leadership.map(|it| on_the_programs_threads(it, supervisor)),
             telemetry.notices.clone(),
         )
         .kind(ErrorKind::Config)?;
@@ -133,9 +159,15 @@ impl Member {
         let listener = listen(socket).await.kind(ErrorKind::Listen)?;
         let admin = listener.local_addr().kind(ErrorKind::Listen)?.to_string();
         tracing::info!("admin API on http://{admin}");
-        let (handler, nsq) = match handler {
-            Some(own) => (Some(own), None),
-            None => handler::built_in(context).await.kind(ErrorKind::Handler)?,
+        let (handler, nsq, handler_threads) = match handler {
+            Some(own) => (Some(own), None, Threads::Program),
+            None => {
+                let context = context.clone();
+                let start = async move { handler::built_in(&context).await };
+                let started = tasks::spawn_on(Threads::Stream, start).await;
+                let (handler, nsq) = started.kind(ErrorKind::Internal)?.kind(ErrorKind::Handler)?;
+                (handler, nsq, Threads::Stream)
+            }
         };
         let http = Http::new(&config.nsq);
         let member = MemberContext {
@@ -144,6 +176,9 @@ impl Member {
             standalone,
             key_function,
             handler,
+            handler_threads,
+            supervisor: supervisor.clone(),
+            is_stalled: watch::Sender::new(false),
             service,
             cluster,
             http,
@@ -155,6 +190,20 @@ impl Member {
         };
         Ok((Arc::new(member), listener, saved))
     }
+}
+
+/// A cancelled call ends only at its next await, so a lock keeps the next from overlapping it. The
+/// task is not supervised, since a panic in it is only a failure of that call.
+fn on_the_programs_threads(listener: Listener, supervisor: &Supervisor) -> Listener {
+    let (runtime, turn) = (supervisor.handle(Threads::Program).clone(), Arc::new(Mutex::new(())));
+    Arc::new(move |change| {
+        let (listener, turn) = (Arc::clone(&listener), Arc::clone(&turn));
+        let call = Task::new(runtime.spawn(async move {
+            let _turn = turn.lock().await;
+            guard(None, async { listener(change).await }).await
+        }));
+        call.map(|ended| ended.unwrap_or_else(|error| Err(Failure::retry(error)))).boxed()
+    })
 }
 
 async fn listen(socket: AdminSocket) -> anyhow::Result<TcpListener> {

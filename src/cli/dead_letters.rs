@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use super::output::{print, printable, shorten, table};
 use crate::cluster::RecordReader;
 use crate::config::Config;
-use crate::records::Layout;
+use crate::records::{Layout, State};
 use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, Gaps, ListedLetter};
 use crate::sys::clock::rfc3339;
 
@@ -39,12 +39,13 @@ enum Action {
 
 pub async fn run(config: &Config, Options { action, key, channel }: Options) -> Result<()> {
     crate::config::check_name(&channel).map_err(anyhow::Error::msg).context("--channel")?;
-    let stored = match RecordReader::new(config) {
-        Some(etcd) => etcd.read().await?.layout,
-        None => None,
+    let state = match RecordReader::new(config) {
+        Some(etcd) => etcd.read().await?,
+        None => State::default(),
     };
-    let layout = stored.or_else(|| Layout::of_file(config)).context(super::NO_STREAM)?;
-    let (reader, key) = (DeadLetterReader::new(config, layout, &channel), key.as_deref());
+    let layout =
+        state.layout.clone().or_else(|| Layout::of_file(config)).context(super::NO_STREAM)?;
+    let (reader, key) = (DeadLetterReader::new(config, layout, state, &channel), key.as_deref());
     let Gaps { failures, warnings } = match action {
         Action::List { json } => list(&reader, key, json).await?,
         Action::Redrive => {

@@ -10,9 +10,9 @@ use crate::cluster::Cluster;
 use crate::config::{Config, Nsqd};
 use crate::nsq::shelf::{self, ListedShelf, ShelfTopics};
 use crate::nsq::{Client, Http, TopicStats};
-use crate::records::{Layout, ShelfNames, State};
+use crate::records::{Capability, Layout, ShelfNames, State};
 use crate::stream::backlog::{ShardBacklog, a_parked_key};
-use crate::stream::sources::find_sources;
+use crate::stream::sources::{find_sources, with_recorded};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -55,9 +55,11 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     // The inventory is taken again, since the user may have been slow to answer. The records are
     // deleted last, so that the command can be run again after a failure here.
-    for Remnant { nsqd, topic, channel, backlog } in
-        inventory(config, &cluster.state(), &http).await?
-    {
+    let state = cluster.state();
+    let remnants = inventory(config, &state, &http).await?;
+    // First, or an nsqd could create a channel again that is just being deleted.
+    forget_in_lookupds(config, &state, &http, &remnants).await;
+    for Remnant { nsqd, topic, channel, backlog } in remnants {
         match channel {
             _ if backlog > 0 => {}
             Some(channel) => http.delete_channel(&nsqd, &topic, &channel).await?,
@@ -69,6 +71,42 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     ensure!(cluster.erase().await?, "a member has just started, so the records stay");
     print(format_args!("destroyed the cluster {name}"))
+}
+
+/// A lookupd keeps what was deleted, and every nsqd that creates the topic would get the channel back.
+async fn forget_in_lookupds(config: &Config, state: &State, http: &Http, remnants: &[Remnant]) {
+    let Some(layout) = &state.layout else { return };
+    let mut unused = own_topics(config, layout, state);
+    unused.retain(|topic| remnants.iter().all(|it| it.topic != *topic || it.backlog == 0));
+    for lookupd in &config.nsq.lookupd {
+        let forget = async {
+            for (topic, channel) in source_channels(config, state) {
+                http.forget_channel(lookupd, &topic, &channel).await?;
+            }
+            for topic in &unused {
+                http.forget_topic(lookupd, topic).await?;
+            }
+            anyhow::Ok(())
+        };
+        if let Err(error) = forget.await {
+            tracing::warn!(
+                "until it restarts, a lookupd may bring the source channel back: {error}"
+            );
+        }
+    }
+}
+
+/// Each source topic with the file's channel, and with any other that is on record.
+fn source_channels(config: &Config, state: &State) -> BTreeSet<(String, String)> {
+    let recorded = state.sources.values().filter(|it| it.topic != config.redrive_topic());
+    let recorded = recorded.map(|it| (it.topic.clone(), it.channel.clone()));
+    config
+        .source
+        .topics
+        .iter()
+        .map(|topic| (topic.clone(), config.source_channel()))
+        .chain(recorded)
+        .collect()
 }
 
 async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Remnant>> {
@@ -89,7 +127,7 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
         );
     }
     // Without the requirement, an old version could start a cluster over state that it cannot see.
-    if let Some(capability) = state.requirements.keys().next() {
+    if let Some(capability) = state.requirements.keys().find(|it| **it != Capability::tickets()) {
         bail!(
             "messages may still be stored as `{capability}`; start a member, `resume`, and wait \
              until `status` shows no version as locked out"
@@ -105,6 +143,8 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
         bail!("shard {shard} has a backlog of {backlog} on the channel {channel}; {remedy}");
     }
     let (sources, failures) = find_sources(config, &layout.homes, http).await;
+    let (sources, channels) =
+        (with_recorded(config, state, sources), source_channels(config, state));
     failures.iter().for_each(|error| tracing::warn!("channels may be left: {error}"));
     let planned = state.reshard.iter().flat_map(|it| &it.to.homes);
     let nsqds = layout
@@ -117,7 +157,8 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     for nsqd in BTreeSet::from_iter(nsqds) {
         match tokio::try_join!(http.identity(nsqd), http.topics(nsqd)) {
             Ok((identity, topics)) => {
-                let here = topics.iter().filter_map(|topic| Remnant::of(config, &own, nsqd, topic));
+                let here =
+                    topics.iter().flat_map(|topic| Remnant::all_of(&channels, &own, nsqd, topic));
                 let shelves = ShelfTopics::among(&topics);
                 let with_shelves =
                     here.flat_map(|it| it.with_shelves(&shelves, &layout.shard_channel));
@@ -139,20 +180,20 @@ fn own_topics(config: &Config, layout: &Layout, state: &State) -> BTreeSet<Strin
 }
 
 impl Remnant {
-    fn of(
-        config: &Config,
+    fn all_of(
+        source_channels: &BTreeSet<(String, String)>,
         own: &BTreeSet<String>,
         nsqd: &Nsqd,
         stats: &TopicStats,
-    ) -> Option<Self> {
-        let topic = stats.topic_name.clone();
-        let (channel, backlog) = if config.source.topics.contains(&topic) {
-            let name = &stats.channel(&config.source_channel())?.channel_name;
-            (Some(name.clone()), stats.backlog(name))
-        } else {
-            own.contains(&topic).then(|| (None, stats.worst_backlog()))?
-        };
-        Some(Self { nsqd: nsqd.clone(), topic, channel, backlog })
+    ) -> Vec<Self> {
+        let topic = &stats.topic_name;
+        let remnant =
+            |channel, backlog| Self { nsqd: nsqd.clone(), topic: topic.clone(), channel, backlog };
+        let channels = source_channels
+            .iter()
+            .filter(|(of, name)| of == topic && stats.channel(name).is_some());
+        let channels = channels.map(|(_, name)| remnant(Some(name.clone()), stats.backlog(name)));
+        channels.chain(own.contains(topic).then(|| remnant(None, stats.worst_backlog()))).collect()
     }
 
     /// Its shelves, and then itself. It is kept for as long as one of them is.

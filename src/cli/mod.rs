@@ -7,6 +7,7 @@ mod doctor;
 mod jobs;
 mod keys;
 mod load;
+mod log_writer;
 mod output;
 mod process;
 mod remote;
@@ -15,10 +16,8 @@ mod status;
 mod steer;
 mod workload;
 
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -94,26 +93,22 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    match run(Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            let _ = writeln!(io::stderr(), "nsqshard: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    let outcome = run(Arguments::parse());
+    process::finish_log(outcome.as_ref().err().map(|error| format!("nsqshard: {error:#}")));
+    if outcome.is_ok() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
 }
 
 fn run(Arguments { config, command }: Arguments) -> Result<()> {
-    let runtime = tokio::runtime::Runtime::new()?;
-    let is_member = matches!(command, Command::Run { .. });
+    let runtime = match command {
+        // A member starts threads of its own.
+        Command::Run { .. } => {
+            tokio::runtime::Builder::new_current_thread().enable_all().build()?
+        }
+        _ => tokio::runtime::Runtime::new()?,
+    };
     let outcome = runtime.block_on(execute(&config, command));
-    if is_member {
-        // Long enough to drop the tasks, which kills their children. A name lookup may hang.
-        runtime.shutdown_timeout(Duration::from_millis(200));
-    } else {
-        // Tasks that are dropped in no order would warn of each other's end.
-        std::mem::forget(runtime);
-    }
+    // Tasks that are dropped in no order would warn of each other's end.
+    std::mem::forget(runtime);
     outcome
 }
 
@@ -136,7 +131,7 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
     match command {
         Command::Run { id, admin, standalone } => {
             let member = Member::new(load()?).with_flags(id, admin, standalone);
-            process::prepare(member.live());
+            process::prepare(member.live())?;
             member.run().await.map_err(Error::into_chain)
         }
         Command::Status { json, watch: false } => {

@@ -15,9 +15,10 @@ use crate::config::{Address, Config, Nsqd, Sharding};
 use crate::key::Shard;
 use crate::nsq::Http;
 use crate::nsq::shelf::ShelfTopics;
-use crate::records::{Layout, Reshard, Step};
+use crate::records::{Layout, Reshard, State, Step};
 use crate::stream::backlog::ShardBacklog;
 use crate::sys::clock::{millis, unix_time};
+use crate::telemetry::NoticeKind;
 
 const REFRESH: Duration = Duration::from_millis(500);
 
@@ -75,7 +76,11 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     let identities = distinct_identities(&http, &to.homes).await?;
     to.former_homes = former_homes(&http, &to, &identities).await?;
-    require_empty_new_topics(&http, &from, &to, &identities).await?;
+    if has_halted_for_strays(&state) {
+        print("routing has halted for a backlog outside the layout, which the new one takes over")?;
+    } else {
+        require_empty_new_topics(&http, &from, &to, &identities).await?;
+    }
     let backlog = ShardBacklog::read(&http, &from, &abandoned, outside).await?.backlog;
     // The last reshard may have been asked for by a host whose clock is ahead.
     let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
@@ -154,6 +159,12 @@ async fn former_homes(http: &Http, to: &Layout, identities: &[String]) -> Result
         }
     }
     Ok(former)
+}
+
+/// If so, nothing newer has been routed past that backlog.
+fn has_halted_for_strays(state: &State) -> bool {
+    let mut notices = state.members.values().flat_map(|member| member.report.notices.iter());
+    notices.any(|(kind, _)| kind == NoticeKind::StrayBacklog)
 }
 
 /// Messages that an older layout left in a new shard topic would be delivered after newer ones.

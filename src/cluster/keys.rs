@@ -4,7 +4,6 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use etcd_client::Client;
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::timeout;
@@ -112,15 +111,10 @@ impl Cluster {
         answer: impl Fn(Lease, &State) -> Option<T>,
         deletion: impl Fn(Lease) -> Edit,
     ) -> Result<T> {
-        let lease = Lease(match &self.etcd {
-            Some(etcd) => {
-                let grant = async |mut client: Client| {
-                    client.lease_grant(PATIENCE.as_secs() as i64, None).await
-                };
-                etcd.call(etcd.attempt_timeout(), grant).await?.id()
-            }
-            None => fastrand::i64(..),
-        });
+        let lease = match &self.etcd {
+            Some(etcd) => etcd.grant(PATIENCE).await?.0,
+            None => Lease(fastrand::i64(..)),
+        };
         self.update(|state| Ok(Change::unguarded([request(lease, state)?]))).await?;
         let (mut views, answer) = (self.view(), |view: &View| answer(lease, &view.state));
         let answered = timeout(PATIENCE, views.wait_for(|view| answer(view).is_some())).await;

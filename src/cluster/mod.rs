@@ -2,8 +2,10 @@
 //!
 //! It lives in etcd, or for `--standalone` in memory behind the same view.
 
+mod connections;
 mod endpoint_status;
 mod etcd;
+mod heartbeats;
 mod keys;
 mod reader;
 mod requirements;
@@ -17,12 +19,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use etcd_client::{Compare, CompareOp, DeleteOptions, Txn, TxnOp};
+use etcd_client::{Client, Compare, CompareOp, DeleteOptions, Txn, TxnOp};
 use tokio::sync::watch::{Receiver, Sender};
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
-pub use self::endpoint_status::{EndpointStatus, endpoint_status};
+pub use self::endpoint_status::{EndpointReader, EndpointStatus};
 pub use self::etcd::Error;
 use self::etcd::Etcd;
 pub use self::keys::{KeyListing, KeyReport};
@@ -32,13 +33,13 @@ pub use self::view::{Prepared, Rollback, View};
 use crate::config::{self, Config};
 use crate::records::{Change, State, format};
 use crate::sys::clock::uptime;
+use crate::sys::tasks::{self, Task};
 use crate::telemetry::Telemetry;
 
 /// How long to let the view catch up after a write, before planning again regardless.
 const CATCH_UP: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_millis(20);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(100);
-const ERASE_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_TRIES: usize = 50;
 
 #[derive(Clone)]
@@ -46,7 +47,7 @@ pub struct Cluster {
     view: Sender<View>,
     /// `None` for a cluster in memory.
     etcd: Option<Arc<Etcd>>,
-    _watcher: Option<Arc<AbortOnDropHandle<()>>>,
+    _watcher: Option<Arc<Task>>,
 }
 
 impl Cluster {
@@ -59,21 +60,25 @@ impl Cluster {
     /// answer.
     pub async fn open(config: &Config, settings: &config::Etcd) -> Result<Self, Error> {
         let (etcd, mut view) = (Etcd::new(&config.cluster, settings), View::default());
-        let (revision, records) = etcd.list_from_any_endpoint().await?;
+        let (revision, records) = etcd.list().await?;
         view.replace(revision, records, uptime());
         Ok(Self::following(etcd, view, Telemetry::default()))
     }
 
     fn following(etcd: Etcd, view: View, telemetry: Telemetry) -> Self {
         let (etcd, view) = (Arc::new(etcd), Sender::new(view));
-        let watcher = tokio::spawn(watch::follow(Arc::clone(&etcd), view.clone(), telemetry));
-        Self { view, etcd: Some(etcd), _watcher: Some(Arc::new(AbortOnDropHandle::new(watcher))) }
+        let watcher = tasks::spawn(watch::follow(Arc::clone(&etcd), view.clone(), telemetry));
+        Self { view, etcd: Some(etcd), _watcher: Some(Arc::new(watcher)) }
     }
 
     pub fn in_memory() -> Self {
         let view = Sender::new(View::default());
         view.send_modify(|view| view.is_whole = true);
         Self { view, etcd: None, _watcher: None }
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        self.etcd.is_none()
     }
 
     pub fn view(&self) -> Receiver<View> {
@@ -148,6 +153,10 @@ impl Cluster {
             Compare::version(etcd.key(&format::member("")), CompareOp::Equal, 0).with_prefix();
         let delete = TxnOp::delete(etcd.prefix.as_str(), Some(DeleteOptions::new().with_prefix()));
         let txn = Txn::new().when([no_member]).and_then([delete]);
-        Ok(etcd.call(ERASE_TIMEOUT, async |mut client| client.txn(txn).await).await?.succeeded())
+        let erase = |mut client: Client| {
+            let txn = txn.clone();
+            async move { client.txn(txn).await }
+        };
+        Ok(etcd.connections.call(erase).await?.succeeded())
     }
 }

@@ -14,7 +14,7 @@ impl RecordReader {
     }
 
     pub async fn read(&self) -> Result<State, Error> {
-        let (_, records) = self.0.list_from_any_endpoint().await?;
+        let (_, records) = self.0.list().await?;
         let mut state = State::default();
         records.into_iter().for_each(|record| _ = state.apply(record.edit));
         Ok(state)

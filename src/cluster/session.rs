@@ -1,23 +1,25 @@
-//! A member's lease: joining under it, proving it with heartbeats, and giving it up.
+//! A member's lease: joining under it, and giving it up.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use etcd_client::{Client, Compare, CompareOp, LeaseGrantOptions};
+use etcd_client::Client;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tokio_util::task::AbortOnDropHandle;
 
 use super::etcd::{Error, Etcd};
+use super::heartbeats::{Heartbeats, member_record, trusted_part};
 use super::{Cluster, PAUSE_AFTER_FAILURE};
 use crate::config::MAX_MEMBERS;
-use crate::records::{
-    Capability, Edit, Epoch, Incarnation, Lease, MemberRecord, Report, VERSION, format,
-};
+use crate::records::{Beat, Edit, Epoch, Incarnation, Lease, Report, format};
 use crate::sys::backoff::Backoff;
 use crate::sys::clock::{millis, uptime};
 use crate::sys::fence::Fence;
+use crate::sys::tasks::{self, Task};
 use crate::telemetry::NoticeSlot;
+
+/// A lease that is not revoked ends by itself.
+const REVOKE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One process's place in the cluster, across its sessions.
 pub struct Membership {
@@ -34,7 +36,7 @@ pub struct Membership {
 pub struct Session {
     pub me: Incarnation,
     pub fence: Fence,
-    _heartbeats: AbortOnDropHandle<()>,
+    _heartbeats: Task,
 }
 
 impl Membership {
@@ -51,7 +53,7 @@ impl Membership {
     /// Takes over the lease of a dead process, if that lease still leads under `epoch`. The caller
     /// must have proof of the death, and must set a deadline: this retries until etcd answers.
     pub async fn resume(&mut self, me: Incarnation, epoch: Epoch) -> Option<Session> {
-        let (etcd, ttl) = (self.cluster.etcd.clone()?, Duration::from_millis(me.ttl_ms));
+        let etcd = self.cluster.etcd.clone()?;
         self.leases = vec![me.lease];
         let mut views = self.cluster.view();
         let revision = {
@@ -60,16 +62,28 @@ impl Membership {
                 me.id == self.id && view.state.leads(&me) && view.state.leadership_epoch() == epoch;
             // A successor would allow only as long for the demotion as the old record says.
             (leads && me.demote_ms >= self.demote_ms)
-                .then(|| view.revision_at(&format::member(&me.id)))?
+                .then(|| view.revision_at(&format::name(&Edit::Beat(me.lease, None))))?
         };
-        let fence = Fence::until(uptime() + trusted_part(ttl));
-        let mut heartbeats = Heartbeats { etcd, me, fence, report: self.report.clone(), revision };
-        loop {
+        let proved_at = uptime();
+        let mut heartbeats = self.heartbeats(etcd, me, revision, proved_at);
+        while heartbeats.fence.holds() {
             match heartbeats.beat().await {
-                Ok(is_mine) => return is_mine.then(|| heartbeats.start()),
+                Ok(is_mine) => return is_mine.then(|| Session::start(heartbeats, proved_at)),
                 Err(_) => sleep(PAUSE_AFTER_FAILURE).await,
             }
         }
+        None
+    }
+
+    fn heartbeats(
+        &self,
+        etcd: Arc<Etcd>,
+        me: Incarnation,
+        revision: i64,
+        proved_at: Duration,
+    ) -> Heartbeats {
+        let (fence, report) = (Fence::until(proved_at + trusted_part(&me)), self.report.clone());
+        Heartbeats { etcd, me, fence, report, view: self.cluster.view(), revision, sent: None }
     }
 
     /// Joins under a new lease, with no deadline. Returns once the view shows the new incarnation.
@@ -111,16 +125,8 @@ impl Membership {
         etcd: Arc<Etcd>,
         replaced: Option<Lease>,
     ) -> Result<Option<Session>, Error> {
-        // The id has 53 bits, so that any JSON tool reads it exactly.
-        let lease = Lease(fastrand::i64(1..1 << 53));
         let sent = uptime();
-        let (asked, options) =
-            (etcd.lease_ttl.as_secs() as i64, LeaseGrantOptions::new().with_id(lease.0));
-        let grant = async |mut client: Client| client.lease_grant(asked, Some(options)).await;
-        // etcd silently raises a TTL that is below its minimum.
-        let ttl = Duration::from_secs(
-            etcd.call(etcd.attempt_timeout(), grant).await?.ttl().unsigned_abs(),
-        );
+        let (lease, ttl) = etcd.grant(etcd.lease_ttl).await?;
         let me = Incarnation {
             id: self.id.clone(),
             lease,
@@ -131,13 +137,14 @@ impl Membership {
         self.leases = replaced.into_iter().chain([lease]).collect();
         // Replacing its own key in one step keeps the member's place in the plan.
         let is_free = etcd.is_leased_to(&format::member(&self.id), replaced.unwrap_or(Lease::NONE));
-        let (joined, revision) =
-            etcd.write(vec![is_free], &[record(&me, &mut self.report)]).await?;
-        if !joined {
+        let record = member_record(&me, &mut self.report);
+        let edits = [Edit::Member(me.id.clone(), Some(record)), Edit::Beat(lease, Some(Beat {}))];
+        let written = etcd.write(vec![is_free], &edits).await?;
+        if !written.is_applied {
             return Ok(None);
         }
-        let (fence, report) = (Fence::until(sent + trusted_part(ttl)), self.report.clone());
-        let session = Heartbeats { etcd: Arc::clone(&etcd), me, fence, report, revision }.start();
+        let session =
+            Session::start(self.heartbeats(Arc::clone(&etcd), me, written.revision, sent), sent);
         if let Some(lease) = replaced {
             // The leader key may still be attached to the old lease.
             revoke(&etcd, lease).await;
@@ -176,14 +183,14 @@ impl Membership {
     fn join_memory(&self) -> Session {
         let me = Incarnation { id: self.id.clone(), lease: Lease::NONE, ttl_ms: 0, demote_ms: 0 };
         let (view, mut report, who) = (self.cluster.view.clone(), self.report.clone(), me.clone());
-        let heartbeats = tokio::spawn(async move {
+        let heartbeats = tasks::spawn(async move {
             report.mark_changed();
             while report.changed().await.is_ok() {
-                let record = record(&who, &mut report);
+                let record = Edit::Member(who.id.clone(), Some(member_record(&who, &mut report)));
                 view.send_if_modified(|view| view.put(record));
             }
         });
-        Session { me, fence: Fence::unlimited(), _heartbeats: AbortOnDropHandle::new(heartbeats) }
+        Session { me, fence: Fence::unlimited(), _heartbeats: heartbeats }
     }
 
     /// Revokes the lease, and lets the view catch up: after that it shows every grant ever made.
@@ -201,81 +208,14 @@ impl Membership {
     }
 }
 
-struct Heartbeats {
-    etcd: Arc<Etcd>,
-    me: Incarnation,
-    fence: Fence,
-    report: watch::Receiver<Report>,
-    /// The revision of the last confirmed heartbeat. An older member key means that etcd was
-    /// restored.
-    revision: i64,
-}
-
-impl Heartbeats {
-    fn start(self) -> Session {
-        let (me, fence) = (self.me.clone(), self.fence.clone());
-        Session { me, fence, _heartbeats: AbortOnDropHandle::new(tokio::spawn(self.run())) }
-    }
-
-    async fn run(mut self) {
-        let (mut failing, mut sent) = (false, uptime());
-        while self.fence.holds() {
-            if failing {
-                sleep(PAUSE_AFTER_FAILURE).await;
-            } else {
-                let due_in = (sent + self.etcd.heartbeat_interval()).saturating_sub(uptime());
-                let _ = timeout(due_in, self.report.changed()).await;
-            }
-            sent = uptime();
-            let beat = self.beat().await;
-            match &beat {
-                Ok(true) => {
-                    self.fence.extend(sent + trusted_part(Duration::from_millis(self.me.ttl_ms)))
-                }
-                Ok(false) => self.fence.lapse(),
-                Err(error) if !failing => tracing::warn!("a heartbeat failed: {error}"),
-                Err(_) => {}
-            }
-            failing = beat.is_err();
-        }
-    }
-
-    /// Returns whether the lease is still this member's. A renewal alone is no proof, since an
-    /// etcd leader that has been cut off still answers them; a write needs a quorum.
-    async fn beat(&mut self) -> Result<bool, Error> {
-        let lease = self.me.lease;
-        if !self.etcd.renew(lease).await? || !self.fence.holds() {
-            return Ok(false);
-        }
-        let name = format::member(&self.me.id);
-        let compares = vec![
-            self.etcd.is_leased_to(&name, lease),
-            Compare::mod_revision(self.etcd.key(&name), CompareOp::Greater, self.revision - 1),
-        ];
-        let written;
-        (written, self.revision) =
-            self.etcd.write(compares, &[record(&self.me, &mut self.report)]).await?;
-        Ok(written)
+impl Session {
+    fn start(heartbeats: Heartbeats, proved_at: Duration) -> Self {
+        let (me, fence) = (heartbeats.me.clone(), heartbeats.fence.clone());
+        Self { me, fence, _heartbeats: tasks::spawn(heartbeats.run(proved_at)) }
     }
 }
 
-/// The TTL, less a margin for clock drift and for the time it takes to stop.
-fn trusted_part(ttl: Duration) -> Duration {
-    ttl.saturating_sub((ttl / 10).max(Duration::from_millis(500)))
-}
-
-fn record(me: &Incarnation, report: &mut watch::Receiver<Report>) -> Edit {
-    let report = Report {
-        version: Some(VERSION.to_owned()),
-        capabilities: Capability::supported(),
-        ..report.borrow_and_update().clone()
-    };
-    Edit::Member(me.id.clone(), Some(MemberRecord { incarnation: me.clone(), report }))
-}
-
-/// Tried once: a lease that is not revoked ends by itself.
 async fn revoke(etcd: &Etcd, lease: Lease) -> bool {
-    etcd.call(etcd.attempt_timeout(), async |mut client| client.lease_revoke(lease.0).await)
-        .await
-        .is_ok()
+    let revoke = |mut client: Client| async move { client.lease_revoke(lease.0).await };
+    matches!(timeout(REVOKE_TIMEOUT, etcd.connections.call(revoke)).await, Ok(Ok(_)))
 }

@@ -4,10 +4,11 @@
 //! early. What does is a whole TTL of silence on the observer's own clock: the member trusts its
 //! lease for less than that after a heartbeat, and sent that heartbeat before it was seen here.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-use crate::records::{Change, Edit, Epoch, Guard, Incarnation, Role, State, format};
+use crate::plan::NewestLayout;
+use crate::records::{Change, Edit, Epoch, Guard, Incarnation, Lease, Role, State, format};
 
 /// One key's value, and the revision that wrote it.
 pub struct Record {
@@ -48,6 +49,7 @@ pub struct View {
     listed_at: Duration,
     highest_epoch: Epoch,
     pub rollback: Rollback,
+    pub newest_layout: NewestLayout,
 }
 
 /// The latest time that etcd was found emptied or restored from a snapshot.
@@ -74,16 +76,14 @@ impl View {
         // A member that is missing now may have sent heartbeats since the watch broke.
         let heard = std::mem::take(&mut self.heard);
         let before = std::mem::take(self);
-        for record in records {
-            let was_seen = before.revision_of(&record.edit) == record.revision;
-            let heard_at = match &record.edit {
-                Edit::Member(_, Some(member)) if was_seen => {
-                    heard.get(&member.incarnation).copied()
-                }
-                _ => None,
-            };
-            self.apply(record, heard_at.unwrap_or(now));
+        let unseen = records.iter().filter(|it| before.revision_of(&it.edit) != it.revision);
+        let has_beaten: HashSet<_> = unseen.filter_map(|it| heartbeat_of(&it.edit)).collect();
+        records.into_iter().for_each(|record| _ = self.apply(record, now));
+        for (who, at) in self.heard.iter_mut().filter(|(who, _)| !has_beaten.contains(&who.lease)) {
+            *at = heard.get(who).copied().unwrap_or(now);
         }
+        self.newest_layout = before.newest_layout;
+        self.newest_layout.observe(&self.state);
         self.highest_epoch = self.highest_epoch.max(before.highest_epoch);
         (self.revision, self.listed_at, self.rollback) = (revision, now, before.rollback);
         self.is_whole = true;
@@ -99,12 +99,17 @@ impl View {
                     self.last_join = revision;
                 }
             }
+            Edit::Beat(lease, Some(_)) => {
+                let mut members = self.state.members.values().map(|member| &member.incarnation);
+                self.heard
+                    .extend(members.find(|it| it.lease == *lease).map(|it| (it.clone(), now)));
+            }
             Edit::Member(_, None) => {
                 let state = &self.state;
                 self.heard.retain(|who, at| state.is_present(who) || now < *at + lingers(who));
             }
             Edit::Claim(_, Some(claim)) => self.highest_epoch = self.highest_epoch.max(claim.epoch),
-            // Members never delete these two records, so etcd must have been emptied.
+            // etcd was emptied, or a member has found it restored and put the layout back.
             Edit::Layout(None) | Edit::Claim(Role::Leadership, None) => self.note_rollback(now),
             _ => {}
         }
@@ -113,7 +118,12 @@ impl View {
             false => self.revisions.remove(&format::name(&edit)),
         };
         self.revision = revision;
-        self.state.apply(edit)
+        let is_layout = matches!(edit, Edit::Layout(_) | Edit::Reshard(_));
+        let has_changed = self.state.apply(edit);
+        if is_layout {
+            self.newest_layout.observe(&self.state);
+        }
+        has_changed
     }
 
     fn note_rollback(&mut self, now: Duration) {
@@ -180,6 +190,10 @@ impl View {
     }
 }
 
+fn heartbeat_of(edit: &Edit) -> Option<Lease> {
+    matches!(edit, Edit::Member(..) | Edit::Beat(..)).then(|| format::lease(edit))?
+}
+
 fn ttl(who: &Incarnation) -> Duration {
     Duration::from_millis(who.ttl_ms)
 }
@@ -192,7 +206,7 @@ fn lingers(who: &Incarnation) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::records::{MemberRecord, Report};
+    use crate::records::{Beat, MemberRecord, Report};
     use crate::testing::incarnation;
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -210,6 +224,18 @@ mod tests {
         view.replace(2, vec![heartbeat(2)], 11 * SECOND);
         view.apply(Record::new(Edit::Member("a".to_owned(), None), 3), 12 * SECOND);
         assert_eq!(view.stopped_at(&incarnation("a", 1)), 15 * SECOND);
+    }
+
+    #[test]
+    fn a_beat_alone_is_a_heartbeat_whether_it_is_watched_or_listed() {
+        let beat = |revision| Record::new(Edit::Beat(Lease(1), Some(Beat {})), revision);
+        let (mut view, a) = (View::default(), incarnation("a", 1));
+        view.replace(1, vec![beat(1), heartbeat(1)], SECOND);
+        assert!(!view.apply(beat(2), 10 * SECOND));
+        view.replace(2, vec![beat(2), heartbeat(1)], 11 * SECOND);
+        assert_eq!(view.stopped_at(&a), 15 * SECOND);
+        view.replace(3, vec![beat(3), heartbeat(1)], 12 * SECOND);
+        assert_eq!(view.stopped_at(&a), 17 * SECOND);
     }
 
     #[test]

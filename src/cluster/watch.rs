@@ -9,7 +9,7 @@ use etcd_client::{Client, EventType, WatchOptions};
 use tokio::sync::watch::Sender;
 use tokio::time::timeout;
 
-use super::etcd::{Error, Etcd};
+use super::etcd::{Error, Etcd, MAX_ANSWER_BYTES};
 use super::view::View;
 use crate::sys::backoff::Backoff;
 use crate::sys::clock::uptime;
@@ -45,10 +45,14 @@ pub async fn follow(etcd: Arc<Etcd>, view: Sender<View>, telemetry: Telemetry) {
 /// Returns when the watch breaks, is cancelled or goes silent.
 async fn watch(etcd: &Etcd, view: &Sender<View>, after: i64) -> Result<(), Error> {
     let options = WatchOptions::new().with_prefix().with_start_revision(after + 1);
-    let open = async |mut client: Client| client.watch(etcd.prefix.as_str(), Some(options)).await;
-    let mut stream = etcd.call(etcd.attempt_timeout(), open).await?;
-    let patience = 2 * etcd.heartbeat_interval() + etcd.attempt_timeout();
-    while let Ok(Ok(Some(answer))) = timeout(patience, stream.message()).await
+    let open = |client: Client| {
+        let mut client = client.watch_client().max_decoding_message_size(MAX_ANSWER_BYTES);
+        let options = options.clone();
+        async move { client.watch(etcd.prefix.as_str(), Some(options)).await }
+    };
+    let mut stream = etcd.connections.call(open).await?;
+    let patience = || 2 * etcd.heartbeat_interval() + etcd.connections.patience();
+    while let Ok(Ok(Some(answer))) = timeout(patience(), stream.message()).await
         && !answer.canceled()
     {
         let mut records = Vec::new();

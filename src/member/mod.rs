@@ -1,6 +1,8 @@
 //! Wires one process together, and takes it through one session after another.
 
 mod activity;
+mod etcd_room;
+mod first_election;
 mod key_requests;
 mod layout_notices;
 mod nsqds;
@@ -8,13 +10,13 @@ mod preflight;
 mod reshard;
 mod roles;
 mod session_loop;
+mod stall_watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -35,10 +37,12 @@ use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::stream::worker::{KeyRequests, SharedHandler, WaitingKeys};
 use crate::sys::clock::{millis, uptime};
 use crate::sys::fence::Fence;
+use crate::sys::tasks::{self, Supervisor, Threads};
 use crate::telemetry::{NoticeKind, Telemetry};
 
 /// What a shutdown may take beyond `drain_timeout`: running calls, requeueing and the last writes.
 const LEAVE_ALLOWANCE: Duration = Duration::from_secs(10);
+const LAST_WRITE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What all of one member's tasks share, the admin API among them.
 pub struct MemberContext {
@@ -47,6 +51,11 @@ pub struct MemberContext {
     pub standalone: bool,
     pub key_function: Option<KeyFunction>,
     pub handler: Option<AnyHandler>,
+    /// Where the handler is called.
+    pub handler_threads: Threads,
+    pub supervisor: Supervisor,
+    /// Whether a thread has been blocked for so long that the member gives up its work.
+    pub is_stalled: watch::Sender<bool>,
     pub service: Arc<ServiceController>,
     pub cluster: Cluster,
     pub http: Http,
@@ -76,6 +85,7 @@ impl MemberContext {
             config,
             live: self.live.clone(),
             layout: Arc::new(layout),
+            parking_http: nsq.http.clone(),
             nsq,
             shelves: Arc::new(shelves),
             drain: CancellationToken::new(),
@@ -130,27 +140,28 @@ async fn serve(
     saved: Option<SavedLeadership>,
     shutdown: &CancellationToken,
 ) -> Result<()> {
-    let mut background = JoinSet::new();
+    let mut background = vec![tasks::spawn(stall_watch::run(Arc::clone(context)))];
     let (verdicts, handler_state) = watch::channel(HandlerState::default());
     let handler = context.handler.clone().map(|handler| {
         SharedHandler::new(handler, context.key_requests.clone(), context.waiting_keys.clone())
     });
     if let Some(handler) = handler.clone() {
         let notice = context.telemetry.notices.slot(NoticeKind::Handler, "handler");
-        background.spawn(handler.clone().follow_concurrency(context.live.clone()));
-        background.spawn(handler.health.monitor(
+        background.push(tasks::spawn(handler.clone().follow_concurrency(context.live.clone())));
+        let monitor = handler.health.monitor(
             handler.inner,
             context.live.clone(),
             context.telemetry.metrics.handled.clone(),
             verdicts,
             notice,
-        ));
+        );
+        background.push(tasks::spawn_on(context.handler_threads, monitor));
     }
     if context.config().sharding().is_some() {
         if context.handler.is_none() {
-            background.spawn(preflight::warn_of_spilling(Arc::clone(context)));
+            background.push(tasks::spawn(preflight::warn_of_spilling(Arc::clone(context))));
         }
-        background.spawn(activity::keep_reporting(Arc::clone(context)));
+        background.push(tasks::spawn(activity::keep_reporting(Arc::clone(context))));
         if context.standalone {
             shutdown
                 .run_until_cancelled(preflight::require_free_source(context))
@@ -167,7 +178,7 @@ async fn serve(
         context.telemetry.notices.slot(NoticeKind::Etcd, "joining the cluster"),
     );
     let mut session = resume(context, &mut membership, saved, shutdown).await;
-    background.spawn(Arc::clone(&context.service).run(context.cluster.view()));
+    background.push(tasks::spawn(Arc::clone(&context.service).run(context.cluster.view())));
     let mut process = ProcessState {
         context: Arc::clone(context),
         shutdown: shutdown.clone(),
@@ -180,9 +191,13 @@ async fn serve(
     };
     loop {
         if session.is_none() {
-            let unfit = context.service.state().borrow().is_unfit();
-            context.report.send_modify(|report| report.unfit = unfit);
-            session = shutdown.run_until_cancelled(membership.join()).await.transpose()?;
+            let join = async {
+                let _ = context.is_stalled.subscribe().wait_for(|is_stalled| !is_stalled).await;
+                let unfit = context.service.state().borrow().is_unfit();
+                context.report.send_modify(|report| report.unfit = unfit);
+                membership.join().await
+            };
+            session = shutdown.run_until_cancelled(join).await.transpose()?;
         }
         let Some(session) = session.take() else { break };
         tracing::info!(id = context.id, "joined the cluster {}", context.config().cluster);
@@ -192,7 +207,7 @@ async fn serve(
 
     membership.leave().await;
     let last_releases = session_loop::releases(&mut process.past, &context.cluster.view().borrow());
-    let _ = timeout(Duration::from_secs(1), context.cluster.clone().commit(last_releases)).await;
+    let _ = timeout(LAST_WRITE_TIMEOUT, context.cluster.clone().commit(last_releases)).await;
     tracing::info!("left the cluster");
     Ok(())
 }

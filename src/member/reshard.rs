@@ -208,7 +208,7 @@ impl Supervisor<'_> {
                 let stats = http.topic(home, &topic).await.context(unchecked)?;
                 ensure!(self.fence.holds(), unchecked);
                 match stats.worst_backlog() {
-                    _ if stats.topic_name.is_empty() => {}
+                    _ if !stats.exists() => {}
                     0 => http.delete_topic(home, &topic).await.context(unchecked)?,
                     backlog => left.push(format!(
                         "{topic} on {home} is kept, with a backlog of {backlog} on the channel {}",

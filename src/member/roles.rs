@@ -4,21 +4,22 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
-use tokio::task::{JoinError, JoinSet};
 use tokio_util::sync::CancellationToken;
 
 use super::MemberContext;
 use crate::cluster::Session;
-use crate::nsq::Client;
+use crate::nsq::{Client, Http};
 use crate::plan::{Duties, RoleCommand, RoleHolder, is_cut_off};
 use crate::records::{Epoch, Incarnation, Mark, Role, State, Step};
 use crate::stream::context::RoleContext;
 use crate::stream::router;
 use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::stream::worker::{self, SharedHandler, Steering};
+use crate::sys::tasks::{self, Threads};
 
 pub struct Roles {
     pub duties: Duties,
@@ -26,9 +27,9 @@ pub struct Roles {
     handler: Option<SharedHandler>,
     me: Incarnation,
     nsq: Client,
-    pub sources: router::KnownSources,
+    parking_http: Http,
     controls: BTreeMap<Role, RoleControls>,
-    tasks: JoinSet<(Role, Mark)>,
+    tasks: FuturesUnordered<BoxFuture<'static, (Role, Mark)>>,
 }
 
 struct RoleControls {
@@ -49,15 +50,15 @@ impl Roles {
             handler,
             me: session.me.clone(),
             nsq: context.nsq_client(&session.fence),
-            sources: router::KnownSources::default(),
+            parking_http: Http::new(&context.config().nsq),
             controls: BTreeMap::new(),
-            tasks: JoinSet::new(),
+            tasks: FuturesUnordered::new(),
         }
     }
 
     /// Starts, pauses and drains roles to match `state`.
     pub fn follow(&mut self, state: &State, leaving: bool) {
-        while let Some(ended) = self.tasks.try_join_next() {
+        while let Some(ended) = self.tasks.next().now_or_never().flatten() {
             self.record(ended);
         }
         for command in self.duties.reconcile(state, leaving) {
@@ -88,7 +89,7 @@ impl Roles {
 
     /// Ready when a role has ended. Safe to cancel.
     pub async fn ended(&mut self) {
-        match self.tasks.join_next().await {
+        match self.tasks.next().await {
             Some(ended) => self.record(ended),
             None => std::future::pending().await,
         }
@@ -103,32 +104,32 @@ impl Roles {
             cut_off: watch::Sender::new(false),
         };
         let drain = controls.drain.clone();
-        let work: BoxFuture<'_, _> = match (role, self.handler.clone()) {
-            (Role::Leadership, _) => Arc::clone(&self.context.service)
-                .lead(self.me.clone(), epoch, drain, self.nsq.fence.clone())
-                .boxed(),
-            (Role::Router, _) => router::run(
-                self.context(state, role, epoch, &controls),
-                inherited,
-                self.sources.clone(),
-            )
-            .boxed(),
-            (Role::Shard(shard), Some(handler)) => {
-                let steering = controls.steering.subscribe();
-                worker::run(
-                    self.context(state, role, epoch, &controls),
-                    handler,
-                    shard,
-                    epoch,
-                    inherited,
-                    steering,
-                )
-                .boxed()
+        let task = match (role, self.handler.clone()) {
+            (Role::Leadership, _) => {
+                let (service, fence) = (Arc::clone(&self.context.service), self.nsq.fence.clone());
+                tasks::spawn(service.lead(self.me.clone(), epoch, drain, fence))
             }
-            (Role::Shard(_), None) => std::future::ready(inherited).boxed(),
+            (Role::Router, _) => {
+                let (context, holder) =
+                    (self.context(state, role, epoch, &controls), self.holder(role, epoch));
+                let work = router::run(context, self.context.cluster.clone(), holder, inherited);
+                tasks::spawn_on(Threads::Stream, work)
+            }
+            (Role::Shard(shard), Some(handler)) => {
+                let (context, steering) =
+                    (self.context(state, role, epoch, &controls), controls.steering.subscribe());
+                let work = worker::run(context, handler, shard, epoch, inherited, steering);
+                tasks::spawn_on(self.context.handler_threads, work)
+            }
+            (Role::Shard(_), None) => tasks::spawn(std::future::ready(inherited)),
         };
         self.controls.insert(role, controls);
-        self.tasks.spawn(async move { (role, work.await) });
+        // A panic ends the member too.
+        self.tasks.push(task.map(move |mark| (role, mark.unwrap_or(Mark::Dirty))).boxed());
+    }
+
+    fn holder(&self, role: Role, epoch: Epoch) -> RoleHolder {
+        RoleHolder { me: self.me.clone(), role, epoch }
     }
 
     fn context(
@@ -140,15 +141,15 @@ impl Roles {
     ) -> RoleContext {
         let discovery =
             if role == Role::Router { router::REGISTRATION_LAG } else { Duration::ZERO };
-        let holder = RoleHolder { me: self.me.clone(), role, epoch };
+        let holder = self.holder(role, epoch);
         let layout = state.layout.clone().expect("these roles are needed only under a layout");
         let shelves = ShelfRequirement::start(&self.context.cluster, holder, state, discovery);
         let (drain, cut_off) = (controls.drain.clone(), controls.cut_off.subscribe());
-        RoleContext { drain, cut_off, ..self.context.for_role(layout, self.nsq.clone(), shelves) }
+        let context = self.context.for_role(layout, self.nsq.clone(), shelves);
+        RoleContext { drain, cut_off, parking_http: self.parking_http.clone(), ..context }
     }
 
-    fn record(&mut self, ended: Result<(Role, Mark), JoinError>) {
-        let (role, mark) = ended.expect("a role's task does not panic");
+    fn record(&mut self, (role, mark): (Role, Mark)) {
         let how = if self.nsq.fence.holds() { "released" } else { "lost" };
         tracing::info!(?mark, "{role}: {how}");
         self.count_move(role, how);

@@ -7,12 +7,12 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::time::sleep;
-use tokio_util::task::AbortOnDropHandle;
 
+use super::first_election::FirstElection;
 use super::key_requests::OpenRequests;
 use super::layout_notices::LayoutNotices;
 use super::roles::Roles;
-use super::{MemberContext, ProcessState, Readiness, reshard};
+use super::{MemberContext, ProcessState, Readiness, etcd_room, reshard};
 use crate::cluster::{Prepared, Rollback, Session, View};
 use crate::config::{Config, LeaderConsumes};
 use crate::leadership::ServiceState;
@@ -20,6 +20,7 @@ use crate::plan::{self, Duties, Facts};
 use crate::records::{Epoch, Incarnation, Report, State};
 use crate::sys::clock::{millis, unix_time, uptime};
 use crate::sys::slot::completion;
+use crate::sys::tasks::{self, Task, Threads};
 use crate::telemetry::NoticeKind;
 
 /// The loop is level-triggered, and runs at least this often. That also refreshes the notices.
@@ -44,8 +45,9 @@ pub struct SessionLoop<'a> {
     roles: Roles,
     requests: OpenRequests,
     service_state: watch::Receiver<ServiceState>,
-    /// Since when this member has led, and the task that supervises reshards meanwhile.
-    leading: Option<(Duration, AbortOnDropHandle<()>)>,
+    /// Since when this member has led, and the tasks that run meanwhile.
+    leading: Option<(Duration, [Task; 2])>,
+    first_election: FirstElection,
     /// While there is no leader: the last leader's epoch, and since when this member has seen that.
     vacancy: Option<(Epoch, Duration)>,
     plans_from: Duration,
@@ -58,7 +60,10 @@ impl<'a> SessionLoop<'a> {
     pub fn new(process: &'a mut ProcessState, session: Session) -> Self {
         let context = Arc::clone(&process.context);
         let regroups = !process.past.is_empty() || !context.config().leadership.rank.is_empty();
+        let first_election =
+            FirstElection::new(&context, &session.me, &context.cluster.view().borrow().state);
         Self {
+            first_election,
             roles: Roles::new(&context, process.handler.clone(), &session),
             requests: OpenRequests::default(),
             service_state: context.service.state(),
@@ -108,6 +113,7 @@ impl<'a> SessionLoop<'a> {
                 Ok(()) = live.changed() => {}
                 Ok(()) = self.process.handler_state.changed() => {}
                 () = self.process.nsqds.changed() => {}
+                () = self.first_election.changed() => {}
                 _ = self.service_state.changed() => {}
                 written = completion(&mut writing) => match written {
                     Ok(_) => write_notice.clear(),
@@ -142,14 +148,25 @@ impl<'a> SessionLoop<'a> {
         self.roles.is_idle() && self.process.jobs.is_idle()
     }
 
-    /// Also ends the session, by lapsing its fence, if the view shows that it cannot go on.
+    /// Also ends the session, by lapsing its fence, if it cannot go on.
     fn may_act(&self, view: &View, rollback: Rollback) -> bool {
-        if !view.state.is_present(&self.session.me) || view.rollback != rollback || !view.is_whole {
+        let is_broken =
+            *self.context.is_stalled.borrow() || self.context.supervisor.panic().is_some();
+        if is_broken
+            || !view.state.is_present(&self.session.me)
+            || view.rollback != rollback
+            || !view.is_whole
+        {
             self.session.fence.lapse();
         }
         let holds = self.session.fence.holds();
         if !holds {
-            tracing::warn!("the lease is lost or cannot be proved; stopping all work");
+            let why = if is_broken {
+                "a task has stalled or panicked"
+            } else {
+                "the lease is lost or cannot be proved"
+            };
+            tracing::warn!("{why}; stopping all work");
             self.context.telemetry.metrics.fenced.inc();
         }
         holds
@@ -168,7 +185,7 @@ impl<'a> SessionLoop<'a> {
         let until = || uptime() + SHARED_DOUBT_PATIENCES * patience + call;
         self.shares_doubt_until = plan::all_other_owners_are_in_doubt(state, &me.id)
             .then(|| self.shares_doubt_until.unwrap_or_else(until));
-        self.process.nsqds.follow(state, self.roles.sources.nsqds());
+        self.process.nsqds.follow(state);
         self.announce_restarts(state);
     }
 
@@ -191,6 +208,10 @@ impl<'a> SessionLoop<'a> {
         leaving: bool,
         wake: &NextWake,
     ) -> Vec<Prepared> {
+        if let Some(change) = view.newest_layout.restoration(&view.state) {
+            tracing::warn!("etcd has gone back to an older layout; storing the newer one again");
+            return vec![view.prepare(change)];
+        }
         let (state, me, now) = (&view.state, self.session.me.clone(), wake.now);
         let has_stopped = |who: &Incarnation, since| wake.has_passed(view.stopped_at(who) + since);
         let mut facts = Facts {
@@ -217,7 +238,8 @@ impl<'a> SessionLoop<'a> {
         let mut changes = self.roles.duties.releases(state);
         changes.extend(self.requests.replies(state));
         if wake.has_passed(view.rollback.settled_at) {
-            if state.leads(&me) || wake.has_passed(self.plans_from) {
+            let plans_from = self.plans_from.max(self.first_election.allowed_at(state));
+            if state.leads(&me) || wake.has_passed(plans_from) {
                 changes.extend(plan::next_changes(state, &facts));
             }
             changes.extend(self.process.jobs.changes(state, &facts));
@@ -253,7 +275,8 @@ impl<'a> SessionLoop<'a> {
             let Session { me, fence, .. } = &self.session;
             let supervisor =
                 reshard::supervise(Arc::clone(&self.context), me.clone(), fence.clone());
-            (uptime(), AbortOnDropHandle::new(tokio::spawn(supervisor)))
+            let estimates = etcd_room::keep_estimating(Arc::clone(&self.context));
+            (uptime(), [tasks::spawn_on(Threads::Stream, supervisor), tasks::spawn(estimates)])
         });
     }
 
@@ -277,6 +300,7 @@ impl<'a> SessionLoop<'a> {
                 shards,
                 unfit: service_state.is_unfit(),
                 bid: service_state.bid,
+                etcd_room: old.etcd_room.filter(|_| self.leading.is_some()),
                 ..old.clone()
             };
             std::mem::replace(old, new) != *old || (has_news && context.standalone)

@@ -16,17 +16,28 @@ use tokio_util::io::{poll_read_buf, poll_write_buf};
 
 use super::codec::{self, Command, Frame};
 use super::{Client, Error};
-use crate::config::Address;
+use crate::config::Nsqd;
 use crate::sys::clock::millis;
-use crate::sys::text_file;
 use crate::sys::tls::TlsStream;
+use crate::sys::{tasks, text_file};
 
 /// nsqd's minimum. It drops a client after two silent intervals, which ends delivery to a frozen one.
-const HEARTBEAT: Duration = Duration::from_secs(1);
-const READ_DEADLINE: Duration = Duration::from_secs(4);
+pub const HEARTBEAT: Duration = Duration::from_secs(1);
+/// How late a heartbeat may be.
+const SILENCE: Duration = Duration::from_secs(3);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(4);
+const OUTPUT_BUFFER: usize = 64 << 10;
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 const MIN_READ: usize = 2 << 10;
 const MAX_READ: usize = 256 << 10;
+
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// With this heartbeat interval.
+    Publish(Duration),
+    /// Subscribes, at `RDY 0`.
+    Consume { topic: &'a str, channel: &'a str },
+}
 
 /// What nsqd allows this connection.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -56,25 +67,47 @@ pub struct Connection {
     /// Follows the traffic, so that a thousand idle connections stay small.
     read_size: usize,
     last_heard: Instant,
+    last_sent: Instant,
+    heartbeat: Duration,
 }
 
 impl Connection {
-    fn new(stream: Stream) -> Self {
+    fn new(stream: Stream, heartbeat: Duration) -> Self {
         let (input, output) = Default::default();
-        Self { stream, input, output, read_size: MIN_READ, last_heard: Instant::now() }
+        Self {
+            stream,
+            input,
+            output,
+            read_size: MIN_READ,
+            last_heard: Instant::now(),
+            last_sent: Instant::now(),
+            heartbeat,
+        }
     }
 
-    /// Connects, identifies and authenticates. With `subscribe`, it also subscribes, at `RDY 0`.
+    /// Connects, identifies and authenticates.
     pub async fn open(
         client: &Client,
-        address: &Address,
+        nsqd: &Nsqd,
         client_id: &str,
-        subscribe: Option<(Command<'_>, Duration)>,
+        purpose: Purpose<'_>,
     ) -> Result<(Self, ServerLimits), Error> {
+        // nsqd refuses a client that asks for more than its flags allow. With 0, it chooses.
+        let (heartbeat, output_buffer, msg_timeout) = match purpose {
+            Purpose::Publish(heartbeat) => (heartbeat, 0, Duration::ZERO),
+            Purpose::Consume { .. } => {
+                let http = &client.http;
+                // Not `try_join`, whose error would vary from one try to the next, and fill the log.
+                let (buffer, timeout) =
+                    tokio::join!(http.max_output_buffer_size(nsqd), http.max_msg_timeout(nsqd));
+                (HEARTBEAT, buffer?.min(OUTPUT_BUFFER), timeout?.min(client.msg_timeout))
+            }
+        };
+        let address = &nsqd.tcp;
         let handshake = async {
             let stream = TcpStream::connect((address.host.as_str(), address.port)).await?;
             stream.set_nodelay(true)?;
-            let mut connection = Self::new(Either::Left(stream));
+            let mut connection = Self::new(Either::Left(stream), heartbeat);
             connection.output.extend_from_slice(codec::MAGIC);
             let identity = serde_json::json!({
                 "client_id": client_id,
@@ -82,9 +115,9 @@ impl Connection {
                 "user_agent": concat!("nsqshard/", env!("CARGO_PKG_VERSION")),
                 "feature_negotiation": true,
                 "tls_v1": client.tls.is_some(),
-                "heartbeat_interval": millis(HEARTBEAT),
-                "output_buffer_size": if subscribe.is_some() { 64 << 10 } else { 0 },
-                "msg_timeout": subscribe.map_or(0, |(_, msg_timeout)| millis(msg_timeout)),
+                "heartbeat_interval": millis(heartbeat),
+                "output_buffer_size": output_buffer,
+                "msg_timeout": millis(msg_timeout),
             });
             let answer = connection.ask(Command::Identify(&identity.to_string())).await?;
             let Features { limits, auth_required, tls_v1 } =
@@ -95,21 +128,21 @@ impl Connection {
                 };
                 // With new buffers, so that nothing read in the clear is taken as part of the TLS stream.
                 let secured = tls.connect(&address.host, plain).await?;
-                connection = Self::new(Either::Right(Box::new(secured)));
+                connection = Self::new(Either::Right(Box::new(secured)), heartbeat);
                 connection.answer().await?;
             }
             // Only when asked: `AUTH` is fatal on an nsqd that has no auth server.
             if auth_required {
                 let secret = client.auth_secret.as_ref().ok_or(Error::AuthRequired)?;
-                let secret = text_file::reveal(secret).map_err(Error::Secret)?;
+                let secret = text_file::reveal_off_runtime(secret).await.map_err(Error::Secret)?;
                 connection.ask(Command::Auth(&secret)).await?;
             }
-            if let Some((sub, _)) = subscribe {
-                connection.ask(sub).await?;
+            if let Purpose::Consume { topic, channel } = purpose {
+                connection.ask(Command::Sub { topic, channel }).await?;
             }
             Ok((connection, limits))
         };
-        timeout(READ_DEADLINE, handshake).await.map_err(|_| Error::Silent)?
+        timeout(HANDSHAKE_TIMEOUT, handshake).await.map_err(|_| Error::Silent)?
     }
 
     async fn ask(&mut self, command: Command<'_>) -> Result<Bytes, Error> {
@@ -140,6 +173,7 @@ impl Connection {
 
     pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
         while !self.output.is_empty() {
+            self.last_sent = Instant::now();
             ready!(poll_write_buf(Pin::new(&mut self.stream), cx, &mut self.output))?;
         }
         // TLS holds back what the socket did not take. For plain TCP this does nothing.
@@ -190,18 +224,26 @@ impl Connection {
             match codec::decode(&mut self.input)? {
                 Some(Frame::Heartbeat) => self.send(Command::Nop),
                 Some(Frame::Fatal(error)) => return Err(Error::refused(&error)),
+                None if self.owes_sign_of_life() => self.send(Command::Nop),
                 frame => return Ok(frame),
             }
         }
     }
 
+    /// On a slow link, a heartbeat can wait behind a large message until nsqd has hung up.
+    fn owes_sign_of_life(&self) -> bool {
+        let is_in_mid_frame = !self.input.is_empty() && self.output.is_empty();
+        is_in_mid_frame
+            && self.last_heard.saturating_duration_since(self.last_sent) > self.heartbeat
+    }
+
     /// nsqd can stop writing without closing the socket, so silence until then means it is dead.
     pub fn read_deadline(&self) -> Instant {
-        self.last_heard + READ_DEADLINE
+        self.last_heard + self.heartbeat + SILENCE
     }
 
     pub fn close_in_background(self) {
-        tokio::spawn(timeout(CLOSE_TIMEOUT, self.close()));
+        tasks::spawn(async { timeout(CLOSE_TIMEOUT, self.close()).await }).detach();
     }
 
     /// Half-closes and reads to the end, which shows that nsqd has acted on every command.

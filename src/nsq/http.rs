@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::stats::{Info, Lookup, Stats, TopicStats, or_empty};
 use crate::config::{self, Address, Nsqd};
 use crate::sys::tls;
 
@@ -33,107 +34,6 @@ impl HttpError {
         let cause = tls::root_cause(&error);
         Self { server: server.clone(), path, cause, status }
     }
-}
-
-#[derive(Deserialize)]
-pub struct Stats {
-    /// `OK`, or why its latest write to disk failed.
-    #[serde(default)]
-    pub health: String,
-    #[serde(deserialize_with = "or_empty")]
-    pub topics: Vec<TopicStats>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-pub struct TopicStats {
-    pub topic_name: String,
-    #[serde(deserialize_with = "read_depth")]
-    pub depth: u64,
-    #[serde(deserialize_with = "read_depth")]
-    pub backend_depth: u64,
-    pub message_count: u64,
-    pub message_bytes: u64,
-    pub paused: bool,
-    #[serde(deserialize_with = "or_empty")]
-    pub channels: Vec<ChannelStats>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-pub struct ChannelStats {
-    pub channel_name: String,
-    #[serde(deserialize_with = "read_depth")]
-    pub depth: u64,
-    #[serde(deserialize_with = "read_depth")]
-    pub backend_depth: u64,
-    pub in_flight_count: usize,
-    pub deferred_count: u64,
-    pub message_count: u64,
-    pub requeue_count: u64,
-    pub timeout_count: u64,
-    pub client_count: usize,
-    pub paused: bool,
-    #[serde(deserialize_with = "or_empty")]
-    pub clients: Vec<ClientStats>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-pub struct ClientStats {
-    pub client_id: String,
-    pub remote_address: String,
-    pub user_agent: String,
-    pub ready_count: i64,
-    pub in_flight_count: i64,
-    /// Sent on this connection so far, redeliveries included.
-    pub message_count: u64,
-}
-
-impl TopicStats {
-    pub fn channel(&self, name: &str) -> Option<&ChannelStats> {
-        self.channels.iter().find(|channel| channel.channel_name == name)
-    }
-
-    /// Everything that the consumers of `channel` have yet to finish.
-    pub fn backlog(&self, channel: &str) -> u64 {
-        let taken = |of: &ChannelStats| of.in_flight_count as u64 + of.deferred_count;
-        self.queued(channel) + self.channel(channel).map_or(0, taken)
-    }
-
-    /// What waits in the queues of the topic and of `channel`. A depth is the sum of memory and
-    /// disk, so it can be 0 while a negative depth on disk shows that messages are left.
-    pub fn queued(&self, channel: &str) -> u64 {
-        let in_channel = self.channel(channel).map_or(0, |it| it.depth.max(it.backend_depth));
-        self.depth.max(self.backend_depth) + in_channel
-    }
-
-    /// The channel that is furthest behind.
-    pub fn slowest_channel(&self) -> Option<&str> {
-        self.channels
-            .iter()
-            .map(|it| it.channel_name.as_str())
-            .max_by_key(|name| self.backlog(name))
-    }
-
-    /// What deleting the topic would take from the channel that is furthest behind.
-    pub fn worst_backlog(&self) -> u64 {
-        self.backlog(self.slowest_channel().unwrap_or_default())
-    }
-}
-
-/// A crash leaves a disk queue's depth too low until the queue has been read to its end. So a
-/// negative one means that some messages are left, and counts as one.
-pub fn depth(reported: i64) -> u64 {
-    reported.try_into().unwrap_or(1)
-}
-
-fn read_depth<'de, D: serde::Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
-    i64::deserialize(input).map(depth)
-}
-
-/// Go writes an empty list as `null`.
-fn or_empty<'de, D: serde::Deserializer<'de>, T: Deserialize<'de>>(
-    input: D,
-) -> Result<Vec<T>, D::Error> {
-    Option::deserialize(input).map(Option::unwrap_or_default)
 }
 
 #[derive(Clone)]
@@ -194,13 +94,20 @@ impl Http {
         self.get::<serde_json::Value>(&nsqd.http, "/info", &[]).await.map(|info| info.to_string())
     }
 
-    /// When its process started, in Unix seconds.
-    pub async fn start_time(&self, nsqd: &Nsqd) -> Result<i64, HttpError> {
-        #[derive(Deserialize)]
-        struct Info {
-            start_time: i64,
-        }
-        self.get(&nsqd.http, "/info", &[]).await.map(|Info { start_time }| start_time)
+    pub async fn info(&self, nsqd: &Nsqd) -> Result<Info, HttpError> {
+        self.get(&nsqd.http, "/info", &[]).await
+    }
+
+    pub async fn max_output_buffer_size(&self, nsqd: &Nsqd) -> Result<usize, HttpError> {
+        self.get(&nsqd.http, "/config/max_output_buffer_size", &[]).await
+    }
+
+    pub async fn max_msg_timeout(&self, nsqd: &Nsqd) -> Result<Duration, HttpError> {
+        self.get(&nsqd.http, "/config/max_msg_timeout", &[]).await.map(Duration::from_nanos)
+    }
+
+    pub async fn max_heartbeat_interval(&self, nsqd: &Nsqd) -> Result<Duration, HttpError> {
+        self.get(&nsqd.http, "/config/max_heartbeat_interval", &[]).await.map(Duration::from_nanos)
     }
 
     pub async fn mem_queue_size(&self, nsqd: &Nsqd) -> Result<usize, HttpError> {
@@ -222,7 +129,10 @@ impl Http {
     /// Creates what is missing of these (topic, channel) pairs.
     pub async fn ensure(&self, nsqd: &Nsqd, wanted: &[(String, String)]) -> Result<(), HttpError> {
         // Each creation makes nsqd rewrite its metadata file, so look first.
-        let topics = if wanted.is_empty() { Vec::new() } else { self.topics(nsqd).await? };
+        let mut topics = Vec::new();
+        for channel in BTreeSet::from_iter(wanted.iter().map(|(_, channel)| channel)) {
+            topics.append(&mut self.topics_with(nsqd, channel).await?);
+        }
         let existing: BTreeSet<_> = (topics.iter())
             .flat_map(|topic| topic.channels.iter().map(|of| (&topic.topic_name, &of.channel_name)))
             .collect();
@@ -247,10 +157,7 @@ impl Http {
 
     /// Whatever is in it is lost. It is no error if the topic does not exist.
     pub async fn delete_topic(&self, nsqd: &Nsqd, topic: &str) -> Result<(), HttpError> {
-        match self.request(Method::POST, &nsqd.http, "/topic/delete", &[("topic", topic)]).await {
-            Err(error) if error.status != Some(StatusCode::NOT_FOUND) => Err(error),
-            _ => Ok(()),
-        }
+        self.delete(&nsqd.http, "/topic/delete", &[("topic", topic)]).await
     }
 
     /// A lookupd remembers a deleted topic until it is told this, or restarts.
@@ -268,12 +175,46 @@ impl Http {
         self.request(Method::POST, &nsqd.http, "/channel/delete", &query).await.map(drop)
     }
 
-    /// Every nsqd that `lookupd` knows to hold `topic`.
-    pub async fn lookup(&self, lookupd: &Address, topic: &str) -> Result<Vec<Nsqd>, HttpError> {
+    /// Every nsqd of `lookupd` that creates `topic` from now on gives it this channel.
+    pub async fn register_channel(
+        &self,
+        lookupd: &Address,
+        topic: &str,
+        channel: &str,
+    ) -> Result<(), HttpError> {
+        let query = [("topic", topic), ("channel", channel)];
+        self.request(Method::POST, lookupd, "/channel/create", &query).await.map(drop)
+    }
+
+    /// Undoes [`Self::register_channel`]. Deleting the channel on every nsqd does not.
+    pub async fn forget_channel(
+        &self,
+        lookupd: &Address,
+        topic: &str,
+        channel: &str,
+    ) -> Result<(), HttpError> {
+        self.delete(lookupd, "/channel/delete", &[("topic", topic), ("channel", channel)]).await
+    }
+
+    async fn delete(
+        &self,
+        server: &Address,
+        path: &'static str,
+        query: &[(&str, &str)],
+    ) -> Result<(), HttpError> {
+        match self.request(Method::POST, server, path, query).await {
+            Err(error) if error.status != Some(StatusCode::NOT_FOUND) => Err(error),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn lookup(&self, lookupd: &Address, topic: &str) -> Result<Lookup, HttpError> {
         #[derive(Deserialize)]
-        struct Lookup {
+        struct Answer {
             #[serde(deserialize_with = "or_empty")]
             producers: Vec<Producer>,
+            #[serde(default, deserialize_with = "or_empty")]
+            channels: Vec<String>,
         }
         #[derive(Deserialize)]
         struct Producer {
@@ -285,11 +226,13 @@ impl Http {
             tcp: Address::new(&host, tcp_port),
             http: Address::new(&host, http_port),
         };
-        match self.get::<Lookup>(lookupd, "/lookup", &[("topic", topic)]).await {
-            Ok(found) => Ok(found.producers.into_iter().map(as_nsqd).collect()),
+        match self.get(lookupd, "/lookup", &[("topic", topic)]).await {
+            Ok(Answer { producers, channels }) => {
+                Ok(Lookup { nsqds: producers.into_iter().map(as_nsqd).collect(), channels })
+            }
             Err(error) if error.status == Some(StatusCode::NOT_FOUND) => {
                 // An nsqd's port gives 404 too, but only a lookupd lists nodes.
-                self.request(Method::GET, lookupd, "/nodes", &[]).await.map(|_| Vec::new())
+                self.request(Method::GET, lookupd, "/nodes", &[]).await.map(|_| Lookup::default())
             }
             Err(error) => Err(error),
         }

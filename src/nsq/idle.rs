@@ -4,7 +4,7 @@ use std::future::poll_fn;
 
 use tokio::time::timeout_at;
 
-use super::connection::Connection;
+use super::connection::{Connection, HEARTBEAT, Purpose};
 use super::{Client, Error};
 use crate::config::Nsqd;
 
@@ -13,7 +13,8 @@ pub struct IdleConnection(Connection);
 impl IdleConnection {
     /// Connects as a publisher would, with TLS and `AUTH`.
     pub async fn open(client: &Client, nsqd: &Nsqd) -> Result<Self, String> {
-        let opened = Connection::open(client, &nsqd.tcp, &client.name, None).await;
+        let opened =
+            Connection::open(client, nsqd, &client.name, Purpose::Publish(HEARTBEAT)).await;
         opened.map(|(connection, _)| Self(connection)).map_err(|error| error.to_string())
     }
 

@@ -8,6 +8,7 @@ mod idle;
 pub mod publisher;
 pub mod scan;
 pub mod shelf;
+pub mod stats;
 pub mod subscription;
 #[cfg(test)]
 mod transcripts;
@@ -18,9 +19,10 @@ use std::time::Duration;
 pub use self::budget::{Budget, Flow, Load};
 pub use self::codec::{Message, MessageId};
 pub use self::connection::ServerLimits;
-pub use self::http::{ChannelStats, ClientStats, Http, HttpError, Stats, TopicStats};
+pub use self::http::{Http, HttpError};
 pub use self::idle::IdleConnection;
 pub use self::publisher::{Body, Publisher, Receipt};
+pub use self::stats::{ChannelStats, ClientStats, Info, Stats, TopicStats};
 pub use self::subscription::{Subscription, parking};
 use crate::config::{Address, Config, Nsqd};
 use crate::records::pack::Origin;
@@ -37,6 +39,8 @@ pub struct Client {
     pub http: Http,
     pub msg_timeout: Duration,
     pub budget: Budget,
+    /// Otherwise a subscription waits for its topic, which `SUB` would create.
+    pub creates_topics: bool,
     lookupds: Arc<[Address]>,
     tls: Option<tls::Files>,
     auth_secret: Option<Secret>,
@@ -62,6 +66,7 @@ impl Client {
             http,
             msg_timeout: config.msg_timeout(),
             budget,
+            creates_topics: true,
             lookupds: config.nsq.lookupd.as_slice().into(),
             tls: config.nsq.tls.as_ref().map(|paths| tls::Files::new("nsq", Some(paths))),
             auth_secret: config.nsq.auth_secret.clone(),
@@ -84,13 +89,6 @@ impl Client {
     /// Tells one consumer's connections from all others in `/stats`.
     fn new_client_id(&self) -> String {
         format!("{}/{:08x}", self.name, fastrand::u32(..))
-    }
-
-    /// Connects to the TCP port as a publisher would, and hangs up.
-    pub async fn handshake(&self, nsqd: &Nsqd) -> anyhow::Result<()> {
-        let opened = connection::Connection::open(self, &nsqd.tcp, &self.name, None).await;
-        // Its text has the cause already.
-        opened.map(drop).map_err(|error| anyhow::anyhow!("{error}"))
     }
 }
 
@@ -120,6 +118,8 @@ enum Error {
     Closed,
     #[error("no answer in time")]
     Silent,
+    #[error("it does not have the topic")]
+    NoTopic,
     #[error("nsqd answered {0:?}")]
     Refused(String),
     #[error("nsqd answered {0:?}; check nsq.auth_secret, and what the auth server grants it")]

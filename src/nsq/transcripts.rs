@@ -45,6 +45,7 @@ impl Script {
         let routes = axum::Router::new()
             .route("/stats", get(async move || empty_channel(subscriber.get())))
             .route("/config/max_msg_size", get(async || "8"))
+            .route("/config/max_msg_timeout", get(async || "900000000000"))
             .route("/config/{other}", get(async || "1000"));
         tokio::spawn(axum::serve(http, routes).into_future());
         Self {

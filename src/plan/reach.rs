@@ -41,14 +41,16 @@ pub(super) fn is_outdone(state: &State, id: &str) -> bool {
     state.members.keys().any(|other| reaches_more(state, other, id) && state.is_candidate(other))
 }
 
-/// The nsqds that the member `id` should be watching. `sources` are those of its latest router.
+/// The nsqds that the member `id` should be watching.
 ///
 /// A member goes on watching a source from which it is cut off. Otherwise it would seem to reach
 /// more than a leader that is cut off from another, and the two would take turns to lead.
-pub fn to_watch(state: &State, id: &str, sources: BTreeSet<Nsqd>) -> BTreeSet<Nsqd> {
+pub fn to_watch(state: &State, id: &str) -> BTreeSet<Nsqd> {
     let reach = |id: &str| state.members.get(id).map(|member| &member.report.reach);
     let for_routing = match &state.leader {
-        Some(leader) if leader.id == id && state.is_needed(Role::Router) => sources,
+        Some(leader) if leader.id == id && state.is_needed(Role::Router) => {
+            state.sources.values().map(|source| source.nsqd.clone()).collect()
+        }
         Some(leader) if leader.id == id => BTreeSet::new(),
         Some(leader) => reach(&leader.id).map(|it| it.unreachable.clone()).unwrap_or_default(),
         // The election needs the evidence on which the last leader stepped down.
@@ -81,9 +83,13 @@ mod tests {
     fn a_source_is_watched_by_the_leader_and_by_others_while_it_is_in_dispute() {
         let mut state = State { layout: Some(layout(1)), ..led_by_a(&["a", "b"]) };
         let homes = BTreeSet::from_iter(layout(1).homes);
-        let sources =
-            |state: &State| ["a", "b"].map(|id| &to_watch(state, id, nsqds("xy")) - &homes);
-        assert_eq!(to_watch(&state, "b", nsqds("xy")), homes);
+        for nsqd in nsqds("xy") {
+            let (topic, channel) = Default::default();
+            let source = SourceRecord { nsqd: nsqd.clone(), topic, channel, mark: Mark::Clean };
+            state.sources.insert(nsqd.to_string(), source.into());
+        }
+        let sources = |state: &State| ["a", "b"].map(|id| &to_watch(state, id) - &homes);
+        assert_eq!(to_watch(&state, "b"), homes);
         assert_eq!(sources(&state), ["xy", ""].map(nsqds));
         set_reach(&mut state, "a", "x", "");
         assert_eq!(sources(&state), ["xy", "x"].map(nsqds));

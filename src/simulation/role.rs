@@ -113,7 +113,15 @@ impl RunningRole {
         let parking = Parking::new(place.origin(), 1, budget, config.msg_timeout(), now);
         let (flow, driver) = if let Role::Shard(shard) = role {
             let (settings, steering) = (&config.handler, Steering::default());
-            let machine = ShardMachine::new(shard, rule, settings, steering, parking, now);
+            let machine = ShardMachine::new(
+                shard,
+                scenario.shards.try_into().unwrap(),
+                rule,
+                settings,
+                steering,
+                parking,
+                now,
+            );
             let (grant, concurrency) = (Grant { shard, epoch }, scenario.concurrency);
             let worker = Worker { machine, member, grant, concurrency, calls: Vec::new() };
             (Flow::Handling, RoleDriver::Worker(Box::new(worker)))
@@ -339,6 +347,7 @@ impl Worker {
             Action::DeadLetter(letters) => input.dead_letter(letters),
             Action::Finish(ids) => input.subscriber.tell(SubscriptionEvent::Finish(ids), env),
             Action::ShowWaiting(_) | Action::CountKeyless(_) | Action::Peeked(..) => {}
+            Action::CountMisplaced(_) => panic!("a message was routed to the wrong shard"),
             Action::Parking(action) => {
                 env.totals.parked_for_keys += shelved_by(&action);
                 input.park(action, env);

@@ -36,7 +36,14 @@ impl<'a> Backlogs<'a> {
         self.topics.contains_key(nsqd)
     }
 
-    pub fn of(&mut self, nsqd: &Nsqd, topic: &str, channel: &str) -> Option<u64> {
+    /// `count` is [`TopicStats::backlog`] or [`TopicStats::due`].
+    pub fn of(
+        &mut self,
+        nsqd: &Nsqd,
+        topic: &str,
+        channel: &str,
+        count: fn(&TopicStats, &str) -> u64,
+    ) -> Option<u64> {
         let (by_name, shelves) = self.topics.get(nsqd)?;
         let shelved = shelves.backlog(topic, channel);
         let Some(stats) = by_name.get(topic) else { return Some(shelved) };
@@ -44,6 +51,6 @@ impl<'a> Backlogs<'a> {
             self.notices
                 .push(format!("topic {topic} or its channel {channel} is paused on nsqd {nsqd}"));
         }
-        Some(stats.backlog(channel) + shelved)
+        Some(count(stats, channel) + shelved)
     }
 }

@@ -20,11 +20,11 @@ use self::stream_reading::{Detail, StreamReading};
 pub use self::versions::RequirementStatus;
 use crate::config::{Config, Nsqd};
 use crate::key::Shard;
-use crate::nsq::Http;
+use crate::nsq::{Http, TopicStats};
 use crate::plan::cut_off_from;
 use crate::records::{
-    Activity, Capability, Epoch, EventKind, FIRST_VERSION, Layout, MemberRecord, NoticeList, Role,
-    State, Step,
+    Activity, Capability, Epoch, EtcdRoom, EventKind, FIRST_VERSION, Layout, MemberRecord,
+    NoticeList, Role, State, Step,
 };
 use crate::sys::clock::{rfc3339, unix_time};
 
@@ -63,6 +63,9 @@ pub struct Status {
     /// The latest reshard, finished or not.
     pub reshard: Option<ReshardStatus>,
     pub jobs: Vec<JobStatus>,
+    /// The leader's estimate. `None` while etcd's database is not growing.
+    #[serde(default)]
+    pub etcd_room: Option<EtcdRoom>,
     /// Newest first.
     pub events: Vec<EventStatus>,
     pub notices: Vec<String>,
@@ -151,7 +154,7 @@ impl Status {
     pub async fn gather(config: &Config, state: &State, http: &Http) -> Self {
         let mut status = Self::of_records(config, state, unix_time().as_secs() as i64);
         if let Some(layout) = state.layout.clone().or_else(|| Layout::of_file(config)) {
-            let reading = StreamReading::take(config, &layout, http, Detail::Backlogs).await;
+            let reading = StreamReading::take(config, state, &layout, http, Detail::Backlogs).await;
             status.add_stream(state, &layout, &reading);
         }
         status
@@ -195,6 +198,7 @@ impl Status {
                 detail: it.detail.clone(),
             }),
             jobs: JobStatus::all(config, state, now),
+            etcd_room: state.members.values().find_map(|member| member.report.etcd_room),
             events: events.collect(),
             notices,
             ..Self::default()
@@ -215,13 +219,13 @@ impl Status {
                 home: home.to_string(),
                 owner: claim.map(|claim| claim.holder.id.clone()),
                 epoch: claim.map(|claim| claim.epoch),
-                backlog: backlogs.of(home, &topic, &layout.shard_channel),
+                backlog: backlogs.of(home, &topic, &layout.shard_channel, TopicStats::backlog),
                 paused: state.controls.pauses(shard),
                 topic,
             });
         }
         for source in &reading.sources {
-            let backlog = backlogs.of(&source.nsqd, &source.topic, &source.name);
+            let backlog = backlogs.of(&source.nsqd, &source.topic, &source.name, TopicStats::due);
             self.sources.push(SourceStatus {
                 nsqd: source.nsqd.to_string(),
                 topic: source.topic.clone(),

@@ -8,8 +8,10 @@ use tokio::time::timeout;
 
 use crate::config::{Config, Nsqd};
 use crate::nsq::{Http, HttpError, Stats};
-use crate::records::Layout;
-use crate::stream::sources::{Sources, find_sources, possible_leftovers, redrive_channel};
+use crate::records::{Layout, State};
+use crate::stream::sources::{
+    Sources, as_recorded, find_sources, possible_leftovers, redrive_channel, with_recorded,
+};
 
 /// A former home is often switched off, and must not hold up every status.
 const FORMER_HOME_TIMEOUT: Duration = Duration::from_millis(500);
@@ -30,9 +32,16 @@ pub enum Detail {
 }
 
 impl StreamReading {
-    pub async fn take(config: &Config, layout: &Layout, http: &Http, detail: Detail) -> Self {
+    pub async fn take(
+        config: &Config,
+        state: &State,
+        layout: &Layout,
+        http: &Http,
+        detail: Detail,
+    ) -> Self {
         let (mut sources, lookupd_failures) = find_sources(config, &layout.homes, http).await;
         sources.insert(redrive_channel(config, layout));
+        let mut sources = with_recorded(config, state, sources);
         let in_use: BTreeSet<_> =
             layout.homes.iter().chain(sources.iter().map(|it| &it.nsqd)).cloned().collect();
         let read = async |nsqd: &Nsqd| {
@@ -48,6 +57,7 @@ impl StreamReading {
         let mut stats = BTreeMap::from_iter(join_all(readings).await.into_iter().flatten());
 
         let leftovers = possible_leftovers(config, layout).into_values().flatten();
+        let leftovers = leftovers.map(|channel| as_recorded(state, channel));
         sources.extend(leftovers.filter(|channel| {
             let Some(Ok(stats)) = stats.get(&channel.nsqd) else { return false };
             stats.topics.iter().any(|topic| topic.topic_name == channel.topic)

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::config::{Config, Live};
 use crate::key::Shard;
 use crate::nsq::parking::{Parking, ParkingDriver};
-use crate::nsq::{Channel, Client, Flow, Subscription};
+use crate::nsq::{Channel, Client, Flow, Http, Subscription};
 use crate::records::{Layout, Mark, ShelfNames};
 use crate::stream::key_rule::KeyRule;
 use crate::stream::shelf_requirement::ShelfRequirement;
@@ -29,6 +29,9 @@ pub struct RoleContext {
     pub layout: Arc<Layout>,
     pub key_rule: KeyRule,
     pub nsq: Client,
+    /// For the requests that a role's own task makes. That task may share its thread with a busy
+    /// handler, and so may the connections that it opens: no subscription must reuse those.
+    pub parking_http: Http,
     pub shelves: Arc<ShelfRequirement>,
     /// Asks for a planned handover.
     pub drain: CancellationToken,
@@ -62,7 +65,24 @@ impl RoleContext {
     ) -> (Parking, ParkingDriver) {
         let name = ShelfNames::of_parked(&channel.topic, &channel.name).channel;
         let permit = self.shelves.permit(&Channel { name, ..channel.clone() });
-        ParkingDriver::start(&self.nsq, channel, generation, permit, subject)
+        let mut client = self.nsq.clone();
+        client.http = self.parking_http.clone();
+        ParkingDriver::start(&client, channel, generation, permit, subject)
+    }
+
+    /// Whether a drain was asked for, or the lease is lost.
+    pub fn has_ended(&self) -> bool {
+        self.drain.is_cancelled() || !self.nsq.fence.holds()
+    }
+
+    /// `None` if the role [ends](Self::has_ended) first.
+    pub async fn until_ended<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.drain.cancelled() => None,
+            () = self.nsq.fence.lapsed() => None,
+            done = work => Some(done),
+        }
     }
 
     /// Ready once, when a drain is asked for, with the time by which it must end.

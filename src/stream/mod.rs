@@ -7,4 +7,5 @@ pub mod key_rule;
 pub mod router;
 pub mod shelf_requirement;
 pub mod sources;
+pub mod strays;
 pub mod worker;

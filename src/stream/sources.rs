@@ -6,9 +6,17 @@ use futures_util::future::join_all;
 
 use crate::config::{Address, Config, Nsqd};
 use crate::nsq::{Channel, Http, HttpError};
-use crate::records::Layout;
+use crate::records::{Layout, SourceRecord, State, source_name};
 
 pub type Sources = BTreeSet<Channel>;
+
+/// One lookupd's answers for all the source topics.
+#[derive(Default)]
+pub(super) struct Listing {
+    pub sources: Sources,
+    /// Those for which it does not know the file's channel.
+    pub topics_without_channel: Vec<String>,
+}
 
 /// The source channels as of now, and the failure of each lookupd that did not answer.
 pub async fn find_sources(
@@ -24,11 +32,34 @@ pub async fn find_sources(
     let (mut sources, mut failures) = (Sources::new(), Vec::new());
     for answer in answers {
         match answer {
-            Ok(mut found) => sources.append(&mut found),
+            Ok(mut found) => sources.append(&mut found.sources),
             Err(failure) => failures.push(failure),
         }
     }
     (sources, failures)
+}
+
+/// Those on record that a router reads even if no lookupd lists them, with the file's channel.
+pub fn still_wanted<'a>(
+    config: &Config,
+    records: impl Iterator<Item = &'a SourceRecord>,
+) -> Sources {
+    let is_wanted = |it: &&SourceRecord| {
+        !config.nsq.lookupd.is_empty() && config.source.topics.contains(&it.topic)
+    };
+    records.filter(is_wanted).map(|it| source(config, it.nsqd.clone(), &it.topic)).collect()
+}
+
+/// Adds the sources on record to `found`, and gives each the channel that the router reads.
+pub fn with_recorded(config: &Config, state: &State, mut found: Sources) -> Sources {
+    found.extend(still_wanted(config, state.sources.values().map(AsRef::as_ref)));
+    found.into_iter().map(|source| as_recorded(state, source)).collect()
+}
+
+/// `source`, with the channel that the router reads, which may be that of an earlier file.
+pub fn as_recorded(state: &State, source: Channel) -> Channel {
+    let record = state.sources.get(&source_name(&source.nsqd, &source.topic));
+    Channel { name: record.map_or(source.name, |it| it.channel.clone()), ..source }
 }
 
 /// The source that the router always reads, whatever lookupd says.
@@ -60,13 +91,16 @@ pub(super) async fn ask(
     config: &Config,
     lookupd: &Address,
     http: &Http,
-) -> Result<Sources, HttpError> {
-    let mut sources = Sources::new();
+) -> Result<Listing, HttpError> {
+    let mut listing = Listing::default();
     for topic in &config.source.topics {
-        let holders = http.lookup(lookupd, topic).await?;
-        sources.extend(holders.into_iter().map(|nsqd| source(config, nsqd, topic)));
+        let known = http.lookup(lookupd, topic).await?;
+        listing.sources.extend(known.nsqds.into_iter().map(|nsqd| source(config, nsqd, topic)));
+        if !known.channels.contains(&config.source_channel()) {
+            listing.topics_without_channel.push(topic.clone());
+        }
     }
-    Ok(sources)
+    Ok(listing)
 }
 
 fn source(config: &Config, nsqd: Nsqd, topic: &str) -> Channel {

@@ -1,5 +1,6 @@
 //! The metrics, by name. `docs/metrics.md` describes each.
 
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use prometheus::core::Collector;
@@ -12,6 +13,12 @@ use crate::sys::clock::unix_time;
 
 const LATENCY_BUCKETS: [f64; 14] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 5.0, 30.0, 300.0];
+
+/// A process has one log, however many members it runs.
+pub static DROPPED_LOG_LINES: LazyLock<IntCounter> = LazyLock::new(|| {
+    let opts = opts("dropped_log_lines_total", "Log lines that could not be written.");
+    IntCounter::with_opts(opts).expect("the name is valid")
+});
 
 /// Which hop a subscription serves: the `stage` label.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,6 +95,7 @@ pub struct Metrics {
     pub parked_key_messages: IntGauge,
     pub parked_home_messages: IntGauge,
     pub config_refused: IntGauge,
+    pub routing_halted: IntGauge,
 }
 
 impl Metrics {
@@ -135,6 +143,7 @@ impl ScrapeGauges {
 impl Default for Metrics {
     fn default() -> Self {
         let registry = Registry::new();
+        add(&registry, Ok(DROPPED_LOG_LINES.clone()));
 
         let timing =
             |name, help| HistogramOpts::from(opts(name, help)).buckets(LATENCY_BUCKETS.into());
@@ -260,6 +269,10 @@ impl Default for Metrics {
                 "Messages that the router has set aside for homes that do not answer.",
             ),
             config_refused: gauge("config_refused", "1 while the changed file is refused."),
+            routing_halted: gauge(
+                "routing_halted",
+                "1 while a backlog outside the layout keeps the router from starting.",
+            ),
             registry,
         }
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub use self::key_sampler::{KeySampler, shortened};
 use self::metrics::age;
-pub use self::metrics::{Hop, Metrics, ScrapeGauges, Unproved, observe_ages};
+pub use self::metrics::{DROPPED_LOG_LINES, Hop, Metrics, ScrapeGauges, Unproved, observe_ages};
 pub use self::notices::{Notice, NoticeKind, NoticeSlot, Notices};
 pub use self::subscription::{ShelfProgress, ShelfStep, SubscriptionGauges, SubscriptionMetrics};
 use self::weak_list::WeakList;

@@ -37,6 +37,8 @@ pub enum NoticeKind {
     },
     /// Messages are parked for a home, or cannot be parked.
     Parking,
+    /// Routing has halted, since shard topics outside the layout have a backlog.
+    StrayBacklog,
     /// A probe or hook fails.
     Leadership,
     /// Also any kind that only a later release knows.

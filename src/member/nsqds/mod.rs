@@ -3,14 +3,13 @@
 mod evidence;
 mod probe;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep_until};
-use tokio_util::task::AbortOnDropHandle;
 
 use self::evidence::Evidence;
 use self::probe::Probe;
@@ -20,6 +19,7 @@ use crate::nsq::{Client, Http};
 use crate::plan::{self, abridged};
 use crate::records::{Reach, State};
 use crate::sys::fence::Fence;
+use crate::sys::tasks::{self, Task};
 use crate::telemetry::{NoticeKind, NoticeSlot};
 
 /// How long an nsqd is still watched once it is not needed. A new leader finds its sources sooner,
@@ -42,7 +42,7 @@ pub struct NsqdWatch {
 struct Watched {
     evidence: Arc<Mutex<Evidence>>,
     needed_at: Instant,
-    _probe: AbortOnDropHandle<()>,
+    _probe: Task,
 }
 
 impl NsqdWatch {
@@ -62,9 +62,9 @@ impl NsqdWatch {
     }
 
     /// Starts and stops probes to match `state`, and sums up what they have shown.
-    pub fn follow(&mut self, state: &State, sources: BTreeSet<Nsqd>) {
+    pub fn follow(&mut self, state: &State) {
         let now = Instant::now();
-        for nsqd in plan::to_watch(state, &self.client.name, sources) {
+        for nsqd in plan::to_watch(state, &self.client.name) {
             let start = |nsqd: &Nsqd| Watched::start(&self.client, nsqd, &self.news);
             self.watched.entry(nsqd).or_insert_with_key(start).needed_at = now;
         }
@@ -131,7 +131,7 @@ impl Watched {
             evidence: Arc::clone(&evidence),
             news: Arc::clone(news),
         };
-        let _probe = AbortOnDropHandle::new(tokio::spawn(probe.run()));
+        let _probe = tasks::spawn(probe.run());
         Self { evidence, needed_at: Instant::now(), _probe }
     }
 }

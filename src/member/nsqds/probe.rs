@@ -12,6 +12,7 @@ use super::evidence::Evidence;
 use crate::config::Nsqd;
 use crate::nsq::{Client, IdleConnection};
 use crate::sys::backoff::Backoff;
+use crate::telemetry::{NoticeKind, NoticeSlot};
 
 pub struct Probe {
     pub client: Client,
@@ -24,8 +25,13 @@ pub struct Probe {
 impl Probe {
     pub async fn run(self) {
         let mut backoff = Backoff::RECONNECT;
+        let notice = self
+            .client
+            .telemetry
+            .notices
+            .slot(NoticeKind::Order, format_args!("nsqd {}", self.nsqd));
         loop {
-            let Err(cause) = self.stay_in_contact(&mut backoff).await;
+            let Err(cause) = self.stay_in_contact(&mut backoff, &notice).await;
             self.evidence.lock().failed(cause, Instant::now());
             self.news.notify_one();
             backoff.pause().await;
@@ -33,9 +39,16 @@ impl Probe {
     }
 
     /// nsqd logs each new connection, so one is opened only once HTTP answers, and is then kept.
-    async fn stay_in_contact(&self, backoff: &mut Backoff) -> Result<Infallible, String> {
-        let ask =
-            async || self.client.http.start_time(&self.nsqd).await.map_err(|it| it.to_string());
+    async fn stay_in_contact(
+        &self,
+        backoff: &mut Backoff,
+        notice: &NoticeSlot,
+    ) -> Result<Infallible, String> {
+        let ask = async || {
+            let info = self.client.http.info(&self.nsqd).await.map_err(|it| it.to_string())?;
+            notice.set(info.too_old().map(|problem| format!("it {problem}")));
+            Ok::<_, String>(info.start_time)
+        };
         let mut start_time = ask().await?;
         let connection = IdleConnection::open(&self.client, &self.nsqd).await?;
         let keep_asking = async {

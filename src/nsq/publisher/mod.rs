@@ -6,18 +6,19 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use bytes::Bytes;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use tokio::time::sleep_until;
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::{Instant, sleep_until};
 
 use self::outbox::{Batch, Next, Outbox, SizeLimits};
 use super::codec::{self, Frame, Message};
-use super::connection::Connection;
+use super::connection::{Connection, HEARTBEAT, Purpose};
 use super::{Client, Error};
 use crate::config::Nsqd;
 use crate::sys::backoff::Backoff;
+use crate::sys::tasks::{self, Task};
 use crate::telemetry::{NoticeKind, NoticeSlot};
 
 /// Batches stay unencoded beyond this, so that a slow nsqd does not cost a second copy of each.
@@ -47,7 +48,7 @@ type Receipts<T> = UnboundedSender<Receipt<T>>;
 /// Publishes to one nsqd in the order of the calls, reconnecting for ever. Dropping it stops it.
 pub struct Publisher<T> {
     batches: UnboundedSender<Batch<T, Receipts<T>>>,
-    _task: AbortOnDropHandle<()>,
+    _task: Task,
 }
 
 impl<T: Body + Send + 'static> Publisher<T> {
@@ -66,8 +67,10 @@ impl<T: Body + Send + 'static> Publisher<T> {
             inbox,
             outbox: Outbox::default(),
             backoff: Backoff::RECONNECT,
+            heartbeat: HEARTBEAT,
+            confirmed_at: Instant::now(),
         };
-        Self { batches, _task: AbortOnDropHandle::new(tokio::spawn(driver.run())) }
+        Self { batches, _task: tasks::spawn(driver.run()) }
     }
 
     /// The queue has no bound of its own: callers publish only what their `RDY` let in.
@@ -86,6 +89,9 @@ struct Driver<T> {
     inbox: UnboundedReceiver<Batch<T, Receipts<T>>>,
     outbox: Outbox<T, Receipts<T>>,
     backoff: Backoff,
+    heartbeat: Duration,
+    /// The time of the last `OK`, or else of connecting.
+    confirmed_at: Instant,
 }
 
 impl<T: Body> Driver<T> {
@@ -98,6 +104,7 @@ impl<T: Body> Driver<T> {
         while let Err(error) = self.connect_and_publish().await {
             self.notice.warn(format_args!("waiting: {error}"));
             self.client.telemetry.metrics.count_nsqd_reconnect();
+            self.heartbeat = self.next_heartbeat(&error);
             while let Ok(batch) = self.inbox.try_recv() {
                 self.outbox.push(batch);
             }
@@ -106,22 +113,38 @@ impl<T: Body> Driver<T> {
         }
     }
 
+    /// nsqd hangs up if a command takes two heartbeats to arrive. One large message on a slow link
+    /// can, and would then be sent again for ever.
+    fn next_heartbeat(&self, error: &Error) -> Duration {
+        let was_too_slow = !matches!(error, Error::Silent)
+            && self.outbox.has_unconfirmed()
+            && self.confirmed_at.elapsed() >= self.heartbeat;
+        if was_too_slow { 2 * self.heartbeat } else { HEARTBEAT }
+    }
+
     /// Returns `Ok` when the fence has lapsed.
     async fn connect_and_publish(&mut self) -> Result<(), Error> {
         let (http, nsqd) = (&self.client.http, &self.nsqd);
-        let (message, publish, ()) = tokio::try_join!(
+        let (message, publish, ensured) = tokio::join!(
             http.max_msg_size(nsqd),
             http.max_body_size(nsqd),
             http.ensure(nsqd, &self.ensure)
-        )?;
+        );
+        let limits = SizeLimits { message: message?, publish: publish? };
+        ensured?;
+        if self.heartbeat > HEARTBEAT {
+            self.heartbeat = self.heartbeat.min(http.max_heartbeat_interval(nsqd).await?);
+        }
+        let purpose = Purpose::Publish(self.heartbeat);
         let (mut connection, _) =
-            Connection::open(&self.client, &nsqd.tcp, &self.client.name, None).await?;
+            Connection::open(&self.client, nsqd, &self.client.name, purpose).await?;
+        self.confirmed_at = Instant::now();
         if !self.outbox.has_unsent() {
             self.notice.clear();
         }
         let mut silence = pin!(sleep_until(connection.read_deadline()));
         poll_fn(|cx| {
-            let ended = self.poll_publish(cx, &mut connection, SizeLimits { message, publish });
+            let ended = self.poll_publish(cx, &mut connection, limits);
             while ended.is_pending() && silence.as_mut().poll(cx).is_ready() {
                 if silence.deadline() >= connection.read_deadline() {
                     return Poll::Ready(Err(Error::Silent));
@@ -172,6 +195,7 @@ impl<T: Body> Driver<T> {
                 return Err(Error::Refused(format!("{frame:?}")));
             };
             let _ = receipts.send(receipt);
+            self.confirmed_at = Instant::now();
             self.backoff.reset();
             self.notice.clear();
         }

@@ -46,6 +46,10 @@ impl<T: Body, R: Clone> Outbox<T, R> {
         !self.unsent.is_empty()
     }
 
+    pub fn has_unconfirmed(&self) -> bool {
+        !self.unconfirmed.is_empty()
+    }
+
     pub fn next(&mut self, limits: SizeLimits) -> Option<Next<'_, T, R>> {
         while self.unsent.pop_front_if(|batch| batch.bodies.is_empty()).is_some() {}
         let Batch { topic, bodies, reply_to } = self.unsent.front_mut()?;

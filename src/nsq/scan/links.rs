@@ -14,7 +14,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval, timeout};
 use super::reading::Reading;
 use super::rounds::OwnCounts;
 use crate::nsq::codec::{Command, Frame};
-use crate::nsq::connection::{CLOSE_TIMEOUT, Connection};
+use crate::nsq::connection::{CLOSE_TIMEOUT, Connection, Purpose};
 use crate::nsq::{Channel, Client, Error, HttpError, Message, MessageId};
 
 const MAX_LINKS: usize = 64;
@@ -42,7 +42,6 @@ pub struct Links {
     last_link: usize,
     received: u64,
     requeued: u64,
-    msg_timeout: Duration,
     touches: Interval,
 }
 
@@ -52,7 +51,7 @@ impl Links {
         let mut touches = interval(msg_timeout / 3);
         touches.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
-            client: client.clone(),
+            client: Client { msg_timeout, ..client.clone() },
             channel,
             client_id: client.new_client_id(),
             links: Vec::new(),
@@ -63,7 +62,6 @@ impl Links {
             last_link: 0,
             received: 0,
             requeued: 0,
-            msg_timeout,
             touches,
         }
     }
@@ -90,8 +88,8 @@ impl Links {
     /// Adds a link, at `RDY 0`.
     pub async fn connect(&mut self) -> Result<()> {
         let Channel { nsqd, topic, name } = &self.channel;
-        let subscribe = Some((Command::Sub { topic, channel: name }, self.msg_timeout));
-        let opened = Connection::open(&self.client, &nsqd.tcp, &self.client_id, subscribe).await;
+        let purpose = Purpose::Consume { topic, channel: name };
+        let opened = Connection::open(&self.client, nsqd, &self.client_id, purpose).await;
         let (connection, limits) = opened.map_err(without_source)?;
         self.rdy_of_each = limits.max_rdy_count.min(MAX_RDY);
         self.links.push(Link { connection, held: Vec::new() });

@@ -15,8 +15,7 @@ use super::machine::{Action, Event, SubscriptionMachine};
 use super::reporter::Reporter;
 use super::shelves::{ShelfDriver, ShelfEvent, ShelfPermit};
 use super::snapshot::ChannelSnapshot;
-use crate::nsq::codec::Command;
-use crate::nsq::connection::{CLOSE_TIMEOUT, Connection};
+use crate::nsq::connection::{CLOSE_TIMEOUT, Connection, Purpose};
 use crate::nsq::{Channel, Client, Error, Message, ServerLimits};
 use crate::records::{Mark, ShelfNames};
 use crate::sys::slot::completion;
@@ -110,6 +109,10 @@ impl Driver {
                 }
                 answer = completion(&mut self.reading) => self.tell(answer),
                 () = &mut alarm => {
+                    // A caller that is blocked cannot say so itself.
+                    if !self.client.fence.holds() && inbox.is_empty() {
+                        self.tell(Event::Fenced);
+                    }
                     if self.links.iter().any(|link| link.read_deadline() <= Instant::now()) {
                         self.tell(Event::Broken(Error::Silent.to_string()));
                     }
@@ -165,11 +168,13 @@ impl Driver {
         let (client, channel, me) =
             (self.client.clone(), self.channel.clone(), self.client_id.clone());
         Box::pin(async move {
-            let sub = Command::Sub { topic: &channel.topic, channel: &channel.name };
-            let (connection, limits) =
-                Connection::open(&client, &channel.nsqd.tcp, &me, Some((sub, client.msg_timeout)))
-                    .await?;
-            Ok((connection, (limits, client.http.mem_queue_size(&channel.nsqd).await?)))
+            let Channel { nsqd, topic, name } = &channel;
+            if !client.creates_topics && !client.http.topic(nsqd, topic).await?.exists() {
+                return Err(Error::NoTopic);
+            }
+            let purpose = Purpose::Consume { topic, channel: name };
+            let (connection, limits) = Connection::open(&client, nsqd, &me, purpose).await?;
+            Ok((connection, (limits, client.http.mem_queue_size(nsqd).await?)))
         })
     }
 

@@ -5,7 +5,7 @@ use super::client::Client;
 use super::queue::Queue;
 use super::topic::Topic;
 use super::{ConnectionId, Reply};
-use crate::nsq::http::depth;
+use crate::nsq::stats::depth;
 use crate::nsq::{ChannelStats, ClientStats, TopicStats};
 
 pub struct StatsRequest {

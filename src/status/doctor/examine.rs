@@ -5,13 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::Result;
 use futures_util::future::join_all;
 
-use crate::cluster::{self, EndpointStatus, RecordReader};
+use crate::cluster::{self, EndpointReader, EndpointStatus, RecordReader};
 use crate::config::{Config, Nsqd};
 use crate::key::Shard;
-use crate::nsq::{Channel, Client, Http, HttpError, Stats};
+use crate::nsq::{Channel, Client, Http, HttpError, IdleConnection, Info, Stats};
 use crate::records::{Layout, Role, State};
 use crate::status::Status;
 use crate::status::stream_reading::{Detail, StreamReading};
+use crate::stream::strays::Strays;
 use crate::sys::clock::unix_time;
 
 /// With this many, a load balancer that picks one of two nsqds at random is missed in 1 of 2,048
@@ -37,15 +38,18 @@ pub struct Stream {
     pub sources: BTreeSet<Channel>,
     pub lookupd_failures: Vec<HttpError>,
     pub nsqds: BTreeMap<Nsqd, Result<NsqdFacts>>,
+    /// Not looked for during a reshard, when two layouts have topics.
+    pub strays: Option<Strays>,
 }
 
 pub struct NsqdFacts {
+    pub info: Info,
     pub stats: Stats,
     pub mem_queue_size: usize,
     /// How many different nsqd answered at its HTTP address.
     pub identities: usize,
     /// The outcome of connecting to its TCP port, with TLS and `AUTH` as a member would use them.
-    pub handshake: Result<()>,
+    pub handshake: Result<(), String>,
 }
 
 /// The cluster's records, as its mode makes them available.
@@ -61,8 +65,8 @@ pub async fn examine(
     standalone: impl Future<Output = Result<Status>>,
 ) -> Examination {
     let endpoints = async {
-        let Some(settings) = &config.etcd else { return Vec::new() };
-        cluster::endpoint_status(&config.cluster, settings).await
+        let Some(reader) = EndpointReader::new(config) else { return Vec::new() };
+        reader.read().await
     };
     let fetch = async {
         anyhow::Ok(match etcd {
@@ -83,9 +87,19 @@ pub async fn examine(
         };
     };
     let client = Client::for_command(config);
-    let reading = StreamReading::take(config, &layout, &client.http, Detail::Everything).await;
+    let state = match &fetched {
+        Ok(Fetched::FromEtcd(state)) => state,
+        _ => &State::default(),
+    };
+    let (reading, strays) = tokio::join!(
+        StreamReading::take(config, state, &layout, &client.http, Detail::Everything),
+        Strays::find(config, &layout, &client.http)
+    );
+    // With the stored layout unknown, the file's may be out of date.
+    let strays = strays.filter(|_| fetched.is_ok() && state.reshard_step().is_none());
     let cluster = fetched.map(|it| records(config, it, Some((&layout, &reading))));
-    Examination { etcd, cluster, stream: Some(read_nodes(config, &client, layout, reading).await) }
+    let stream = Stream { strays, ..read_nodes(config, &client, layout, reading).await };
+    Examination { etcd, cluster, stream: Some(stream) }
 }
 
 fn records(
@@ -129,7 +143,7 @@ async fn read_nodes(
         (nsqd, node)
     };
     let nsqds = join_all(stats.into_iter().map(read)).await.into_iter().collect();
-    Stream { layout, sources, lookupd_failures, nsqds }
+    Stream { layout, sources, lookupd_failures, nsqds, strays: None }
 }
 
 async fn read_node(
@@ -144,6 +158,7 @@ async fn read_node(
         // A new client, since a balancer chooses once for each connection.
         identities.insert(Http::new(&config.nsq).identity(nsqd).await?);
     }
-    let handshake = client.handshake(nsqd).await;
-    Ok(NsqdFacts { stats, mem_queue_size, identities: identities.len(), handshake })
+    let (info, handshake) =
+        (client.http.info(nsqd).await?, IdleConnection::open(client, nsqd).await.map(drop));
+    Ok(NsqdFacts { info, stats, mem_queue_size, identities: identities.len(), handshake })
 }

@@ -6,4 +6,4 @@ mod judge;
 
 pub use self::examine::examine;
 pub use self::finding::{Code, Finding, Severity, counted};
-pub use self::judge::judge;
+pub use self::judge::{days_left, judge};

@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use crate::config::{Config, Nsqd};
 use crate::nsq::scan::Scanner;
 use crate::nsq::{Channel, Client, Message};
-use crate::records::{Layout, Note};
-use crate::stream::sources::find_sources;
+use crate::records::{Layout, Note, State};
+use crate::stream::sources::{find_sources, with_recorded};
 
 pub const CHANNEL: &str = "dead-letters";
 
@@ -30,18 +30,27 @@ pub struct DeadLetterReader<'a> {
     pub(super) config: &'a Config,
     pub(super) client: Client,
     pub(super) layout: Layout,
+    /// For the sources on record.
+    pub(super) state: State,
     channel: String,
 }
 
 impl<'a> DeadLetterReader<'a> {
-    pub fn new(config: &'a Config, layout: Layout, channel: &str) -> Self {
-        Self { config, client: Client::for_command(config), layout, channel: channel.to_owned() }
+    pub fn new(config: &'a Config, layout: Layout, state: State, channel: &str) -> Self {
+        Self {
+            config,
+            client: Client::for_command(config),
+            layout,
+            state,
+            channel: channel.to_owned(),
+        }
     }
 
     /// Letters stay on the nsqd that they came from: any home or source, under whichever name.
     pub(super) async fn nsqds(&self) -> (Vec<Nsqd>, Gaps) {
         let http = &self.client.http;
         let (sources, lookups) = find_sources(self.config, &self.layout.homes, http).await;
+        let sources = with_recorded(self.config, &self.state, sources);
         let failures = lookups.iter().map(ToString::to_string).collect();
         let mut gaps = Gaps { failures, warnings: Vec::new() };
         let mut in_use = BTreeSet::from_iter(sources.into_iter().map(|it| it.nsqd));

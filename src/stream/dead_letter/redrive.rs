@@ -12,7 +12,8 @@ use super::copy::LetterCopy;
 use super::reader::{DeadLetterReader, Gaps};
 use crate::config::Nsqd;
 use crate::nsq::scan::Scanner;
-use crate::nsq::{Body, Message, MessageId, Publisher, Receipt};
+use crate::nsq::{Body, Channel, Message, MessageId, Publisher, Receipt};
+use crate::stream::sources::{as_recorded, redrive_channel};
 
 const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(90);
 const REMOVAL_PASSES: usize = 3;
@@ -73,9 +74,9 @@ impl DeadLetterReader<'_> {
     }
 
     async fn publish(&self, copy: LetterCopy, key: Option<&str>, sent: &mut Sent) -> Result<()> {
-        let (topic, home) = (self.config.redrive_topic(), &self.layout.homes[0]);
-        let ensure = vec![(topic.clone(), self.config.source_channel())];
-        let publisher = Publisher::start(&self.client, home, ensure);
+        let Channel { nsqd: home, topic, name } =
+            as_recorded(&self.state, redrive_channel(self.config, &self.layout));
+        let publisher = Publisher::start(&self.client, &home, vec![(topic.clone(), name)]);
         let (topic, mut too_large) = (topic.into(), 0);
         let mut letters = copy.sorted(&self.layout).await?;
         while let Some(batch) = letters.next_batch().await? {

@@ -1,6 +1,9 @@
 //! Follows which nsqds hold the source topics, for as long as the router runs.
+//!
+//! lookupd only adds sources. It forgets all when it restarts, and an nsqd takes up to 15 s to tell
+//! it again, so a source is given up only on its own nsqd's evidence.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,118 +11,175 @@ use futures_util::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
-use tokio_util::task::AbortOnDropHandle;
 
-use crate::config::Nsqd;
-use crate::nsq::shelf::whole_backlog;
+use super::known_sources::KnownSources;
+use crate::nsq::{Channel, Http, HttpError};
 use crate::stream::context::RoleContext;
-use crate::stream::sources::{Sources, ask, on_each, possible_leftovers};
+use crate::stream::sources::{Sources, ask, on_each, possible_leftovers, still_wanted};
+use crate::sys::tasks::{self, Task};
 use crate::telemetry::NoticeKind;
 
+/// How long a source that is not on record can take to be listed by a restarted lookupd.
+pub const REGISTRATION_LAG: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// How long an nsqd that no lookupd lists is still dialled: long enough for it to restart.
 const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(60);
 
-/// What each poller has found.
-type Findings = watch::Sender<BTreeMap<usize, Sources>>;
-
-/// The sources that this member's last router was reading. The next router starts from them, since
-/// lookupd may be down or may have dropped some.
-#[derive(Clone, Default)]
-pub struct KnownSources(Arc<Mutex<Sources>>);
-
-impl KnownSources {
-    pub fn nsqds(&self) -> BTreeSet<Nsqd> {
-        self.0.lock().iter().map(|source| source.nsqd.clone()).collect()
-    }
+#[derive(Default)]
+struct Findings {
+    /// Of the file's source topics.
+    sources: Sources,
+    /// What a change of homes has left behind, by poller.
+    leftovers: BTreeMap<usize, Sources>,
 }
 
-/// Follows the sources over time. Each lookupd is polled apart, so a silent one delays no other.
 pub struct Discovery {
-    found: watch::Receiver<BTreeMap<usize, Sources>>,
-    known: KnownSources,
-    _pollers: Vec<AbortOnDropHandle<()>>,
-    /// Keeps the channel open when there is no lookupd to poll.
-    _fixed: Findings,
+    found: watch::Receiver<Findings>,
+    _pollers: Vec<Task>,
+    _shared: Arc<Shared>,
+}
+
+struct Shared {
+    context: RoleContext,
+    known: watch::Receiver<KnownSources>,
+    findings: watch::Sender<Findings>,
+    /// The latest answer of each lookupd that has given one.
+    listings: Mutex<BTreeMap<usize, Sources>>,
 }
 
 impl Discovery {
-    pub fn start(context: &RoleContext, known: KnownSources) -> Self {
-        let (report, found) = watch::channel(BTreeMap::new());
-        let config = &context.config;
-        if config.nsq.lookupd.is_empty() {
-            report.send_replace([(0, on_each(config, &context.layout.homes))].into());
-        }
-        let poller = |index| {
-            let poller = poll(context.clone(), index, known.0.lock().clone(), report.clone());
-            AbortOnDropHandle::new(tokio::spawn(poller))
+    pub fn start(context: &RoleContext, known: watch::Receiver<KnownSources>) -> Self {
+        let (config, layout) = (&context.config, &context.layout);
+        let lookupds = config.nsq.lookupd.len();
+        let sources = match lookupds {
+            0 => on_each(config, &layout.homes),
+            _ => still_wanted(config, known.borrow().records()),
         };
-        let (layout, lookupds) = (&context.layout, config.nsq.lookupd.len());
-        let mut pollers: Vec<_> = (0..lookupds).map(poller).collect();
-        let leftovers = possible_leftovers(config, layout).into_values();
-        for (index, channels) in (lookupds + 1..).zip(leftovers) {
-            let poller = poll_leftovers(context.clone(), channels, index, report.clone());
-            pollers.push(AbortOnDropHandle::new(tokio::spawn(poller)));
-        }
-        Self { found, known, _pollers: pollers, _fixed: report }
-    }
-
-    /// The union of what the lookupds say, after each answer. Safe to cancel.
-    pub async fn next(&mut self) -> Sources {
-        self.found.changed().await.expect("this holds a sender");
-        let sources: Sources = self.found.borrow_and_update().values().flatten().cloned().collect();
-        self.known.0.lock().clone_from(&sources);
-        sources
-    }
-}
-
-async fn poll(context: RoleContext, index: usize, known: Sources, report: Findings) {
-    let (config, http) = (&context.config, &context.nsq.http);
-    let notice = context.nsq.telemetry.notices.slot(NoticeKind::Sources, "finding sources");
-    let mut last_seen = BTreeMap::from_iter(known.into_iter().map(|it| (it, Instant::now())));
-    loop {
-        let listed = ask(config, &config.nsq.lookupd[index], http).await;
-        match &listed {
-            Ok(listed) if listed.is_empty() => notice.warn(format_args!(
-                "lookupd {} knows no nsqd with a source topic yet",
-                config.nsq.lookupd[index]
-            )),
-            Ok(_) => notice.clear(),
-            Err(error) => notice.warn(format_args!("waiting: {error}")),
-        }
-        let answered = listed.is_ok();
-        if let Ok(listed) = listed {
-            // Absence from lookupd proves nothing, so a source is read until it is empty or gone.
-            let unlisted: Vec<_> =
-                last_seen.keys().filter(|it| !listed.contains(it)).cloned().collect();
-            let readings = join_all(unlisted.iter().map(|it| whole_backlog(http, it))).await;
-            for (channel, reading) in unlisted.into_iter().zip(readings) {
-                match reading {
-                    Ok(1..) => last_seen.insert(channel, Instant::now()),
-                    Err(_) if last_seen[&channel].elapsed() < UNREACHABLE_PATIENCE => None,
-                    Ok(0) | Err(_) => last_seen.remove(&channel),
-                };
-            }
-            last_seen.extend(listed.into_iter().map(|channel| (channel, Instant::now())));
-        }
-        if answered || !last_seen.is_empty() {
-            report.send_modify(|all| _ = all.insert(index, last_seen.keys().cloned().collect()));
-        }
-        sleep(POLL_INTERVAL).await;
-    }
-}
-
-/// Reports those of `channels` whose topic exists, so that a change of homes strands no message.
-async fn poll_leftovers(context: RoleContext, channels: Sources, index: usize, report: Findings) {
-    let http = &context.nsq.http;
-    loop {
-        let topics = join_all(channels.iter().map(|it| http.topic(&it.nsqd, &it.topic))).await;
-        let present = std::iter::zip(&channels, topics)
-            .filter(|(_, topic)| topic.as_ref().is_ok_and(|it| !it.topic_name.is_empty()));
-        let sources: Sources = present.map(|(channel, _)| channel.clone()).collect();
-        report.send_if_modified(|all| {
-            all.insert(index, sources.clone()).unwrap_or_default() != sources || !sources.is_empty()
+        let (findings, mut found) = watch::channel(Findings { sources, ..Findings::default() });
+        found.mark_changed();
+        let shared = Arc::new(Shared {
+            context: context.clone(),
+            known,
+            findings,
+            listings: Mutex::default(),
         });
-        sleep(POLL_INTERVAL).await;
+        // Each lookupd is polled apart, so a silent one delays no other.
+        let mut pollers = Vec::from_iter(
+            (0..lookupds).map(|index| tasks::spawn(shared.clone().poll_lookupd(index))),
+        );
+        pollers.extend((lookupds > 0).then(|| tasks::spawn(shared.clone().poll_unlisted())));
+        let leftovers = possible_leftovers(config, layout).into_values().enumerate();
+        pollers.extend(
+            leftovers.map(|(index, channels)| {
+                tasks::spawn(shared.clone().poll_leftovers(index, channels))
+            }),
+        );
+        Self { found, _pollers: pollers, _shared: shared }
     }
+
+    /// Every source, with the file's channel: at once, and then after each answer. Safe to cancel.
+    pub async fn next(&mut self) -> Sources {
+        self.found.changed().await.expect("this holds the sender");
+        let Findings { sources, leftovers } = &*self.found.borrow_and_update();
+        sources.iter().chain(leftovers.values().flatten()).cloned().collect()
+    }
+}
+
+impl Shared {
+    async fn poll_lookupd(self: Arc<Self>, index: usize) {
+        let (config, nsq) = (&self.context.config, &self.context.nsq);
+        let (lookupd, channel) = (&config.nsq.lookupd[index], config.source_channel());
+        let notice = nsq.telemetry.notices.slot(NoticeKind::Sources, "finding sources");
+        loop {
+            match ask(config, lookupd, &nsq.http).await {
+                Err(error) => notice.warn(format_args!("waiting: {error}")),
+                Ok(listing) => {
+                    self.listings.lock().insert(index, listing.sources.clone());
+                    self.findings.send_modify(|it| it.sources.extend(listing.sources));
+                    let mut problem = self.findings.borrow().sources.is_empty().then(|| {
+                        format!("lookupd {lookupd} knows no nsqd with a source topic yet")
+                    });
+                    // An nsqd that creates a topic gives it the channels that lookupd knows, before
+                    // it passes on a message. Otherwise another's channel would take the first ones.
+                    let is_in_use = self.known.borrow().records().all(|it| it.channel == channel);
+                    for topic in listing.topics_without_channel.iter().filter(|_| is_in_use) {
+                        if let Err(error) =
+                            nsq.http.register_channel(lookupd, topic, &channel).await
+                        {
+                            problem =
+                                Some(format!("a new nsqd's first messages may be missed: {error}"));
+                        }
+                    }
+                    notice.set(problem);
+                }
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    async fn poll_unlisted(self: Arc<Self>) {
+        let mut failing_since = BTreeMap::<Channel, Instant>::new();
+        loop {
+            sleep(POLL_INTERVAL).await;
+            // While no lookupd answers, a source that was given up would not be found again.
+            if self.listings.lock().is_empty() {
+                continue;
+            }
+            let listed = Sources::from_iter(self.listings.lock().values().flatten().cloned());
+            let unlisted = &self.findings.borrow().sources - &listed;
+            failing_since.retain(|source, _| unlisted.contains(source));
+            let mut readings = Vec::new();
+            unlisted
+                .iter()
+                .for_each(|it| readings.push(is_still_there(&self.context.nsq.http, it, &listed)));
+            for (source, reading) in unlisted.iter().zip(join_all(readings).await) {
+                let since = failing_since.remove(source).unwrap_or_else(Instant::now);
+                match reading {
+                    Ok(true) => {}
+                    Err(_) if since.elapsed() < UNREACHABLE_PATIENCE => {
+                        _ = failing_since.insert(source.clone(), since)
+                    }
+                    Ok(false) | Err(_) => {
+                        self.findings.send_modify(|it| _ = it.sources.remove(source))
+                    }
+                }
+            }
+        }
+    }
+
+    /// Reports those of `channels` whose topic exists, so that a change of homes strands no message.
+    async fn poll_leftovers(self: Arc<Self>, index: usize, channels: Sources) {
+        let http = &self.context.nsq.http;
+        loop {
+            let topics = join_all(channels.iter().map(|it| http.topic(&it.nsqd, &it.topic))).await;
+            let present = std::iter::zip(&channels, topics)
+                .filter(|(_, topic)| topic.as_ref().is_ok_and(|it| it.exists()));
+            let sources: Sources = present.map(|(channel, _)| channel.clone()).collect();
+            self.findings.send_if_modified(|all| {
+                all.leftovers.insert(index, sources.clone()).unwrap_or_default() != sources
+                    || !sources.is_empty()
+            });
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+}
+
+/// Whether the nsqd has the topic, and is not listed under a new name, which would be a second
+/// consumer of the channel.
+async fn is_still_there(
+    http: &Http,
+    source: &Channel,
+    listed: &Sources,
+) -> Result<bool, HttpError> {
+    let (topic, info) =
+        tokio::try_join!(http.topic(&source.nsqd, &source.topic), http.info(&source.nsqd))?;
+    for other in listed
+        .iter()
+        .filter(|it| it.topic == source.topic && it.nsqd.tcp.host == info.broadcast_address)
+    {
+        if http.info(&other.nsqd).await.is_ok_and(|other| other == info) {
+            return Ok(false);
+        }
+    }
+    Ok(topic.exists())
 }

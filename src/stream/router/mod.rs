@@ -1,27 +1,41 @@
 //! The leader's job: read every source topic on every nsqd, and publish each message to its shard.
 
 mod discovery;
+mod known_sources;
 pub mod machine;
-mod marks;
 mod parked_homes;
 mod source;
+mod source_records;
 mod unconfirmed;
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
-use tokio::task::JoinSet;
-use tokio::time::Instant;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
-pub use self::discovery::KnownSources;
-pub use self::marks::REGISTRATION_LAG;
-use self::marks::SourceMarks;
+pub use self::discovery::REGISTRATION_LAG;
+use self::known_sources::KnownSources;
+use self::source_records::{SourceRecords, channel_to_read};
+use crate::cluster::Cluster;
 use crate::nsq::{Channel, Client, Message, Publisher};
+use crate::plan::RoleHolder;
 use crate::records::{Layout, Mark};
 use crate::stream::context::RoleContext;
 use crate::stream::sources::redrive_channel;
+use crate::stream::strays::Strays;
+use crate::sys::tasks;
+use crate::telemetry::NoticeKind;
+
+const STRAY_POLL: Duration = Duration::from_secs(1);
+/// A handover waits no longer for the records of the sources.
+const LAST_STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One publisher per home. Each shard is written over one connection, which keeps its order.
 struct Homes {
@@ -40,41 +54,112 @@ impl Homes {
 }
 
 /// Routes until it is drained or fenced. Returns the mark for the next router.
-pub async fn run(context: RoleContext, inherited: Mark, known: KnownSources) -> Mark {
+pub async fn run(
+    context: RoleContext,
+    cluster: Cluster,
+    holder: RoleHolder,
+    inherited: Mark,
+) -> Mark {
+    let may_start = context.until_ended(wait_for_no_strays(&context, cluster.is_in_memory())).await;
+    context.nsq.telemetry.metrics.routing_halted.set(0);
+    if may_start.is_none() {
+        return inherited;
+    }
+    let stored = cluster.view().borrow().state.sources.clone();
+    let known = watch::Sender::new(KnownSources::new(stored, inherited));
+    let records = SourceRecords { cluster, holder, known: known.clone() };
+    tokio::select! {
+        () = route(&context, &known) => {}
+        () = records.keep_storing(&context) => {}
+    }
+    if context.nsq.fence.holds() {
+        known.send_modify(|known| {
+            let is_left_out = |topic: &String| {
+                !context.config.source.topics.contains(topic)
+                    && *topic != context.config.redrive_topic()
+            };
+            for it in known.forget_unfound().into_iter().filter(|it| is_left_out(&it.topic)) {
+                tracing::warn!(
+                    "{} is no longer a source, so its channel {} on {} fills until it is deleted",
+                    it.topic,
+                    it.channel,
+                    it.nsqd
+                );
+            }
+        });
+        let _ = timeout(LAST_STORE_TIMEOUT, records.store()).await;
+    }
+    known.borrow().for_successor()
+}
+
+async fn wait_for_no_strays(context: &RoleContext, standalone: bool) {
+    let telemetry = &context.nsq.telemetry;
+    let notice = telemetry.notices.slot(NoticeKind::StrayBacklog, "routing has halted");
+    // The file's homes may change meanwhile.
+    let config = || Arc::clone(&context.live.borrow());
+    while let Some(strays) = Strays::find(&config(), &context.layout, &context.nsq.http).await {
+        notice.warn(format_args!("{}. {}", strays.problem(), strays.remedy(standalone)));
+        telemetry.metrics.routing_halted.set(1);
+        sleep(STRAY_POLL).await;
+    }
+    notice.clear();
+}
+
+/// Returns once every source has ended.
+async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>) {
     let homes = Arc::new(Homes::connect(&context.nsq, &context.layout));
-    let mut discovery = Discovery::start(&context, known);
+    let mut discovery = Discovery::start(context, known.subscribe());
     let redrive = redrive_channel(&context.config, &context.layout);
-    let mut reading = BTreeMap::<Channel, CancellationToken>::new();
-    let mut tasks = JoinSet::new();
-    let mut marks =
-        SourceMarks::new(inherited, !context.config.nsq.lookupd.is_empty(), Instant::now());
+    let (mut reading, mut tasks) =
+        (BTreeMap::<Channel, CancellationToken>::new(), FuturesUnordered::new());
+    let mut ended = pin!(context.until_ended(std::future::pending::<()>()));
     loop {
         tokio::select! {
-            () = context.drain.cancelled() => break,
-            () = context.nsq.fence.lapsed() => break,
+            biased;
+            Some(source) = tasks.next() => {
+                reading.remove(&source);
+                if context.has_ended() {
+                    break;
+                }
+                known.send_modify(|known| known.forget(&source));
+            }
             mut sources = discovery.next() => {
                 sources.insert(redrive.clone());
-                let gone = reading.iter().filter(|(channel, _)| !sources.contains(channel));
+                let gone = reading.iter().filter(|(source, _)| !sources.contains(source));
                 gone.for_each(|(_, drain)| drain.cancel());
-                sources.retain(|channel| !reading.contains_key(channel));
-                for (channel, mark) in marks.start(sources) {
+                sources.retain(|source| !reading.contains_key(source));
+                for source in sources {
                     let drain = context.drain.child_token();
-                    reading.insert(channel.clone(), drain.clone());
-                    let (context, homes) = (RoleContext { drain, ..context.clone() }, homes.clone());
-                    tasks.spawn(async move {
-                        (source::run(&context, &channel, mark, &homes).await, channel)
-                    });
+                    reading.insert(source.clone(), drain.clone());
+                    let context = RoleContext { drain, ..context.clone() };
+                    let task = tasks::spawn(read(context, source.clone(), known.clone(), homes.clone()));
+                    tasks.push(task.map(|_| source));
                 }
             }
-            Some(ended) = tasks.join_next() => {
-                let (mark, channel) = ended.expect("a source's task does not panic");
-                reading.remove(&channel);
-                marks.ended(channel, mark);
-            }
+            _ = &mut ended => break,
         }
     }
-    tasks.join_all().await.into_iter().for_each(|(mark, channel)| marks.ended(channel, mark));
-    marks.for_successor(Instant::now())
+    tasks.count().await;
+}
+
+async fn read(
+    mut context: RoleContext,
+    source: Channel,
+    known: watch::Sender<KnownSources>,
+    homes: Arc<Homes>,
+) {
+    // A topic that lookupd led to is its producers' to create, so that a tombstone can retire it.
+    context.nsq.creates_topics =
+        context.config.nsq.lookupd.is_empty() || source.topic == context.config.redrive_topic();
+    let (mut earlier, mut inherited) = (Default::default(), Mark::Dirty);
+    known.send_modify(|known| earlier = known.found(&source));
+    let Some(channel) = context.until_ended(channel_to_read(&context, source, earlier)).await
+    else {
+        return;
+    };
+    known.send_modify(|known| inherited = known.start(&channel));
+    let mark = source::run(&context, &channel, inherited, &homes).await;
+    known.send_modify(|known| known.ended(&channel, mark));
 }
 
 /// For a reshard: routes what the shards of an earlier layout had parked for `channels`. It waits for

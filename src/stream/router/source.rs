@@ -47,10 +47,7 @@ pub(super) async fn run(
     if context.layout.writes_to(&channel.topic) {
         let notice = context.nsq.telemetry.notices.slot(NoticeKind::Config, subject);
         notice.warn("not read, since the stored layout makes it a shard or dead-letter topic");
-        tokio::select! {
-            () = context.drain.cancelled() => return inherited,
-            () = context.nsq.fence.lapsed() => return inherited,
-        }
+        return context.until_ended(pending()).await.unwrap_or(inherited);
     }
     tracing::info!("{subject}: routing");
     let mut subscription = context.subscribe(Hop::Router, channel.clone(), inherited, &subject);

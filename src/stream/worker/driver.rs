@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, unfold};
@@ -26,10 +27,12 @@ use crate::records::{Grant, KeyAction, Mark, Role};
 use crate::stream::context::{RoleContext, shard_channel};
 use crate::stream::dead_letter::{DeadLetters, Letter};
 use crate::sys::slot::completion;
-use crate::telemetry::{Hop, observe_ages};
+use crate::telemetry::{Hop, NoticeKind, NoticeSlot, observe_ages};
 
-/// Calls started in one turn, so that a handler that never waits still lets heartbeats out.
-const BURST: usize = 256;
+/// Calls are started for this long in one turn, so that a handler that never waits still has its
+/// messages finished, and lets other shards run.
+const BURST: Duration = Duration::from_millis(1);
+const MISPLACED_SHOWN: Duration = Duration::from_mins(1);
 
 pub struct Driver<'a> {
     machine: ShardMachine,
@@ -41,6 +44,7 @@ pub struct Driver<'a> {
     dead_letters: DeadLetters,
     parking: ParkingDriver,
     waiting: WaitingKeysSlot,
+    misplaced: NoticeSlot,
     calls: FuturesUnordered<Call>,
     /// Lets the next call be a retry.
     retry_permit: Option<OwnedSemaphorePermit>,
@@ -67,6 +71,7 @@ impl<'a> Driver<'a> {
         Self {
             machine: ShardMachine::new(
                 shard,
+                layout.shard_count,
                 rule,
                 &context.config.handler,
                 first_steering,
@@ -77,6 +82,7 @@ impl<'a> Driver<'a> {
             subscription: context.subscribe(Hop::Worker, channel, inherited, Role::Shard(shard)),
             parking,
             waiting: handler.waiting_keys.slot(shard, &context.nsq.telemetry.notices),
+            misplaced: context.nsq.telemetry.notices.slot(NoticeKind::Order, Role::Shard(shard)),
             calls: FuturesUnordered::new(),
             retry_permit: None,
             handled: Vec::new(),
@@ -120,7 +126,7 @@ impl<'a> Driver<'a> {
                 Some(first) = self.calls.next() => self.take_answers(first),
                 permit = completion(&mut retry_slot) => self.retry_permit = Some(permit),
                 permit = completion(&mut slot) => {
-                    if self.start_calls(permit) == BURST {
+                    if self.start_calls(permit).is_continue() {
                         yield_now().await;
                     }
                 }
@@ -175,7 +181,18 @@ impl<'a> Driver<'a> {
                 self.context.nsq.telemetry.metrics.skipped.inc_by(count as u64)
             }
             Action::Parking(action) => self.subscription.finish(self.parking.perform(action)),
-            Action::ShowWaiting(keys) => self.waiting.set(keys),
+            Action::CountMisplaced(count) => {
+                self.misplaced.warn(
+                    "order is not guaranteed: it has messages whose keys belong on another shard, as \
+                     after a reshard that etcd has lost, or from a producer that publishes to it",
+                );
+                let unproved = &self.context.nsq.telemetry.metrics.unproved;
+                unproved.with_label_values(&Hop::Worker.label()).inc_by(count as u64);
+            }
+            Action::ShowWaiting(keys) => {
+                self.waiting.set(keys);
+                self.misplaced.clear_after(MISPLACED_SHOWN);
+            }
             Action::Peeked(ticket, oldest) => {
                 if let Some((key, answer)) = self.showing.remove(&ticket) {
                     let waiting = self.machine.waiting_key(&key, Instant::now());
@@ -191,16 +208,18 @@ impl<'a> Driver<'a> {
         ControlFlow::Continue(())
     }
 
-    /// Returns how many it started.
-    fn start_calls(&mut self, permit: OwnedSemaphorePermit) -> usize {
+    /// Breaks if it can start no more, and continues if only its turn is over.
+    fn start_calls(&mut self, permit: OwnedSemaphorePermit) -> ControlFlow<()> {
         let (now, fence, mut spare) = (Instant::now(), &self.context.nsq.fence, Some(permit));
-        for started in 0..BURST {
+        while now.elapsed() < BURST {
             let free_slot = || Arc::clone(&self.handler.slots).try_acquire_owned().ok();
-            let Some(permit) = spare.take().or_else(free_slot) else { return started };
+            let Some(permit) = spare.take().or_else(free_slot) else {
+                return ControlFlow::Break(());
+            };
             let retry_permit = self.take_retry_permit();
             let turn = if retry_permit.is_some() { Turn::Retry } else { Turn::First };
             let Some(head) = fence.holds().then(|| self.machine.start_call(turn)).flatten() else {
-                return started;
+                return ControlFlow::Break(());
             };
             let mut call = self.handler.inner.handle(Delivery {
                 shard: self.grant.shard,
@@ -222,7 +241,7 @@ impl<'a> Driver<'a> {
                 });
             }
         }
-        BURST
+        ControlFlow::Continue(())
     }
 
     /// `None` unless a retry is due.

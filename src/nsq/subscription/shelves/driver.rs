@@ -16,11 +16,12 @@ use super::{
     BALLAST, ReaderAction, ReaderEvent, ShelfAction, ShelfEvent, ShelfFailure, ShelfFlags,
 };
 use crate::config::Nsqd;
-use crate::nsq::codec::{self, Command, Frame};
-use crate::nsq::connection::Connection;
+use crate::nsq::codec::{self, Frame};
+use crate::nsq::connection::{Connection, Purpose};
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
 use crate::nsq::{Client, Error, ServerLimits, shelf};
 use crate::records::{Shelf, ShelfNames};
+use crate::sys::tasks::{self, Task};
 
 /// More than a block of a file system, which could have room at its end.
 const PROBE_SIZE: usize = 8 << 10;
@@ -57,7 +58,7 @@ struct WriterLink {
     shelf: Shelf,
     writes: UnboundedSender<Vec<Bytes>>,
     results: UnboundedReceiver<Result<(), Error>>,
-    _task: tokio_util::task::AbortOnDropHandle<()>,
+    _task: Task,
 }
 
 pub struct ShelfDriver {
@@ -196,8 +197,8 @@ impl ReaderLink {
 impl WriterLink {
     fn start(place: Arc<Place>, shelf: Shelf) -> Self {
         let ((writes, inbox), (report, results)) = (unbounded_channel(), unbounded_channel());
-        let task = tokio::spawn(place.keep_writing(shelf, inbox, report));
-        Self { shelf, writes, results, _task: tokio_util::task::AbortOnDropHandle::new(task) }
+        let _task = tasks::spawn(place.keep_writing(shelf, inbox, report));
+        Self { shelf, writes, results, _task }
     }
 }
 
@@ -263,10 +264,9 @@ impl Place {
     }
 
     async fn subscribe(&self, topic: &str) -> Result<(Connection, ServerLimits), Error> {
-        let client = &self.client;
         self.check_fence()?;
-        let sub = (Command::Sub { topic, channel: &self.names.channel }, client.msg_timeout);
-        Connection::open(client, &self.nsqd.tcp, &self.client_id, Some(sub)).await
+        let purpose = Purpose::Consume { topic, channel: &self.names.channel };
+        Connection::open(&self.client, &self.nsqd, &self.client_id, purpose).await
     }
 
     /// Answers each write. The connection is kept between them, with nsqd's `--max-body-size`.

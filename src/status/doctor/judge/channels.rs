@@ -38,7 +38,7 @@ impl Queue<'_> {
     }
 
     fn backlog(&self) -> u64 {
-        self.topic.map_or(0, |topic| topic.backlog(self.channel_name))
+        self.topic.map_or(0, |topic| topic.due(self.channel_name))
     }
 
     /// Estimated from the mean size of the topic's messages.
@@ -55,6 +55,7 @@ pub fn judge(config: &Config, stream: &Stream, status: Option<&Status>) -> Vec<F
     let has_started = status.is_some_and(|it| it.layout.is_some());
     let must_exist = if has_started { &queues[..] } else { &[] };
     let findings = [
+        strays(config, stream),
         paused(&queues),
         unknown_sources(config, stream, &queues),
         missing_topics(must_exist),
@@ -91,6 +92,11 @@ fn queues<'a>(config: &Config, stream: &'a Stream, status: Option<&'a Status>) -
 
 fn names(queues: &[Queue<'_>], chosen: impl Fn(&Queue<'_>) -> bool) -> Option<String> {
     listed(queues.iter().filter(|it| chosen(it)).map(Queue::name), ", ")
+}
+
+fn strays(config: &Config, stream: &Stream) -> Option<Finding> {
+    let strays = stream.strays.as_ref()?;
+    Some(Finding::fault(Code::StrayBacklog, strays.problem(), strays.remedy(config.etcd.is_none())))
 }
 
 fn paused(queues: &[Queue<'_>]) -> Option<Finding> {

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use bytesize::ByteSize;
 
 use crate::cluster::{EndpointStatus, Error};
-use crate::status::doctor::finding::{Code, Finding};
+use crate::records::EtcdRoom;
+use crate::status::doctor::finding::{Code, Finding, counted};
 
 const NEAR_QUOTA_PERCENT: u64 = 80;
+const FEW_DAYS: u32 = 100;
 const FREE_SPACE: &str = "Run `etcdctl compact` and `etcdctl defrag`, and start etcd with \
                           --auto-compaction-retention, since every heartbeat is a write";
 
@@ -27,6 +29,23 @@ pub fn judge(endpoints: &[Result<EndpointStatus, Error>], is_readable: bool) -> 
         .collect()
 }
 
+pub fn days_left(room: EtcdRoom) -> String {
+    let days = match room.days_left {
+        0 => "less than a day".to_owned(),
+        days => format!("about {}", counted(days as usize, "day")),
+    };
+    format!(
+        "unless etcd is compacted, its database reaches its quota in {days}, and every member stops"
+    )
+}
+
+pub fn filling(room: EtcdRoom) -> Option<Finding> {
+    let remedy = "Start etcd with --auto-compaction-retention=10m. If it has a longer retention, \
+                  this ends once that has passed twice";
+    (room.is_settled && room.days_left < FEW_DAYS)
+        .then(|| Finding::warning(Code::EtcdFilling, days_left(room), remedy))
+}
+
 fn alarm(name: &str) -> Finding {
     let cure =
         if name == "NOSPACE" { FREE_SPACE } else { "Replace the node that etcd's log names" };
@@ -38,7 +57,7 @@ fn alarm(name: &str) -> Finding {
 }
 
 fn near_quota(node: &EndpointStatus) -> Option<Finding> {
-    let size = node.database_bytes;
+    let size = node.database_bytes?;
     let quota = node.quota_bytes.filter(|quota| size >= quota / 100 * NEAR_QUOTA_PERCENT)?;
     let problem = format!(
         "the database of etcd at {} takes {} of a quota of {}, at which every member stops",
@@ -50,7 +69,8 @@ fn near_quota(node: &EndpointStatus) -> Option<Finding> {
 }
 
 fn lease_bugs(node: &EndpointStatus) -> Option<Finding> {
-    let mut numbers = node.version.split(['.', '-']).map(str::parse::<u32>);
+    let version = node.version.as_ref()?;
+    let mut numbers = version.split(['.', '-']).map(str::parse::<u32>);
     let mut number = || numbers.next()?.ok();
     // These patches fixed the latest known bug, which let a revoked lease be renewed.
     let has_bugs = match (number()?, number()?, number()?) {
@@ -60,8 +80,8 @@ fn lease_bugs(node: &EndpointStatus) -> Option<Finding> {
         version => version < (3, 4, 0),
     };
     let problem = format!(
-        "etcd at {} is version {}, which has known lease bugs that can cause needless failovers",
-        node.endpoint, node.version
+        "etcd at {} is version {version}, which has known lease bugs that can cause needless failovers",
+        node.endpoint
     );
     let remedy = "Upgrade it to at least 3.5.28 or 3.6.9";
     has_bugs.then(|| Finding::warning(Code::EtcdLeaseBugs, problem, remedy))
@@ -76,8 +96,8 @@ mod tests {
     fn findings(version: &str, database_bytes: u64, quota: Option<u64>) -> Vec<(Severity, Code)> {
         let node = EndpointStatus {
             endpoint: Address::new("etcd", 2379),
-            version: version.to_owned(),
-            database_bytes,
+            version: Some(version.to_owned()),
+            database_bytes: Some(database_bytes),
             quota_bytes: quota,
             alarms: Vec::new(),
         };

@@ -7,6 +7,7 @@ mod handler;
 mod servers;
 mod versions;
 
+pub use self::etcd::days_left;
 use super::examine::Examination;
 use super::finding::{Code, Finding};
 use crate::config::Config;
@@ -17,6 +18,7 @@ pub fn judge(config: &Config, examination: &Examination) -> Vec<Finding> {
     let mut findings = etcd::judge(endpoints, records.is_ok());
     match records {
         Ok(records) => {
+            findings.extend(records.status.etcd_room.and_then(etcd::filling));
             findings.extend(cluster::judge(config, records));
             findings.extend(versions::judge(&records.status));
         }

@@ -52,7 +52,9 @@ fn trouble(nsqd: &Nsqd, node: &Result<NsqdFacts>, is_home: bool) -> Option<Findi
             format!("{name} failed its last write to disk: {:?}", node.stats.health),
             "Free or repair the disk under its --data-path".into(),
         ),
-        Ok(_) => return None,
+        Ok(node) => {
+            (Code::NsqdTooOld, format!("{name} {}", node.info.too_old()?), "Upgrade it".into())
+        }
     };
     Some(Finding::fault(code, problem, remedy))
 }

@@ -13,6 +13,7 @@ mod requests;
 mod tests;
 
 use std::collections::HashMap;
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,7 +22,7 @@ use tokio::time::Instant;
 use super::dispatcher::{Dispatcher, KeyHead, KeyQueue, Turn};
 use crate::config;
 use crate::handler::Failure;
-use crate::key::Shard;
+use crate::key::{Shard, shard_of};
 use crate::nsq::parking::{Parking, ParkingAction};
 use crate::nsq::subscription::shelves::ShelfEvent;
 use crate::nsq::{Body, Message, MessageId};
@@ -65,6 +66,8 @@ pub enum Action {
     Finish(Vec<MessageId>),
     /// This many had no key, and are finished without being kept.
     CountKeyless(usize),
+    /// This many belong on another shard, where newer messages of their keys may be.
+    CountMisplaced(usize),
     Parking(ParkingAction),
     ShowWaiting(Vec<WaitingKey>),
     /// The answer to [`ShardMachine::peek`].
@@ -97,6 +100,7 @@ enum Phase {
 pub struct ShardMachine {
     phase: Phase,
     shard: Shard,
+    shard_count: NonZeroU32,
     rule: KeyRule,
     dispatcher: Dispatcher,
     parking: Parking,
@@ -123,6 +127,7 @@ pub struct ShardMachine {
 impl ShardMachine {
     pub fn new(
         shard: Shard,
+        shard_count: NonZeroU32,
         rule: KeyRule,
         settings: &config::Handler,
         steering: Steering,
@@ -132,6 +137,7 @@ impl ShardMachine {
         Self {
             phase: Phase::Running,
             shard,
+            shard_count,
             rule,
             dispatcher: Dispatcher::new(settings),
             parking,
@@ -230,12 +236,15 @@ impl ShardMachine {
         if !self.parking.is_listed() {
             return self.early.append(&mut messages);
         }
-        let (mut keyless, mut letters) = (0, Vec::new());
+        let (mut keyless, mut misplaced, mut letters) = (0, 0, Vec::new());
         for mut message in messages {
             let body = message.body.clone();
             message.detach();
             match self.rule.apply(&body) {
-                KeyOutcome::Key(key) => self.enqueue(&key, message, now),
+                KeyOutcome::Key(key) => {
+                    misplaced += usize::from(shard_of(&key, self.shard_count) != self.shard);
+                    self.enqueue(&key, message, now);
+                }
                 KeyOutcome::Drop => {
                     keyless += 1;
                     self.settle(message.id, now);
@@ -246,6 +255,7 @@ impl ShardMachine {
             }
         }
         self.actions.extend((keyless > 0).then_some(Action::CountKeyless(keyless)));
+        self.actions.extend((misplaced > 0).then_some(Action::CountMisplaced(misplaced)));
         self.dead_letter(letters);
     }
 

@@ -13,8 +13,15 @@ fn holding(keys: &str, now: Instant) -> ShardMachine {
 }
 
 fn holding_with(settings: &config::Handler, keys: &str, now: Instant) -> ShardMachine {
-    let mut worker =
-        ShardMachine::new(Shard(0), key_rule(), settings, Steering::default(), parking(now), now);
+    let mut worker = ShardMachine::new(
+        Shard(0),
+        std::num::NonZeroU32::MIN,
+        key_rule(),
+        settings,
+        Steering::default(),
+        parking(now),
+        now,
+    );
     let messages = (0..).zip(keys.chars()).map(|(n, key)| keyed(n, &key.to_string()));
     worker.handle(Event::Window(WINDOW), now);
     worker.handle(Event::Delivered(messages.collect()), now);
