@@ -5,6 +5,7 @@
 mod backlog;
 mod cut_off;
 mod dead_letters;
+mod etcd_growth;
 mod failover;
 mod handlers;
 mod jobs;
@@ -44,6 +45,7 @@ fn main() {
         ("recovery", failover::large_backlog),
         ("jobs, uneven", jobs::uneven_items),
         ("jobs, many", jobs::many_items),
+        ("etcd growth", etcd_growth::run),
         ("reshard", reshard::pauses),
         ("scale, members", scale::membership),
         ("scale, sources", scale::new_source),

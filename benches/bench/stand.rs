@@ -66,7 +66,7 @@ impl Stand {
         )
     }
 
-    pub fn tool(&self, name: &str, flags: &[&str]) -> Process {
+    pub fn tool(&self, name: &'static str, flags: &[&str]) -> Process {
         let mut command = tool(name);
         command.args([
             "--nsqd-tcp-address",

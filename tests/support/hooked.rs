@@ -128,6 +128,7 @@ impl Hooked {
     pub fn new(ttl: u64, settings: &str) -> Self {
         let scratch = Scratch::new();
         let (etcd, hooks) = (Etcd::start(&scratch, 1), Hooks::new(&scratch));
+        etcd.record_an_earlier_leader();
         let config = format!(
             "cluster: test\netcd: {{endpoints: ['{}'], lease_ttl: {ttl}s}}\n{}",
             etcd.nodes[0].tcp,

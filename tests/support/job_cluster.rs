@@ -38,6 +38,7 @@ impl JobCluster {
             echo "$NSQSHARD_MEMBER $NSQSHARD_FIRE_TIME $NSQSHARD_ITEM $NSQSHARD_EPOCH $$" >>starts"#;
         scratch.write("work.sh", format!("{preamble}\n{script}\n"));
         let etcd = Etcd::start(&scratch, 1);
+        etcd.record_an_earlier_leader();
         let mut cluster = Self { members: BTreeMap::new(), etcd, ttl, scratch };
         cluster.configure(settings);
         for id in members {

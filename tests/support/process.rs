@@ -16,14 +16,30 @@ use super::{wait_for, wait_until};
 pub const NSQSHARD: &str = env!("CARGO_BIN_EXE_nsqshard");
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// A pinned server or tool, built on first use.
-pub fn tool(name: &str) -> Command {
+/// A pinned server or tool, built on first use. A name such as `nsqd-1.2.1` is an older server.
+pub fn tool(name: &'static str) -> Command {
+    if name.contains('-') {
+        return older_server(name);
+    }
     static BUILT: LazyLock<()> = LazyLock::new(|| {
         let built = Command::new(Path::new(ROOT).join("scripts/build-servers")).status();
         assert!(built.unwrap().success(), "the servers did not build; is Go installed?");
     });
     *BUILT;
     Command::new(Path::new(ROOT).join(".tools/bin").join(name))
+}
+
+fn older_server(name: &'static str) -> Command {
+    static BUILT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let binary = Path::new(ROOT).join(".tools/bin").join(name);
+    let mut built = BUILT.lock().unwrap();
+    if built.insert(name) {
+        let mut build = Command::new("go");
+        build.current_dir(Path::new(ROOT).join("scripts/servers/older").join(name));
+        let status = build.args(["build", "-o"]).arg(&binary).arg("tool").status();
+        assert!(status.unwrap().success(), "{name} did not build");
+    }
+    Command::new(binary)
 }
 
 /// Built on first use.
@@ -122,6 +138,25 @@ impl Process {
         Self { child: command.stdin(Stdio::null()).stderr(stderr).spawn().unwrap(), log }
     }
 
+    /// Its stderr is a pipe.
+    pub fn with_unread_log(command: &mut Command) -> Self {
+        let child = command.stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        Self { child, log: PathBuf::new() }
+    }
+
+    /// Its threads then compete with each other, and leave other tests the rest of the machine.
+    pub fn confine_to_one_cpu(&self) {
+        let allowed = self.status_field("Cpus_allowed_list");
+        let mut taskset = Command::new("taskset");
+        taskset.args([
+            "--all-tasks",
+            "--pid",
+            "--cpu-list",
+            allowed.split(['-', ',']).next().unwrap(),
+        ]);
+        assert!(taskset.arg(self.child.id().to_string()).output().unwrap().status.success());
+    }
+
     pub fn pid(&self) -> Pid {
         Pid::from_child(&self.child)
     }
@@ -174,9 +209,13 @@ impl Process {
 
     /// A line of `/proc/PID/status` that is in KiB, such as `VmHWM`, in MiB.
     pub fn memory(&self, field: &str) -> f64 {
+        self.status_field(field).parse::<f64>().unwrap() / 1024.0
+    }
+
+    fn status_field(&self, field: &str) -> String {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         let line = status.lines().find(|line| line.starts_with(field)).unwrap();
-        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+        line.split_whitespace().nth(1).unwrap().to_owned()
     }
 
     pub fn cpu_seconds(&self) -> f64 {

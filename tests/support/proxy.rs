@@ -1,10 +1,11 @@
-//! A TCP proxy on loopback that can cut, freeze and delay.
+//! A TCP proxy on loopback that can cut, freeze, delay and throttle.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, TcpStream};
+use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::process::listener;
 
@@ -15,7 +16,12 @@ pub enum Link {
     Cut,
     /// Passes nothing, and closes nothing.
     Frozen,
+    /// In each direction.
     Delayed(Duration),
+    /// For each direction of each connection.
+    Slow {
+        bytes_per_second: u32,
+    },
 }
 
 struct Shared {
@@ -83,19 +89,51 @@ impl Drop for Proxy {
 }
 
 fn pump(shared: &Shared, mut from: TcpStream, mut to: TcpStream) {
-    let mut buffer = vec![0; 64 << 10];
+    let (mut buffer, mut delayed) = (vec![0; 64 << 10], None);
     loop {
         let read = from.read(&mut buffer).unwrap_or(0);
         let link = *shared
             .changed
             .wait_while(shared.link.lock().unwrap(), |link| *link == Some(Link::Frozen))
             .unwrap();
-        if let Some(Link::Delayed(delay)) = link {
-            thread::sleep(delay);
+        let mut due = Instant::now();
+        match link {
+            Some(Link::Delayed(delay)) => {
+                due += delay;
+                delayed.get_or_insert_with(|| write_when_due(to.try_clone().unwrap()));
+            }
+            Some(Link::Slow { bytes_per_second }) => {
+                thread::sleep(Duration::from_secs(read as u64) / bytes_per_second)
+            }
+            _ => {}
         }
-        if read == 0 || to.write_all(&buffer[..read]).is_err() {
-            let _ = to.shutdown(Shutdown::Write);
+        let is_open = match &delayed {
+            Some(queue) => queue.send((due, buffer[..read].to_vec())).is_ok() && read > 0,
+            None => pass_on(&buffer[..read], &mut to),
+        };
+        if !is_open {
             return;
         }
     }
+}
+
+/// On a thread of its own, so that the delays of one chunk and the next overlap.
+fn write_when_due(mut to: TcpStream) -> Sender<(Instant, Vec<u8>)> {
+    let (queue, chunks) = channel::<(Instant, Vec<u8>)>();
+    thread::spawn(move || {
+        chunks.into_iter().all(|(due, chunk)| {
+            thread::sleep(due.saturating_duration_since(Instant::now()));
+            pass_on(&chunk, &mut to)
+        })
+    });
+    queue
+}
+
+/// An empty chunk is the end. Returns whether more can follow.
+fn pass_on(chunk: &[u8], to: &mut TcpStream) -> bool {
+    let is_open = !chunk.is_empty() && to.write_all(chunk).is_ok();
+    if !is_open {
+        let _ = to.shutdown(Shutdown::Write);
+    }
+    is_open
 }

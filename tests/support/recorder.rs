@@ -5,6 +5,9 @@
 //! that handler's server or consumer, so that a signal hits both, as in a pod. While `GATE` says
 //! `down`, the server answers 503, and the consumer requeues and backs off as go-nsq does.
 //!
+//! While `GATE` says `spin`, a call keeps its thread busy and then fails. The task that logs a line
+//! with the text in `PANIC_AT_LOG` panics.
+//!
 //! A file `trouble` beside `GATE`, such as `500 fail`, says what the library handler does with the
 //! keys from `k500` upwards.
 
@@ -32,6 +35,15 @@ struct Recorder {
 impl Recorder {
     fn is_down(&self) -> bool {
         read_to_string(&self.gate).is_ok_and(|it| it == "down")
+    }
+
+    /// A call that has spun fails, since its shard may have moved meanwhile.
+    fn spin(&self) -> Result<(), Failure> {
+        let mut answer = Ok(());
+        while read_to_string(&self.gate).is_ok_and(|it| it == "spin") {
+            answer = Err(Failure::retry("it was busy"));
+        }
+        answer
     }
 
     async fn meet_trouble(&self, key: &str) -> Result<(), Failure> {
@@ -126,13 +138,24 @@ impl Recorder {
     }
 }
 
+struct Log;
+
+impl std::io::Write for Log {
+    fn write(&mut self, line: &[u8]) -> std::io::Result<usize> {
+        if let Ok(text) = std::env::var("PANIC_AT_LOG") {
+            assert!(!String::from_utf8_lossy(line).contains(&text), "at {text}");
+        }
+        std::io::stderr().write_all(line).map(|()| line.len())
+    }
+
+    fn flush(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+}
+
 #[tokio::main]
 async fn main() -> Result<(), nsqshard::Error> {
-    tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_ansi(false)
-        .with_target(false)
-        .init();
+    tracing_subscriber::fmt().with_writer(|| Log).with_ansi(false).with_target(false).init();
     let [_, config, id, gate] =
         Vec::from_iter(std::env::args()).try_into().expect("three arguments");
     let (mut member, recorder) =
@@ -151,6 +174,7 @@ async fn main() -> Result<(), nsqshard::Error> {
             member = member.handler(move |delivery: Delivery| {
                 let recorder = recorder.clone();
                 async move {
+                    recorder.spin()?;
                     recorder.meet_trouble(delivery.key()).await?;
                     recorder.record(delivery.shard(), delivery.epoch(), delivery.body()).await;
                     Ok(())

@@ -25,6 +25,8 @@ pub struct Setup {
     pub ttl: u64,
     pub etcd_nodes: usize,
     pub etcd_flags: &'static [&'static str],
+    /// The program of the source and the home, such as `nsqd-1.2.1`.
+    pub nsqd: &'static str,
     pub source_flags: &'static [&'static str],
     pub home_flags: &'static [&'static str],
     /// More lines for the config file.
@@ -40,6 +42,7 @@ impl Setup {
         ttl: 2,
         etcd_nodes: 1,
         etcd_flags: &[NO_FSYNC],
+        nsqd: "nsqd",
         source_flags: &[],
         home_flags: &[],
         settings: "",
@@ -111,12 +114,13 @@ impl Rig {
         let scratch = Scratch::new();
         let etcd = Etcd::start_with(&scratch, setup.etcd_nodes, setup.etcd_flags);
         let lookupd = servers::lookupd(&scratch, "lookupd");
-        let source = servers::nsqd(
+        let source = servers::nsqd_of(
+            setup.nsqd,
             &scratch,
             "source",
             &[&["--lookupd-tcp-address", &lookupd.tcp], setup.source_flags].concat(),
         );
-        let home = servers::nsqd(&scratch, "home", setup.home_flags);
+        let home = servers::nsqd_of(setup.nsqd, &scratch, "home", setup.home_flags);
         let home_proxy = Proxy::to(&home.tcp);
         let config = format!(
             "cluster: test\netcd: {{endpoints: {:?}, lease_ttl: {}s}}\n\
@@ -339,6 +343,11 @@ impl Rig {
     /// [`Self::unblock`].
     pub fn fail_calls(&self, id: &str) {
         fs::rename(self.scratch.write("next.gate", "down"), self.gate(id)).unwrap();
+    }
+
+    /// Makes a member's handler calls keep their threads busy, until [`Self::unblock`].
+    pub fn spin(&self, id: &str) {
+        fs::rename(self.scratch.write("next.gate", "spin"), self.gate(id)).unwrap();
     }
 
     pub fn unblock(&self, id: &str) {

@@ -44,7 +44,7 @@ pub fn issue(scratch: &Scratch, set: &str) {
 }
 
 /// The servers below run in the scratch folder, with the set `our`.
-fn serve(scratch: &Scratch, program: &str, flags: &str, address: &str) -> Process {
+fn serve(scratch: &Scratch, program: &'static str, flags: &str, address: &str) -> Process {
     let mut command = tool(program);
     command.current_dir(scratch.path("")).args(flags.split_whitespace()).arg("--log-level=warn");
     let process = Process::start(&mut command, scratch.path(&format!("{program}.log")));
@@ -102,6 +102,10 @@ impl Etcd {
 
     /// Its tokens are JWTs, since the simple kind does not expire while it is in use.
     pub fn start(&self, scratch: &Scratch) -> Process {
+        self.start_program("etcd", scratch)
+    }
+
+    pub fn start_program(&self, program: &'static str, scratch: &Scratch) -> Process {
         let Self { https, plain, peer } = self;
         let flags = format!(
             "--listen-client-urls=https://{https},http://{plain} --advertise-client-urls=https://{https} \
@@ -110,7 +114,7 @@ impl Etcd {
              --cert-file=our-server.pem --key-file=our-server.key --trusted-ca-file=our-ca.pem \
              --auth-token=jwt,priv-key=our-server.key,sign-method=HS256,ttl=2s"
         );
-        serve(scratch, "etcd", &flags, https)
+        serve(scratch, program, &flags, https)
     }
 
     /// The users `member` and `app` may use the prefix of the cluster `test`, and nothing else.
@@ -134,6 +138,11 @@ impl Etcd {
         self.call_as_root(&format!("auth/{path}"), &request);
     }
 
+    pub fn put(&self, key: &str, value: &str) {
+        let [key, value] = [key, value].map(|text| BASE64_STANDARD.encode(text));
+        self.call_as_root("kv/put", &json!({"key": key, "value": value}));
+    }
+
     /// Waits until every token that has been issued so far has expired.
     #[track_caller]
     pub fn wait_for_tokens_to_expire(&self) {
@@ -144,12 +153,13 @@ impl Etcd {
         });
     }
 
-    /// Waits for a heartbeat that the member `id` began after this call.
+    /// Waits for a heartbeat that the only member began after this call.
     #[track_caller]
-    pub fn wait_for_heartbeat(&self, id: &str) {
-        let key = json!({"key": BASE64_STANDARD.encode(format!("/nsqshard/test/members/{id}"))});
+    pub fn wait_for_heartbeat(&self) {
+        let [key, range_end] =
+            ["beats/", "beats0"].map(|it| BASE64_STANDARD.encode(format!("/nsqshard/test/{it}")));
         let writes = || {
-            let found = self.call_as_root("kv/range", &key);
+            let found = self.call_as_root("kv/range", &json!({"key": key, "range_end": range_end}));
             found["kvs"][0]["version"].as_str().expect("a member").parse::<u64>().unwrap()
         };
         // The first may be under way already.

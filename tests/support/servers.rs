@@ -56,8 +56,13 @@ pub fn lookupd(scratch: &Scratch, name: &str) -> Server {
 }
 
 pub fn nsqd(scratch: &Scratch, name: &str, flags: &[&str]) -> Server {
+    nsqd_of("nsqd", scratch, name, flags)
+}
+
+/// `program` is as for [`tool`].
+pub fn nsqd_of(program: &'static str, scratch: &Scratch, name: &str, flags: &[&str]) -> Server {
     let data = format!("--data-path={}", scratch.path(name).display());
-    nsq_server("nsqd", scratch.path(name), &[&[data.as_str(), "--https-address="], flags].concat())
+    nsq_server(program, scratch.path(name), &[&[data.as_str(), "--https-address="], flags].concat())
 }
 
 /// An nsqd that starts with the shard topics. Creating each would rewrite its metadata file.
@@ -69,7 +74,7 @@ pub fn home_of(scratch: &Scratch, shards: usize, flags: &[&str]) -> Server {
     nsqd(scratch, "home", flags)
 }
 
-fn nsq_server(program: &str, data: PathBuf, flags: &[&str]) -> Server {
+fn nsq_server(program: &'static str, data: PathBuf, flags: &[&str]) -> Server {
     let (tcp, mut command) = (free_address(), tool(program));
     let http = format!("127.0.0.1:{}", tcp.parse::<std::net::SocketAddr>().unwrap().port() + 1);
     command.args(["--broadcast-address=127.0.0.1", "--log-level=warn"]);
@@ -216,6 +221,13 @@ impl Etcd {
         self.call("kv/put", &json!({"key": key, "value": value}));
     }
 
+    /// Spares the cluster `test` the wait before its first election.
+    pub fn record_an_earlier_leader(&self) {
+        let holder = json!({"id": "earlier", "lease": 1, "ttl_ms": 1000});
+        let claim = json!({"format": 1, "holder": holder, "epoch": 1, "tenure": "released", "mark": "clean"});
+        self.put("/nsqshard/test/leadership", &claim.to_string());
+    }
+
     /// A lease that nobody renews. It ends when a member's would, had that stopped renewing now.
     pub fn grant_lease(&self, ttl: u64) -> Value {
         self.call("lease/grant", &json!({"TTL": ttl}))["ID"].take()
@@ -245,6 +257,10 @@ impl Etcd {
                 .iter()
                 .find_map(|node| post(&node.http, "/v3/lease/revoke", lease.to_string()));
         }
+    }
+
+    pub fn database_bytes(&self) -> u64 {
+        self.call("maintenance/status", &json!({}))["dbSize"].as_str().unwrap().parse().unwrap()
     }
 
     pub fn compact(&self) {

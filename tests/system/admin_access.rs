@@ -160,7 +160,10 @@ fn keys_are_shown_only_with_the_token_and_secrets_never() {
     ] {
         solo.scratch.write("config.yaml", good.replace(from, typo));
         member.wait_for_log(cause);
-        shown += &[served(&bearer), solo.command(&["status"]).fails(cause), doctor()].concat();
+        let status = solo.command(&["status"]).output().unwrap();
+        let status = String::from_utf8([status.stdout, status.stderr].concat()).unwrap();
+        assert!(status.contains(cause), "{status}");
+        shown += &[served(&bearer), status, doctor()].concat();
     }
     shown += &member.log();
     assert_eq!(Vec::from_iter(shown.lines().filter(|line| line.contains(HUSH))), [""; 0]);

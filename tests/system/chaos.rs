@@ -44,6 +44,7 @@ fn round(rng: &mut Rng) {
     println!("  {shards} shards, nsqd flags {nsqd_flags:?}, settings {settings:?}");
     // With no flags etcd syncs each write, as it does in production.
     let setup = Setup {
+        nsqd: "nsqd",
         shards,
         ttl,
         etcd_nodes: 3,

@@ -13,7 +13,8 @@ fn status_and_locate_ask_a_standalone_member_when_there_is_no_etcd() {
     assert!(solo.error(&["status"]).contains("no standalone member answers"));
     assert!(solo.error(&["run"]).contains("run with --standalone"));
     assert!(solo.output(&["locate", "a"]).contains("shard  3\n"));
-    let _member = solo.run(Stdio::null());
+    let member = solo.run(Stdio::null());
+    member.wait_for_log("admin API on");
     solo.output(&["load", "--count", "7", "--keys", "1"]);
     let shard = solo.output(&["locate", "key-0"]).lines().nth(1).unwrap().replace("shard  ", "");
     let row = [

@@ -90,7 +90,7 @@ fn ten_sources_feed_three_homes_and_one_that_is_down_is_named() {
 }
 
 #[test]
-fn a_source_that_lookupd_drops_is_read_until_it_is_empty() {
+fn a_source_that_lookupd_drops_is_read_until_its_topic_is_deleted() {
     let mut rig = Rig::new(BEHIND_A_PROXY);
     rig.start("a");
     rig.settle();
@@ -99,15 +99,18 @@ fn a_source_that_lookupd_drops_is_read_until_it_is_empty() {
     rig.home_proxy.set(Link::Cut);
     publish(&retiring, 0..6000);
     rig.lookupd.order(&format!("/topic/tombstone?topic=in&node={}", retiring[0].http));
-    assert!(!rig.status()["sources"].to_string().contains(&retiring[0].tcp));
     // The answer that lists this one lacks the other.
     let later = [new_source(&rig, "later")];
     wait_until("the later one to be found", || readers(&later[0]) == 1);
 
     rig.home_proxy.set(Link::Open);
     verify(&rig, 6000);
-    wait_until("the empty one to be let go", || readers(&retiring[0]) == 0);
-    assert_eq!(retiring[0].backlog("in"), 0);
+    let is_listed = || rig.status()["sources"].to_string().contains(&retiring[0].tcp);
+    assert!(is_listed() && readers(&retiring[0]) == 1);
+    // With the tombstone, this is what nsqadmin does to retire a node.
+    retiring[0].order("/topic/delete?topic=in");
+    wait_until("it to be let go", || !is_listed());
+    assert!(retiring[0].topics("in").is_empty());
     drop(later);
     let last = [new_source(&rig, "last")];
     publish(&last, 6000..7000);

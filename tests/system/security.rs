@@ -198,10 +198,10 @@ fn a_member_keeps_its_lease_while_tokens_expire_and_the_password_changes() {
     site.wait_for_deliveries(10);
 
     etcd.enable_auth("hush-1");
-    etcd.wait_for_heartbeat("a");
+    etcd.wait_for_heartbeat();
     let outlive_a_token = || {
         etcd.wait_for_tokens_to_expire();
-        etcd.wait_for_heartbeat("a");
+        etcd.wait_for_heartbeat();
     };
     outlive_a_token();
     outlive_a_token();
@@ -228,6 +228,47 @@ fn a_member_keeps_its_lease_while_tokens_expire_and_the_password_changes() {
     site.succeeds("load --count 10");
     site.wait_for_deliveries(20);
     member.keeps_the_secrets();
+}
+
+#[test]
+fn doctor_reads_an_etcd_that_gives_its_status_to_root_alone() {
+    let (site, etcd) = (Site::new(), Etcd::new());
+    let _server = etcd.start_program("etcd-3.6.11", &site.scratch);
+    etcd.enable_auth("hush-1");
+    let nsqd = servers::nsqd(&site.scratch, "nsqd", &[]);
+    let settings = format!("endpoints: ['{}'], {TLS}, {PASSWORD}", etcd.https);
+    site.configure(&settings, &format!("nsqd: [{}]", nsqd.as_yaml()), "type: stdout");
+    let member = site.run("--id=a");
+    site.wait_for_health(&member);
+    // This takes the size of its database.
+    wait_until("an estimate", || {
+        etcd.put("another tenant", &"x".repeat(100_000));
+        metric(&member.admin, "etcd_days_left") < 999.0
+    });
+}
+
+#[test]
+fn a_certificate_or_secret_whose_read_hangs_is_named_and_holds_up_nothing_else() {
+    let site = Site::new();
+    let nsqd = Nsqd::new(&site.scratch);
+    let mut server = nsqd.start(&site.scratch);
+    let nsq = format!("nsqd: [{{tcp: '{}', http: '{}'}}], {TLS}, {SECRET}", nsqd.tcp, nsqd.http);
+    site.configure("", &nsq, "type: stdout");
+    let member = site.run("--standalone");
+    site.wait_for_health(&member);
+    for name in ["secret", "our-client.key"] {
+        let path = site.scratch.path(name);
+        server.kill();
+        server = nsqd.start(&site.scratch);
+        server.freeze();
+        fs::remove_file(&path).unwrap();
+        Command::new("mkfifo").arg(&path).succeeds();
+        server.signal(rustix::process::Signal::CONT);
+        wait_until("the file to be named", || {
+            let status = get(&member.admin, "/v1/status").unwrap();
+            status.contains(&format!("{name}: no answer in time"))
+        });
+    }
 }
 
 #[test]
