@@ -346,3 +346,31 @@ tests:
           - labels: 'ALERTS{alertname="NsqshardJobFailed", alertstate="firing", job="nsqshard", severity="warning", name="report"}'
             value: 1
       - {eval_time: 2m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+
+  - name: etcd is restored from before a reshard
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_routing_halted{job="nsqshard", instance="a"}', values: 0 1 1 0}
+    promql_expr_test:
+      - {eval_time: 1m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 2m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardRoutingHalted", alertstate="firing", job="nsqshard", severity="critical"}'
+            value: 1
+      - {eval_time: 3m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+
+  - name: etcd grows until its first compaction, and later for good
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x200}
+      - {series: 'nsqshard_etcd_days_left{job="nsqshard", instance="a"}', values: 8x39 999x19 8x100}
+    promql_expr_test:
+      - {eval_time: 39m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - {eval_time: 119m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 120m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardEtcdFilling", alertstate="firing", job="nsqshard", severity="warning"}'
+            value: 1

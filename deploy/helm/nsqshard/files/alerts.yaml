@@ -53,6 +53,14 @@ groups:
           summary: "{{ $value }} messages wait at the source, and none is routed"
           runbook_url: docs/runbook.md#nsqshardroutingstalled
 
+      - alert: NsqshardRoutingHalted
+        expr: max by (namespace, job) (nsqshard_routing_halted{job="nsqshard"}) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "Nothing is routed, since shard topics outside the layout have a backlog"
+          runbook_url: docs/runbook.md#nsqshardroutinghalted
+
       - alert: NsqshardMemberDown
         expr: up{job="nsqshard"} == 0
         for: 5m
@@ -153,6 +161,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} keeps losing its etcd lease"
           runbook_url: docs/runbook.md#nsqshardleaseslost
+
+      - alert: NsqshardEtcdFilling
+        expr: min by (namespace, job) (nsqshard_etcd_days_left{job="nsqshard"}) < 14
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "etcd reaches its quota in {{ $value }} days, and every member then stops"
+          runbook_url: docs/runbook.md#nsqshardetcdfilling
 
       - alert: NsqshardPaused
         expr: max by (namespace, job) (nsqshard_paused{job="nsqshard"}) == 1
