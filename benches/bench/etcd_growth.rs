@@ -19,6 +19,8 @@ fn bytes_per_heartbeat(build: Build, rate: Option<u64>) -> f64 {
         Some(rate) => rig.produce(rate),
         None => rig.run_dry(),
     }
+    // The members report their rates for the second before.
+    let_pass(3.0);
     let before = rig.etcd.database_bytes();
     let_pass(SECONDS);
     (rig.etcd.database_bytes() - before) as f64 / SECONDS / MEMBERS.len() as f64

@@ -15,8 +15,9 @@ use crate::config::{Address, Config, Nsqd, Sharding};
 use crate::key::Shard;
 use crate::nsq::Http;
 use crate::nsq::shelf::ShelfTopics;
-use crate::records::{Layout, Reshard, State, Step};
+use crate::records::{Layout, Reshard, Step};
 use crate::stream::backlog::ShardBacklog;
+use crate::stream::strays::Strays;
 use crate::sys::clock::{millis, unix_time};
 use crate::telemetry::NoticeKind;
 
@@ -76,8 +77,18 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     }
     let identities = distinct_identities(&http, &to.homes).await?;
     to.former_homes = former_homes(&http, &to, &identities).await?;
-    if has_halted_for_strays(&state) {
-        print("routing has halted for a backlog outside the layout, which the new one takes over")?;
+    // While routing has halted, nothing newer has been routed past what the new topics hold.
+    if state.members.values().any(|member| member.report.notices.has(NoticeKind::StrayBacklog)) {
+        let strays = Strays::search(config, &from, &http).await;
+        ensure!(
+            !strays.exist() || strays.fit(&to),
+            "{}, and this is not the layout that they were routed under. {}",
+            strays.problem(),
+            strays.remedy(false)
+        );
+        print(
+            "the new layout takes over the backlog outside this one, in order if it has the count, key and homes that were last in use",
+        )?;
     } else {
         require_empty_new_topics(&http, &from, &to, &identities).await?;
     }
@@ -159,12 +170,6 @@ async fn former_homes(http: &Http, to: &Layout, identities: &[String]) -> Result
         }
     }
     Ok(former)
-}
-
-/// If so, nothing newer has been routed past that backlog.
-fn has_halted_for_strays(state: &State) -> bool {
-    let mut notices = state.members.values().flat_map(|member| member.report.notices.iter());
-    notices.any(|(kind, _)| kind == NoticeKind::StrayBacklog)
 }
 
 /// Messages that an older layout left in a new shard topic would be delivered after newer ones.

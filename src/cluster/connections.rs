@@ -64,7 +64,7 @@ impl Connections {
         let (mut attempts, mut tried, mut next_at) = (FuturesUnordered::new(), 0, Instant::now());
         loop {
             let now = Instant::now();
-            if next_at <= now && now < deadline {
+            if next_at <= now && (now < deadline || attempts.is_empty()) {
                 let index = (first + tried) % endpoints.len();
                 if tried >= endpoints.len() {
                     self.logins

@@ -13,6 +13,9 @@ use crate::records::{Beat, Capability, Edit, Incarnation, MemberRecord, Report, 
 use crate::sys::clock::uptime;
 use crate::sys::fence::Fence;
 
+/// A member that cannot read beats may be about to join again, and goes on watching meanwhile.
+const REJOIN_ALLOWANCE: Duration = Duration::from_mins(5);
+
 pub struct Heartbeats {
     pub etcd: Arc<Etcd>,
     pub me: Incarnation,
@@ -23,6 +26,8 @@ pub struct Heartbeats {
     pub revision: i64,
     /// The member record as it was last sent.
     pub sent: Option<MemberRecord>,
+    /// Until when, on the [`uptime`] clock, every heartbeat has the member record.
+    pub in_full_until: Duration,
 }
 
 impl Heartbeats {
@@ -79,7 +84,11 @@ impl Heartbeats {
         let no_new_member = {
             let view = self.view.borrow();
             let is_stored = was_sent && view.state.members.get(&self.me.id) == Some(&record);
-            (is_stored && all_read_beats(&view)).then(|| self.etcd.no_member_since(view.revision))
+            if !all_read_beats(&view) {
+                self.in_full_until = uptime() + REJOIN_ALLOWANCE;
+            }
+            (is_stored && self.in_full_until <= uptime())
+                .then(|| self.etcd.no_member_since(view.revision))
         };
         if let Some(compare) = no_new_member
             && self.write_with(Some(compare), None).await?
@@ -94,7 +103,7 @@ impl Heartbeats {
         compare: Option<Compare>,
         edit: Option<Edit>,
     ) -> Result<bool, Error> {
-        let beat = Edit::Beat(self.me.lease, Some(Beat {}));
+        let beat = Edit::Beat(self.me.lease, Some(Beat));
         let is_mine = [
             self.etcd.is_leased_to(&format::member(&self.me.id), self.me.lease),
             Compare::mod_revision(

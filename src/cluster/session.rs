@@ -83,7 +83,16 @@ impl Membership {
         proved_at: Duration,
     ) -> Heartbeats {
         let (fence, report) = (Fence::until(proved_at + trusted_part(&me)), self.report.clone());
-        Heartbeats { etcd, me, fence, report, view: self.cluster.view(), revision, sent: None }
+        Heartbeats {
+            etcd,
+            me,
+            fence,
+            report,
+            view: self.cluster.view(),
+            revision,
+            sent: None,
+            in_full_until: Duration::ZERO,
+        }
     }
 
     /// Joins under a new lease, with no deadline. Returns once the view shows the new incarnation.
@@ -138,7 +147,7 @@ impl Membership {
         // Replacing its own key in one step keeps the member's place in the plan.
         let is_free = etcd.is_leased_to(&format::member(&self.id), replaced.unwrap_or(Lease::NONE));
         let record = member_record(&me, &mut self.report);
-        let edits = [Edit::Member(me.id.clone(), Some(record)), Edit::Beat(lease, Some(Beat {}))];
+        let edits = [Edit::Member(me.id.clone(), Some(record)), Edit::Beat(lease, Some(Beat))];
         let written = etcd.write(vec![is_free], &edits).await?;
         if !written.is_applied {
             return Ok(None);

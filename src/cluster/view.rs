@@ -228,7 +228,7 @@ mod tests {
 
     #[test]
     fn a_beat_alone_is_a_heartbeat_whether_it_is_watched_or_listed() {
-        let beat = |revision| Record::new(Edit::Beat(Lease(1), Some(Beat {})), revision);
+        let beat = |revision| Record::new(Edit::Beat(Lease(1), Some(Beat)), revision);
         let (mut view, a) = (View::default(), incarnation("a", 1));
         view.replace(1, vec![beat(1), heartbeat(1)], SECOND);
         assert!(!view.apply(beat(2), 10 * SECOND));

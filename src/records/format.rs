@@ -3,7 +3,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Capability, Edit, Layout, Lease, Requirement, Role, VERSION};
+use super::{Beat, Capability, Edit, Layout, Lease, Requirement, Role, VERSION};
 
 const FORMAT: u32 = 1;
 
@@ -82,7 +82,7 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Layout(record) => write(record),
         Edit::Leader(record) => write(record),
         Edit::Member(_, record) => write(record),
-        Edit::Beat(_, record) => write(record),
+        Edit::Beat(_, beat) => beat.as_ref().map(|Beat| String::new()),
         Edit::Source(_, record) => write(record),
         Edit::Assignment(_, record) => write(record),
         Edit::Claim(_, record) => write(record),
@@ -125,7 +125,9 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
         },
         (LEADER, "") => Edit::Leader(read(value)?),
         ("members", id) => Edit::Member(id.to_owned(), read(value)?),
-        ("beats", lease) if let Ok(lease) = lease.parse() => Edit::Beat(Lease(lease), read(value)?),
+        ("beats", lease) if let Ok(lease) = lease.parse() => {
+            Edit::Beat(Lease(lease), value.map(|_| Beat))
+        }
         ("sources", name) => Edit::Source(name.to_owned(), read(value)?),
         ("assignments", id) => Edit::Assignment(id.to_owned(), read(value)?),
         _ if let Some(role) = role_of_claim(name) => Edit::Claim(role, read(value)?),

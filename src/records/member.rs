@@ -29,9 +29,9 @@ pub struct MemberRecord {
     pub report: Report,
 }
 
-/// Written with every heartbeat. Its key, which names the lease, says it all.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Beat {}
+/// Written with every heartbeat. Its key names the lease, and its value is empty.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Beat;
 
 /// What a member says of itself.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -99,6 +99,10 @@ pub struct NoticeList {
 }
 
 impl NoticeList {
+    pub fn has(&self, kind: NoticeKind) -> bool {
+        self.iter().any(|(it, _)| it == kind)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (NoticeKind, &String)> {
         let kind =
             |n: usize, text| self.kinds.get(n).copied().unwrap_or_else(|| kind_in_0_1_0(text));

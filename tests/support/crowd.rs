@@ -108,7 +108,7 @@ impl Crowd {
         let before = self.etcd.versions();
         change(self);
         let after = self.etcd.versions();
-        let counts = |key: &&String| !key.contains("/members/");
+        let counts = |key: &&String| !key.contains("/members/") && !key.contains("/beats/");
         let written = |key| after[key] - before.get(key).unwrap_or(&0);
         let deleted = before.keys().filter(counts).filter(|key| !after.contains_key(*key));
         after.keys().filter(counts).map(written).sum::<u64>() + deleted.count() as u64

@@ -98,6 +98,8 @@ pub struct Rig {
     pub build: Build,
     /// Whether members started from now on reach each nsqd through proxies of their own.
     pub proxied_nsqds: bool,
+    /// The way to etcd of members started from now on.
+    pub etcd_link: Link,
     /// The key of each message. Those from [`KEYS`] upwards are the ones that can be in trouble.
     pub key_of: fn(u64) -> u64,
     pub config: PathBuf,
@@ -151,6 +153,7 @@ impl Rig {
             handler: std::env::var("TEST_HANDLER").ok().filter(|it| !it.is_empty()),
             build: Build::ThisTree,
             proxied_nsqds: false,
+            etcd_link: Link::Open,
             key_of: evenly,
             config,
             published: 0,
@@ -226,7 +229,7 @@ impl Rig {
             let ports = ports.chain([&self.home_proxy.address]);
             Member::start_behind_proxies(&mut command, &self.etcd, ports, log)
         } else {
-            Member::start(&mut command, &self.etcd, Link::Open, log)
+            Member::start(&mut command, &self.etcd, self.etcd_link, log)
         };
         self.started.push(member.process.pid());
         member

@@ -20,8 +20,8 @@ fn slow_answers_cost_no_lease(etcd_nodes: usize) {
     rig.members.values().for_each(|member| member.set_etcd_links(SLOW));
     rig.etcd.wait_for_lease_to_end(&rig.etcd.grant_lease(rig.setup.ttl + 1));
     // A member can also join, and be handed shards.
+    rig.etcd_link = SLOW;
     rig.start("c");
-    rig.members["c"].set_etcd_links(SLOW);
     rig.settle();
     rig.stop("b");
     rig.wait_for_flow();

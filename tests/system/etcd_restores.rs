@@ -73,6 +73,13 @@ fn with_no_member_that_remembers_routing_halts_until_the_reshard_is_repeated() {
     rig.wait_for_notice("run `nsqshard reshard 4`");
     assert_eq!(rig.members["b"].metric("routing_halted"), 1.0);
     rig.error(&["doctor"]);
+    assert_eq!(problems(&rig, "no_consumer"), [""; 0]);
+    for other in ["3", "6"] {
+        assert_has(
+            &rig.error(&["reshard", other]),
+            &["not the layout that they were routed under"],
+        );
+    }
     assert_eq!(rig.home.total(SHARD_TOPICS, "message_count"), routed);
 
     rig.reshard(4, &[]);
@@ -80,6 +87,24 @@ fn with_no_member_that_remembers_routing_halts_until_the_reshard_is_repeated() {
     rig.verify();
     assert_eq!(rig.members["b"].metric("routing_halted"), 0.0);
     assert_eq!(problems(&rig, "stray_backlog"), [""; 0]);
+}
+
+#[test]
+fn routing_halts_also_if_the_home_comes_up_after_the_member() {
+    let (mut rig, _) = resharded(2, 4);
+    rig.kill("a");
+    // As a reshard that was given up leaves it.
+    rig.home.create("test.shard.7", "workers");
+    rig.home.process.terminate();
+    restart_from(&mut rig.etcd.nodes[0], None);
+    rig.publish(2000);
+    rig.start("b");
+    wait_until("the router to hold messages", || rig.source.total("in", "in_flight_count") > 0);
+    rig.home.restart();
+    rig.wait_for_notice("where N is the count that was last in use, 4 or more");
+    assert!(rig.home.topics(SHARD_TOPICS).iter().all(|it| it["message_count"] == 0));
+    rig.reshard(4, &[]);
+    rig.verify();
 }
 
 #[test]

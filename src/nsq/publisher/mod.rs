@@ -9,6 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
 
@@ -55,6 +56,16 @@ impl<T: Body + Send + 'static> Publisher<T> {
     /// Each connection first creates the (topic, channel) pairs in `ensure`. With none, the first
     /// connection waits until there is something to publish.
     pub fn start(client: &Client, nsqd: &Nsqd, ensure: Vec<(String, String)>) -> Self {
+        Self::start_after(std::future::ready(()), client, nsqd, ensure)
+    }
+
+    /// The same, but it only queues until `ready` is.
+    pub fn start_after(
+        ready: impl Future<Output = ()> + Send + 'static,
+        client: &Client,
+        nsqd: &Nsqd,
+        ensure: Vec<(String, String)>,
+    ) -> Self {
         let (batches, inbox) = unbounded_channel();
         let driver = Driver {
             notice: client
@@ -70,7 +81,7 @@ impl<T: Body + Send + 'static> Publisher<T> {
             heartbeat: HEARTBEAT,
             confirmed_at: Instant::now(),
         };
-        Self { batches, _task: tasks::spawn(driver.run()) }
+        Self { batches, _task: tasks::spawn(ready.then(|()| driver.run())) }
     }
 
     /// The queue has no bound of its own: callers publish only what their `RDY` let in.

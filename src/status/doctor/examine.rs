@@ -93,10 +93,11 @@ pub async fn examine(
     };
     let (reading, strays) = tokio::join!(
         StreamReading::take(config, state, &layout, &client.http, Detail::Everything),
-        Strays::find(config, &layout, &client.http)
+        Strays::search(config, &layout, &client.http)
     );
     // With the stored layout unknown, the file's may be out of date.
-    let strays = strays.filter(|_| fetched.is_ok() && state.reshard_step().is_none());
+    let strays =
+        Some(strays).filter(|it| it.exist() && fetched.is_ok() && state.reshard_step().is_none());
     let cluster = fetched.map(|it| records(config, it, Some((&layout, &reading))));
     let stream = Stream { strays, ..read_nodes(config, &client, layout, reading).await };
     Examination { etcd, cluster, stream: Some(stream) }

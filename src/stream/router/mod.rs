@@ -1,6 +1,7 @@
 //! The leader's job: read every source topic on every nsqd, and publish each message to its shard.
 
 mod discovery;
+mod halt;
 mod known_sources;
 pub mod machine;
 mod parked_homes;
@@ -8,7 +9,7 @@ mod source;
 mod source_records;
 mod unconfirmed;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +17,7 @@ use std::time::Duration;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
@@ -24,16 +25,14 @@ pub use self::discovery::REGISTRATION_LAG;
 use self::known_sources::KnownSources;
 use self::source_records::{SourceRecords, channel_to_read};
 use crate::cluster::Cluster;
-use crate::nsq::{Channel, Client, Message, Publisher};
+use crate::config::Nsqd;
+use crate::nsq::{Channel, Message, Publisher};
 use crate::plan::RoleHolder;
-use crate::records::{Layout, Mark};
+use crate::records::Mark;
 use crate::stream::context::RoleContext;
 use crate::stream::sources::redrive_channel;
-use crate::stream::strays::Strays;
 use crate::sys::tasks;
-use crate::telemetry::NoticeKind;
 
-const STRAY_POLL: Duration = Duration::from_secs(1);
 /// A handover waits no longer for the records of the sources.
 const LAST_STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -44,8 +43,18 @@ struct Homes {
 }
 
 impl Homes {
-    fn connect(client: &Client, layout: &Layout) -> Self {
-        let publisher = |home| Publisher::start(client, home, layout.channels_on(home));
+    /// Nothing is published to one of `unsearched` until it is known to have no stray backlog.
+    fn connect(context: &RoleContext, unsearched: &BTreeSet<Nsqd>) -> Self {
+        let (client, layout) = (&context.nsq, &context.layout);
+        let publisher = |home| match unsearched.contains(home) {
+            true => Publisher::start_after(
+                halt::search_late(context.clone(), home.clone()),
+                client,
+                home,
+                layout.channels_on(home),
+            ),
+            false => Publisher::start(client, home, layout.channels_on(home)),
+        };
         Self {
             publishers: layout.homes.iter().map(publisher).collect(),
             topics: layout.shards().map(|shard| layout.topic(shard).into()).collect(),
@@ -60,19 +69,20 @@ pub async fn run(
     holder: RoleHolder,
     inherited: Mark,
 ) -> Mark {
-    let may_start = context.until_ended(wait_for_no_strays(&context, cluster.is_in_memory())).await;
-    context.nsq.telemetry.metrics.routing_halted.set(0);
-    if may_start.is_none() {
-        return inherited;
-    }
     let stored = cluster.view().borrow().state.sources.clone();
     let known = watch::Sender::new(KnownSources::new(stored, inherited));
     let records = SourceRecords { cluster, holder, known: known.clone() };
-    tokio::select! {
-        () = route(&context, &known) => {}
-        () = records.keep_storing(&context) => {}
+    let mut has_routed = false;
+    while let Some(unsearched) =
+        halt::wait_for_no_strays(&context, records.cluster.is_in_memory()).await
+    {
+        let until_halted = RoleContext { drain: context.drain.child_token(), ..context.clone() };
+        tokio::select! {
+            () = route(&until_halted, &known, &unsearched) => has_routed = true,
+            () = records.keep_storing(&context) => {}
+        }
     }
-    if context.nsq.fence.holds() {
+    if has_routed && context.nsq.fence.holds() {
         known.send_modify(|known| {
             let is_left_out = |topic: &String| {
                 !context.config.source.topics.contains(topic)
@@ -92,22 +102,13 @@ pub async fn run(
     known.borrow().for_successor()
 }
 
-async fn wait_for_no_strays(context: &RoleContext, standalone: bool) {
-    let telemetry = &context.nsq.telemetry;
-    let notice = telemetry.notices.slot(NoticeKind::StrayBacklog, "routing has halted");
-    // The file's homes may change meanwhile.
-    let config = || Arc::clone(&context.live.borrow());
-    while let Some(strays) = Strays::find(&config(), &context.layout, &context.nsq.http).await {
-        notice.warn(format_args!("{}. {}", strays.problem(), strays.remedy(standalone)));
-        telemetry.metrics.routing_halted.set(1);
-        sleep(STRAY_POLL).await;
-    }
-    notice.clear();
-}
-
 /// Returns once every source has ended.
-async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>) {
-    let homes = Arc::new(Homes::connect(&context.nsq, &context.layout));
+async fn route(
+    context: &RoleContext,
+    known: &watch::Sender<KnownSources>,
+    unsearched: &BTreeSet<Nsqd>,
+) {
+    let homes = Arc::new(Homes::connect(context, unsearched));
     let mut discovery = Discovery::start(context, known.subscribe());
     let redrive = redrive_channel(&context.config, &context.layout);
     let (mut reading, mut tasks) =
@@ -165,7 +166,7 @@ async fn read(
 /// For a reshard: routes what the shards of an earlier layout had parked for `channels`. It waits for
 /// any home that is down, and returns when none is left or the lease has ended.
 pub async fn move_parked(context: &RoleContext, channels: Vec<Channel>) {
-    let homes = Homes::connect(&context.nsq, &context.layout);
+    let homes = Homes::connect(context, &BTreeSet::new());
     for channel in channels {
         source::move_parked(context, &channel, &homes).await;
     }

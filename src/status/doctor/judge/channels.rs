@@ -9,6 +9,7 @@ use crate::records::Capability;
 use crate::status::Status;
 use crate::status::doctor::examine::{NsqdFacts, Stream};
 use crate::status::doctor::finding::{Code, Finding, listed};
+use crate::telemetry::NoticeKind;
 
 /// One of the cluster's channels, on an nsqd that answered.
 struct Queue<'a> {
@@ -77,8 +78,9 @@ fn queues<'a>(config: &Config, stream: &'a Stream, status: Option<&'a Status>) -
         let topic = node.stats.topics.iter().find(|it| it.topic_name == topic_name);
         Some(Queue { nsqd, node, topic_name, channel_name, topic, consumer })
     };
-    let router =
-        Consumer::Router(status.filter(|it| it.routing).and_then(|it| it.leader.as_deref()));
+    let router = Consumer::Router(
+        status.filter(|it| it.routing && !has_halted(it)).and_then(|it| it.leader.as_deref()),
+    );
     let sources =
         stream.sources.iter().map(|it| queue(&it.nsqd, it.topic.clone(), &it.name, router));
     let (layout, outside) = (&stream.layout, has_outside_consumers(config, status));
@@ -88,6 +90,10 @@ fn queues<'a>(config: &Config, stream: &'a Stream, status: Option<&'a Status>) -
         queue(layout.home(shard), layout.topic(shard), &layout.shard_channel, consumer)
     });
     sources.chain(shards).flatten().collect()
+}
+
+fn has_halted(status: &Status) -> bool {
+    status.members.iter().any(|member| member.notices.has(NoticeKind::StrayBacklog))
 }
 
 fn names(queues: &[Queue<'_>], chosen: impl Fn(&Queue<'_>) -> bool) -> Option<String> {
