@@ -134,3 +134,23 @@ fn a_message_that_makes_the_server_hang_up_or_hang_uses_its_attempts() {
         .for_each(|it| solo.nsqd.publish("in", it));
     assert_eq!((dead_of(&solo, 2), calls.load(SeqCst)), (2, 3));
 }
+
+#[test]
+fn a_message_that_the_server_resets_while_it_answers_others_uses_its_attempts() {
+    let (listener, address) = listener();
+    serve(listener, |mut stream| {
+        let mut start = [0; 4096];
+        while stream.peek(&mut start).is_ok_and(|length| (1..start.len()).contains(&length))
+            && request(&stream).is_some_and(|it| it.len() < 4096)
+        {
+            stream.write_all(DONE).unwrap();
+        }
+    });
+    let (solo, _member) = member(&address, "max_attempts: 2, max_backoff: 100ms");
+    solo.nsqd.publish("in", format!(r#"{{"ID":"large","x":"{}"}}"#, "x".repeat(20_000)));
+    wait_for_failures(&solo, 3.0);
+    wait_until("its dead letter", || {
+        solo.nsqd.publish("in", r#"{"ID":"small"}"#);
+        solo.nsqd.backlog("test.dead") == 1
+    });
+}

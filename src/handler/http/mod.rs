@@ -2,10 +2,11 @@
 
 mod body;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::error::Error;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
@@ -38,7 +39,9 @@ pub struct Http {
     /// Opens a connection for each call.
     unpooled: Client,
     /// The messages under which a connection has broken. They go by `unpooled` from then on.
-    suspects: Mutex<HashSet<(Shard, MessageId)>>,
+    /// Each has the count of `answers` at the last two times that a new one was reset under it.
+    suspects: Mutex<HashMap<(Shard, MessageId), [Option<u64>; 2]>>,
+    answers: AtomicU64,
     tls: tls::Files,
     config: Live,
 }
@@ -52,7 +55,7 @@ impl Http {
                 .user_agent(concat!("nsqshard/", env!("CARGO_PKG_VERSION")))
         };
         let (pooled, unpooled) = (client().build()?, client().pool_max_idle_per_host(0).build()?);
-        Ok(Self { pooled, unpooled, suspects: Mutex::default(), tls, config })
+        Ok(Self { pooled, unpooled, suspects: Mutex::default(), answers: 0.into(), tls, config })
     }
 
     /// Whether `url` takes a connection, and our certificates if it is HTTPS.
@@ -70,7 +73,7 @@ impl Http {
     /// as a handler that failed on the message. So only a new connection can cost an attempt.
     async fn deliver(&self, delivery: &Delivery) -> Result<Response, Failure> {
         let name = (delivery.shard, delivery.message.id);
-        if !self.suspects.lock().contains(&name) {
+        if !self.suspects.lock().contains_key(&name) {
             match self.post(&self.pooled, delivery).await? {
                 Ok(response) => return Ok(response),
                 Err(error) if error.is_connect() || !delivery.fence.holds() => {
@@ -83,10 +86,22 @@ impl Http {
         Box::pin(async {
             match self.post(&self.unpooled, delivery).await? {
                 Ok(response) => Ok(response),
+                Err(error) if was_reset(&error) && self.is_singled_out(name) => {
+                    Err(error.without_url().into())
+                }
                 Err(error) => Err(self.failure(error).await),
             }
         })
         .await
+    }
+
+    /// For a reset. Whether the server has answered others between this message's resets, as one
+    /// does that refuses a body unread. Once is not enough: that also happens as an outage ends.
+    fn is_singled_out(&self, name: (Shard, MessageId)) -> bool {
+        let (now, mut suspects) = (Some(self.answers.load(Relaxed)), self.suspects.lock());
+        let Some(resets) = suspects.get_mut(&name) else { return false };
+        let [earlier, last] = std::mem::replace(resets, [resets[1], now]);
+        earlier.is_some() && earlier != last && last != now
     }
 
     fn suspect(&self, name: (Shard, MessageId)) {
@@ -94,7 +109,7 @@ impl Http {
         if suspects.len() == MAX_SUSPECTS {
             suspects.clear();
         }
-        suspects.insert(name);
+        suspects.insert(name, [None; 2]);
     }
 
     /// The outer error is that of `handler.timeout`.
@@ -138,6 +153,7 @@ impl Http {
 impl Handler for Http {
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
         let response = self.deliver(&delivery).await?;
+        self.answers.fetch_add(1, Relaxed);
         let (status, delay) =
             (response.status(), retry_after(response.headers(), SystemTime::now()));
         let answer = read_some(response).await;

@@ -35,6 +35,8 @@ pub struct Consumer {
     furthest_answer: u64,
     /// Whether it has said nothing since a message timed out.
     pub is_silent: bool,
+    /// The message that it seems to hang on, until it answers or touches any.
+    stuck_on: Option<WireId>,
 }
 
 struct InFlight {
@@ -71,6 +73,7 @@ impl ConsumerPool {
                 sent: 0,
                 furthest_answer: 0,
                 is_silent: false,
+                stuck_on: None,
             },
         );
         Ok(())
@@ -157,12 +160,14 @@ impl Consumer {
     }
 
     pub fn answer(&mut self, id: &WireId) -> Option<Reply> {
+        self.stuck_on = None;
         let message = self.in_flight.remove(id)?;
         self.furthest_answer = self.furthest_answer.max(message.number);
         Some(message.reply)
     }
 
     pub fn touch(&mut self, id: &WireId, now: Instant) -> bool {
+        self.stuck_on = None;
         let Some(message) = self.in_flight.get_mut(id) else { return false };
         message.touched = now;
         self.furthest_answer = self.furthest_answer.max(message.number);
@@ -173,13 +178,16 @@ impl Consumer {
     /// uses an attempt only if the consumer has got past it, or had nothing before it to work on.
     pub fn expire(&mut self, now: Instant) {
         let limit = self.msg_timeout;
-        let oldest = self.in_flight.values().map(|it| it.number).min().filter(|_| !self.is_silent);
+        let oldest = self.in_flight.iter().min_by_key(|(_, it)| it.number).map(|(id, _)| *id);
+        // A client answers heartbeats even while its handler hangs.
+        let in_hand = self.stuck_on.or(oldest).filter(|_| !self.is_silent);
         let is_late = |_: &WireId, it: &mut InFlight| {
             now - it.touched > limit || now - it.sent > MAX_HOLD.max(limit)
         };
-        for (_, late) in self.in_flight.extract_if(is_late) {
+        for (id, late) in self.in_flight.extract_if(is_late) {
             self.is_silent = true;
-            let was_reached = late.number <= self.furthest_answer || Some(late.number) == oldest;
+            self.stuck_on = self.stuck_on.or(in_hand.filter(|it| *it == id));
+            let was_reached = late.number <= self.furthest_answer || Some(id) == in_hand;
             let _ = late.reply.send(Err(match was_reached {
                 true => timed_out(limit),
                 false => Failure::unavailable("the consumer has not got to it in its timeout"),
@@ -197,9 +205,13 @@ mod tests {
     const TIMEOUT: Duration = Duration::from_secs(1);
 
     /// Sends three messages and lets them time out. Returns `A` for each that used an attempt.
-    fn attempts(pool: &mut ConsumerPool, who: SocketAddr, touched: Option<usize>) -> String {
-        let (deliveries, now) =
-            ([1, 2, 3].map(|id| Delivery::new("k", "").with_id(id)), Instant::now());
+    fn attempts(
+        pool: &mut ConsumerPool,
+        who: SocketAddr,
+        ids: [u64; 3],
+        touched: Option<usize>,
+    ) -> String {
+        let (deliveries, now) = (ids.map(|id| Delivery::new("k", "").with_id(id)), Instant::now());
         let calls = deliveries.clone().map(|delivery| {
             let (reply, call) = oneshot::channel();
             pool.offer(delivery, reply);
@@ -220,8 +232,16 @@ mod tests {
         let (mut pool, who) = (ConsumerPool::default(), SocketAddr::from(([127, 0, 0, 1], 1)));
         pool.subscribe(who, "c", TIMEOUT, Arc::default()).unwrap();
         pool.consumer(who).unwrap().rdy = 3;
-        assert_eq!(attempts(&mut pool, who, None), "A--");
-        assert_eq!(attempts(&mut pool, who, None), "---", "it has been silent since");
-        assert_eq!(attempts(&mut pool, who, Some(1)), "AA-");
+        assert_eq!(attempts(&mut pool, who, [1, 2, 3], None), "A--");
+        assert_eq!(attempts(&mut pool, who, [1, 2, 3], None), "---", "it has been silent since");
+        for (ids, used) in [([2, 1, 3], "-A-"), ([2, 3, 4], "---")] {
+            pool.consumer(who).unwrap().is_silent = false;
+            assert_eq!(
+                attempts(&mut pool, who, ids, None),
+                used,
+                "it has answered only a heartbeat"
+            );
+        }
+        assert_eq!(attempts(&mut pool, who, [1, 2, 3], Some(1)), "AA-");
     }
 }
