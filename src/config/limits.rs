@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use yaml_rust2::parser::Tag;
 use yaml_rust2::parser::{Event, Parser};
 
 use super::error::Fault;
@@ -50,20 +51,22 @@ pub fn check_yaml(text: &str) -> Result<(), Fault> {
     let mut open = Vec::<(Size, usize)>::new();
     let (mut anchors, mut total) = (HashMap::new(), Size::default());
     let one = Size { values: 1, ..Size::default() };
+    // A `%TAG` directive is expanded in each tag that uses it.
+    let length_of = |tag: Option<Tag>| tag.map_or(0, |it| it.handle.len() + it.suffix.len());
     while let Ok((event, mark)) = parser.next_token() {
         let (added, ended) = match event {
             Event::StreamEnd => break,
-            Event::SequenceStart(anchor, _) | Event::MappingStart(anchor, _) => {
+            Event::SequenceStart(anchor, tag) | Event::MappingStart(anchor, tag) => {
                 open.push((one, anchor));
-                (one, None)
+                (Size { text: length_of(tag), ..one }, None)
             }
             Event::SequenceEnd | Event::MappingEnd => {
                 let ended =
                     open.pop().map(|(it, anchor)| (Size { depth: it.depth + 1, ..it }, anchor));
                 (Size::default(), ended)
             }
-            Event::Scalar(text, _, anchor, _) => {
-                let size = Size { text: text.len(), ..one };
+            Event::Scalar(text, _, anchor, tag) => {
+                let size = Size { text: text.len() + length_of(tag), ..one };
                 (size, Some((size, anchor)))
             }
             Event::Alias(anchor) => {

@@ -19,12 +19,15 @@ pub fn read(text: &str) -> Option<(Node, Vec<&str>)> {
     (!invalid.is_empty()).then_some((root, invalid))
 }
 
-/// The words of a block, less its comments. The first is its name.
+/// The first word of a block, which is its name, and each that a colon follows. Comments are left out.
 pub fn words(block: &str) -> impl Iterator<Item = &str> {
     let lines = block.lines().filter(|line| !line.trim_start().starts_with('#'));
     let lines = lines.map(|line| line.split_once(" #").map_or(line, |(before, _)| before));
-    let words = lines.flat_map(|line| line.split(|c: char| !c.is_alphanumeric() && c != '_'));
-    words.filter(|word| !word.is_empty())
+    let is_separator = |c: char| !c.is_alphanumeric() && c != '_';
+    let pieces = lines.flat_map(move |line| line.split_inclusive(is_separator));
+    let words = pieces.map(move |it| (it.trim_end_matches(is_separator), it.ends_with(':')));
+    let words = words.filter(|(word, _)| !word.is_empty()).enumerate();
+    words.filter(|&(index, (_, is_name))| index == 0 || is_name).map(|(_, (word, _))| word)
 }
 
 fn split(text: &str) -> Vec<&str> {

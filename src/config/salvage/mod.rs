@@ -131,6 +131,10 @@ impl Parts {
                     None => return Ok(config),
                 },
             };
+            if self.drop_lease_ttl(&fault) {
+                self.faults.push(fault);
+                continue;
+            }
             let node = self.kept.remove(&name);
             let is_hopeless = node.is_none() && !missing.contains(&&*name);
             if is_hopeless || self.faults.len() == MAX_FAULTS {
@@ -140,6 +144,15 @@ impl Parts {
             let names = node.as_ref().map(Node::names).unwrap_or_default();
             self.leave_out(&name, names.into_iter());
         }
+    }
+
+    /// It is the one setting of `etcd` that no command needs. Returns whether it had the fault.
+    fn drop_lease_ttl(&mut self, fault: &str) -> bool {
+        let Some(Node::Section(etcd)) = self.kept.get_mut("etcd") else { return false };
+        let is_faulty = |name: &String, _: &mut Node| {
+            suspects::resembles(name, "lease_ttl") && fault.contains(&format!("etcd.{name}:"))
+        };
+        etcd.extract_if(.., is_faulty).count() > 0
     }
 
     /// The fault for which `part` was left out, if it was.
@@ -193,7 +206,11 @@ impl Parts {
             Some(part) => vec![*part],
             None => suspects::of_unknown(name).collect(),
         };
-        let nested = words.flat_map(suspects::of_nested);
+        let words = Vec::from_iter(words);
+        if suspects.is_empty() {
+            suspects.extend(words.iter().flat_map(|word| suspects::with_setting(word)));
+        }
+        let nested = words.into_iter().flat_map(suspects::of_nested);
         suspects.extend(nested.filter(|part| !self.given.contains(*part)));
         for part in suspects {
             self.kept.remove(part);

@@ -24,6 +24,12 @@ pub fn of_unknown(name: &str) -> impl Iterator<Item = &'static str> {
     })
 }
 
+/// For a word under a name that resembles no part: the parts that have such a setting.
+pub fn with_setting(word: &str) -> impl Iterator<Item = &'static str> {
+    let word = word.to_lowercase();
+    parts().iter().copied().filter(move |part| allowed_in(&[part]).contains(&&*word))
+}
+
 /// For a word inside a faulty part: the part that it may begin, indented by mistake.
 pub fn of_nested(word: &str) -> impl Iterator<Item = &'static str> {
     let word = word.to_lowercase();
@@ -31,7 +37,7 @@ pub fn of_nested(word: &str) -> impl Iterator<Item = &'static str> {
     parts().iter().copied().filter(move |part| resembles(&word, part))
 }
 
-fn resembles(given: &str, name: &str) -> bool {
+pub fn resembles(given: &str, name: &str) -> bool {
     let slips = if name.len() <= 4 { 1 } else { 2 };
     given.len().abs_diff(name.len()) <= slips && strsim::osa_distance(given, name) <= slips
 }

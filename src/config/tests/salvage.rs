@@ -45,6 +45,7 @@ fn a_typo_costs_only_the_parts_that_it_may_lie_in() {
         ("topics", "topcis", "source", "did you mean topics?"),
         ("'n:1'", "'n:1", "nsq", "not valid YAML"),
         ("[x]", "[x], schedule: often", "jobs", "jobs[0].schedule"),
+        ("[x]", "[cat, /etc/hosts", "jobs", "not valid YAML"),
         ("jobs:", "log: {}\nlog: {}\njobs:", "log", "duplicated key"),
         ("jobs:", "colour: blue\njobs:", "", "colour: unknown setting"),
     ] {
@@ -63,6 +64,14 @@ fn a_typo_costs_only_the_parts_that_it_may_lie_in() {
             assert_eq!(salvage(&bad, Need::Stream).is_ok(), has_layout, "{to}");
             assert_eq!(salvage(&bad, Need::Jobs).is_ok(), left_out != "jobs", "{to}");
         }
+    }
+}
+
+#[test]
+fn no_command_needs_the_lease_ttl() {
+    for (from, to) in [("lease_ttl", "laese_ttl"), ("9s", "9 parsecs")] {
+        let found = salvage(&file(ETCD).replace(from, to), Need::Stream).unwrap();
+        assert_eq!((found.faults.len(), found.config.etcd.unwrap().endpoints.len()), (1, 1));
     }
 }
 
@@ -87,7 +96,9 @@ fn a_typo_that_may_change_which_cluster_is_meant_is_refused() {
         (ETCD, "etcd:", "etcd", "not valid YAML"),
         (ETCD, "jobs:", "ETCD.user: u\njobs:", "ETCD: unknown"),
         (ETCD, "jobs:", "tls: {ca_file: x}\njobs:", "tls: unknown"),
-        (ETCD, "lease_ttl", "laese_ttl", "did you mean lease_ttl?"),
+        (ETCD, "9s", "9s\n  usr: u", "did you mean user?"),
+        (ETCD, "jobs:", "edct: {endpoints: ['other:1']}\njobs:", "edct: unknown"),
+        ("", "admin:", "api:", "api: unknown"),
         (ETCD, "\n  endpoints: ['e:1']\n  lease_ttl: 9s", "\nendpoints: ['e:1']", "endpoints: unk"),
         (ETCD, "9s", "9s\n  user: u\n  password: {file: /absent}", "etcd.password"),
         (ETCD, ETCD, &indented, "log.etcd: unknown"),
