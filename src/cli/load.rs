@@ -117,13 +117,17 @@ async fn require_no_other_channel(
     holders: &[&Nsqd],
     topic: &str,
 ) -> Result<()> {
-    let mut channels = http.topic(nsqd, topic).await?.channels;
-    // An nsqd that creates a topic also creates the channels that it has elsewhere.
+    let here = http.topic(nsqd, topic).await?;
+    let mut others = BTreeSet::new();
+    // An nsqd that creates a topic also creates the channels that lookupd knows.
+    for lookupd in config.nsq.lookupd.iter().filter(|_| !here.exists()) {
+        others.extend(http.lookup(lookupd, topic).await.unwrap_or_default().channels);
+    }
+    let mut channels = here.channels;
     for holder in holders {
         channels.extend(http.topic(holder, topic).await.unwrap_or_default().channels);
     }
-    let mut others: BTreeSet<_> =
-        channels.into_iter().map(|channel| channel.channel_name).collect();
+    others.extend(channels.into_iter().map(|channel| channel.channel_name));
     others.remove(&config.source_channel());
     ensure!(
         others.is_empty(),

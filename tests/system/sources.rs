@@ -106,6 +106,7 @@ fn two_clusters_both_get_the_first_message_of_a_new_topic() {
     other.env("NSQSHARD_CLUSTER", "other").stdout(File::create(&printed).unwrap());
     let _other = Process::start(&mut other, rig.scratch.path("other.log"));
     wait_until("both to wait", || channels_in_lookupd(&rig) == ["other.router", "test.router"]);
+    assert_has(&rig.error(&["load", "--count=1"]), &["not this cluster's (other.router)"]);
     rig.publish(1);
     rig.verify();
     wait_until("the other's copy", || std::fs::read_to_string(&printed).unwrap().contains("k0"));
