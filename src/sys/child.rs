@@ -110,7 +110,12 @@ pub async fn run(
     stop: impl Future<Output = ()>,
 ) -> Finished {
     let spawned = OutputPipes::open().and_then(|(pipes, [stdout, stderr])| {
-        Ok((ProcessGroup::spawn(words, variables, [Stdio::null(), stdout, stderr])?, pipes))
+        // A hook's service must outlive a member that dies while the hook still runs.
+        if kind == Kind::Hook {
+            pipes.keep_writable()?;
+        }
+        let group = ProcessGroup::spawn(words, variables, [Stdio::null(), stdout, stderr])?;
+        Ok((group, Arc::new(pipes)))
     });
     let (mut group, pipes) = match spawned {
         Ok(spawned) => spawned,
@@ -128,7 +133,8 @@ pub async fn run(
         }
     };
     // Shared, so that the final output is read below even if this task is kept waiting for a core.
-    let readers = pipes.read(keep).shared();
+    let read_pipes = Arc::clone(&pipes);
+    let readers = async move { read_pipes.read(keep).await }.shared();
     let _reading = super::tasks::spawn(readers.clone());
     let end = tokio::select! {
         biased;
@@ -145,7 +151,11 @@ pub async fn run(
         }
         _ => drop(group),
     }
-    let _ = timeout(LAST_OUTPUT_TIMEOUT, readers).await;
+    if timeout(LAST_OUTPUT_TIMEOUT, readers).await.is_err()
+        && let Err(error) = pipes.keep_writable()
+    {
+        tracing::warn!("what {:?} left running can no longer write its output: {error}", words[0]);
+    }
     Finished { end, output: both.text(), stdout: stdout.text() }
 }
 

@@ -1,12 +1,15 @@
 //! A command's stdout and stderr, which stay writable for whatever it leaves running.
 //!
-//! A write to a pipe that nobody reads ends the writer, with SIGPIPE. So a small shell holds the
-//! reading ends too, and discards what comes once the member has let go of them or has died.
+//! A write to a pipe that nobody reads ends the writer, with SIGPIPE. So a small shell, the keeper,
+//! can be given the reading ends too. It discards what comes once the member has let go of them or
+//! has died.
 
 use std::io::{self, ErrorKind, PipeWriter};
+use std::os::fd::AsFd;
 use std::process::Stdio;
 
 use futures_util::future::join;
+use parking_lot::Mutex;
 use rustix::io::ioctl_fionread;
 use tokio::io::Interest;
 use tokio::net::unix::pipe::Receiver;
@@ -27,32 +30,43 @@ pub enum Stream {
 pub struct OutputPipes {
     stdout: Receiver,
     stderr: Receiver,
-    keeper: Child,
-    _keeper_pipe: PipeWriter,
+    /// With its stdin, which closes only once this process can no longer read.
+    keeper: Mutex<Option<(Child, PipeWriter)>>,
 }
 
 impl OutputPipes {
     /// Also returns the command's stdout and stderr.
     pub fn open() -> io::Result<(Self, [Stdio; 2])> {
         let ((stdout, out), (stderr, err)) = (io::pipe()?, io::pipe()?);
-        let ((far_end, keeper_pipe), mut keeper) = (io::pipe()?, Command::new("/bin/sh"));
-        keeper.args(["-c", KEEPER]).process_group(0);
-        keeper.stdin(far_end).stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
         let pipes = Self {
             stdout: Receiver::from_owned_fd_unchecked(stdout.into())?,
             stderr: Receiver::from_owned_fd_unchecked(stderr.into())?,
-            keeper: keeper.spawn()?,
-            _keeper_pipe: keeper_pipe,
+            keeper: Mutex::default(),
         };
         Ok((pipes, [out.into(), err.into()]))
     }
 
-    /// Reads until no writer is left. Dropping the future leaves the rest to the keeper.
-    pub async fn read(mut self, on_output: impl Fn(Stream, &[u8])) {
+    /// Starts the keeper, unless there is one. That costs about as much as an empty command.
+    pub fn keep_writable(&self) -> io::Result<()> {
+        let mut keeper = self.keeper.lock();
+        if keeper.is_none() {
+            let ((far_end, stdin), mut command) = (io::pipe()?, Command::new("/bin/sh"));
+            command.args(["-c", KEEPER]).process_group(0).stdin(far_end);
+            command.stdout(self.stdout.as_fd().try_clone_to_owned()?);
+            command.stderr(self.stderr.as_fd().try_clone_to_owned()?);
+            *keeper = Some((command.spawn()?, stdin));
+        }
+        Ok(())
+    }
+
+    /// Reads until no writer is left.
+    pub async fn read(&self, on_output: impl Fn(Stream, &[u8])) {
         let stdout = read(&self.stdout, |bytes| on_output(Stream::Stdout, bytes));
         let stderr = read(&self.stderr, |bytes| on_output(Stream::Stderr, bytes));
-        if let (Ok(()), Ok(())) = join(stdout, stderr).await {
-            let _ = self.keeper.start_kill();
+        if let (Ok(()), Ok(())) = join(stdout, stderr).await
+            && let Some((keeper, _)) = &mut *self.keeper.lock()
+        {
+            let _ = keeper.start_kill();
         }
     }
 }

@@ -62,12 +62,9 @@ fn a_service_that_on_promote_started_outlives_a_restart_and_leaves_nothing_behin
 }
 
 #[test]
-fn a_service_outlives_a_member_that_dies_during_the_command_that_started_it() {
-    for settings in [
-        "leadership.on_promote: START",
-        "leadership.probe: {run: START, timeout: 1m}",
-        "jobs: [{name: j, schedule: '* * * * * *', run: START}]",
-    ] {
+fn a_service_outlives_a_member_that_dies_during_the_hook_that_started_it() {
+    for settings in ["leadership.on_promote: START", "leadership.probe: {run: START, timeout: 1m}"]
+    {
         let mut cluster = cluster_with(settings);
         cluster.scratch.write("hold", "");
         cluster.start("a");
@@ -75,4 +72,17 @@ fn a_service_outlives_a_member_that_dies_during_the_command_that_started_it() {
         cluster.kill("a");
         wait_for_beats(&cluster);
     }
+}
+
+#[test]
+fn a_daemon_that_a_finished_job_left_outlives_the_member() {
+    let settings = "jobs: [{name: j, schedule: '0 0 1 1 *', run: START}]";
+    let mut cluster = cluster_with(settings);
+    cluster.start("a");
+    cluster.wait_for_leader("a");
+    let (has_succeeded, printed) = cluster.run(&["jobs", "run", "j", "--wait"]);
+    assert!(has_succeeded, "{printed}");
+    wait_for_beats(&cluster);
+    cluster.kill("a");
+    wait_for_beats(&cluster);
 }
