@@ -106,9 +106,15 @@ impl Member {
         let _attached = monitor.attach(&member);
         let _admin = tasks::spawn_on(Threads::Stream, admin::serve(listener, Arc::clone(&member)));
         let mut running = std::pin::pin!(crate::member::run(&member, saved, &stop));
+        let panic_or_handler_fault = async {
+            tokio::select! {
+                () = supervisor.panicked() => None,
+                fault = faults.recv() => fault,
+            }
+        };
         let ended = tokio::select! {
             ended = &mut running => ended.kind(ErrorKind::Cluster),
-            fault = async { tokio::select! { () = supervisor.panicked() => None, fault = faults.recv() => fault } } => {
+            fault = panic_or_handler_fault => {
                 stop.cancel();
                 let left = running.await.kind(ErrorKind::Cluster);
                 left.and(fault.map_or(Ok(()), Err).kind(ErrorKind::Handler))

@@ -133,8 +133,8 @@ async fn route(
                     let drain = context.drain.child_token();
                     reading.insert(source.clone(), drain.clone());
                     let context = RoleContext { drain, ..context.clone() };
-                    let task = tasks::spawn(read(context, source.clone(), known.clone(), homes.clone()));
-                    tasks.push(task.map(|_| source));
+                    let read = read(context, source.clone(), known.clone(), homes.clone());
+                    tasks.push(tasks::spawn(read).map(|_| source));
                 }
             }
             _ = &mut ended => break,
