@@ -6,7 +6,10 @@ use crate::support::let_pass;
 use crate::support::rig::{Rig, Setup};
 use crate::{Target, row};
 
-const SECONDS: f64 = 90.0;
+/// Members rewrite their reports until their rates and the leader's estimate of etcd's growth settle.
+const SETTLING_SECONDS: f64 = 30.0;
+/// Long, since the database grows by pages of 4 KiB.
+const SECONDS: f64 = 180.0;
 const MEMBERS: [&str; 3] = ["a", "b", "c"];
 const ITEMS: u64 = 2000;
 
@@ -19,8 +22,7 @@ fn bytes_per_heartbeat(build: Build, rate: Option<u64>) -> f64 {
         Some(rate) => rig.produce(rate),
         None => rig.run_dry(),
     }
-    // The members report their rates for the second before.
-    let_pass(3.0);
+    let_pass(SETTLING_SECONDS);
     let before = rig.etcd.database_bytes();
     let_pass(SECONDS);
     (rig.etcd.database_bytes() - before) as f64 / SECONDS / MEMBERS.len() as f64
