@@ -221,6 +221,12 @@ impl Etcd {
         self.call("kv/put", &json!({"key": key, "value": value}));
     }
 
+    #[track_caller]
+    pub fn delete(&self, key: &str) {
+        let answer = self.call("kv/deleterange", &json!({"key": BASE64_STANDARD.encode(key)}));
+        assert_eq!(answer["deleted"], "1", "{key} should have existed");
+    }
+
     /// Spares the cluster `test` the wait before its first election.
     pub fn record_an_earlier_leader(&self) {
         let holder = json!({"id": "earlier", "lease": 1, "ttl_ms": 1000});

@@ -156,12 +156,11 @@ fn epochs_rise_after_etcd_is_restored_and_after_it_is_emptied() {
 #[test]
 fn a_member_that_cannot_read_a_record_stops_and_names_it() {
     let mut rig = Rig::running(Setup::STEADY, 1);
-    let encode = |text| base64::Engine::encode(&base64::prelude::BASE64_STANDARD, text);
-    let key = encode("/nsqshard/test/assignments/x");
-    rig.etcd.call("kv/put", &serde_json::json!({"key": key, "value": encode(r#"{"format":2}"#)}));
+    let key = "/nsqshard/test/assignments/x";
+    rig.etcd.put(key, r#"{"format":2}"#);
     wait_until_fenced(&mut rig, "a");
     rig.members["a"].process.wait_for_log("assignments/x\": it has format 2");
-    rig.etcd.call("kv/deleterange", &serde_json::json!({"key": key}));
+    rig.etcd.delete(key);
     rig.wait_for_flow();
     rig.verify();
 }

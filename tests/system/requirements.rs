@@ -1,7 +1,6 @@
 //! Versions, and the requirements that lock old ones out. These tests write the records themselves,
 //! and `shelves` has those that members write.
 
-use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::reshard::assert_has;
@@ -20,16 +19,11 @@ pub fn require(rig: &Rig, capability: &str, role: &str) {
 }
 
 pub fn lift(rig: &Rig, capability: &str, role: &str) {
-    delete(rig, &key(capability, role));
+    rig.etcd.delete(&key(capability, role));
 }
 
 fn key(capability: &str, role: &str) -> String {
     format!("/nsqshard/test/assignments/@requires/{capability}/{role}")
-}
-
-fn delete(rig: &Rig, key: &str) {
-    let answer = rig.etcd.call("kv/deleterange", &json!({"key": BASE64_STANDARD.encode(key)}));
-    assert_eq!(answer["deleted"], "1");
 }
 
 /// The problem of each finding with this code.
@@ -91,7 +85,7 @@ fn an_old_member_whose_key_came_after_the_requirement_is_shown_and_given_nothing
         assert_has(&problems(&rig, code)[0], &[text]);
     }
     assert_eq!(problems(&rig, "idle_member"), [""; 0]);
-    delete(&rig, "/nsqshard/test/members/old");
+    rig.etcd.delete("/nsqshard/test/members/old");
     rig.verify();
 }
 

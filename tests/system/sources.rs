@@ -153,6 +153,24 @@ fn the_old_channel_is_read_after_a_change_of_source_channel_until_it_is_deleted(
 }
 
 #[test]
+fn the_old_channel_is_found_with_no_record_of_it_and_another_clients_is_left_alone() {
+    let mut rig = Rig::running(Setup::PLANNED, 1);
+    rig.stop("a");
+    for name in rig.etcd.records("sources").keys() {
+        rig.etcd.delete(&format!("/nsqshard/test/sources/{name}"));
+    }
+    rig.source.create("in", "archive");
+    rig.publish(500);
+    rig.edit_config("topics: [in]", "topics: [in], channel: next");
+    rig.start("a");
+    rig.wait_for_notice("source.channel has changed");
+    let expected = [("archive".to_owned(), 0), ("test.router".to_owned(), 1)];
+    wait_until("the old channel to be read", || channels(&rig.source) == expected);
+    rig.source.order("/channel/delete?topic=in&channel=archive");
+    rig.verify();
+}
+
+#[test]
 fn a_deferred_message_is_no_backlog_but_is_not_destroyed() {
     let mut rig = Rig::running(Setup::PLANNED, 1);
     rig.verify();

@@ -39,6 +39,22 @@ fn a_loaded_cluster_rolls_forward_and_back_with_no_loss_duplicate_or_reordering(
 
 #[test]
 #[ignore = "builds the first release"]
+fn the_first_releases_backlog_is_routed_though_the_upgrade_changes_source_channel() {
+    let mut rig = Rig::new(Setup::PLANNED);
+    rig.build = Build::Release("528a53e");
+    rig.build.recorder();
+    rig.run(1);
+    rig.stop("a");
+    rig.publish(500);
+    rig.edit_config("topics: [in]", "topics: [in], channel: next");
+    rig.build = Build::ThisTree;
+    rig.start("a");
+    rig.wait_for_notice("source.channel has changed");
+    rig.verify();
+}
+
+#[test]
+#[ignore = "builds the first release"]
 fn the_first_release_takes_no_work_while_a_requirement_stands_and_joins_when_it_is_lifted() {
     let old = Build::Release("528a53e");
     old.recorder();

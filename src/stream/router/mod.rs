@@ -23,12 +23,12 @@ use tokio_util::sync::CancellationToken;
 use self::discovery::Discovery;
 pub use self::discovery::REGISTRATION_LAG;
 use self::known_sources::KnownSources;
-use self::source_records::{SourceRecords, channel_to_read};
+use self::source_records::{SourceRecords, channel_to_read, infer_earlier_channel};
 use crate::cluster::Cluster;
 use crate::config::Nsqd;
 use crate::nsq::{Channel, Message, Publisher};
 use crate::plan::RoleHolder;
-use crate::records::Mark;
+use crate::records::{Mark, source_name};
 use crate::stream::context::RoleContext;
 use crate::stream::sources::redrive_channel;
 use crate::sys::tasks;
@@ -69,7 +69,12 @@ pub async fn run(
     holder: RoleHolder,
     inherited: Mark,
 ) -> Mark {
-    let stored = cluster.view().borrow().state.sources.clone();
+    let mut stored = cluster.view().borrow().state.sources.clone();
+    if stored.is_empty()
+        && let Some(record) = infer_earlier_channel(&context).await
+    {
+        stored.insert(source_name(&record.nsqd, &record.topic), record.into());
+    }
     let known = watch::Sender::new(KnownSources::new(stored, inherited));
     let records = SourceRecords { cluster, holder, known: known.clone() };
     let mut has_routed = false;

@@ -1,19 +1,25 @@
 //! Keeps the stored records of the sources, and finds the channel that each is to be read on.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::watch;
+use tokio::time::timeout;
 
 use super::known_sources::KnownSources;
 use crate::cluster::Cluster;
 use crate::nsq::Channel;
 use crate::plan::{RoleHolder, abridged};
+use crate::records::{Mark, SourceRecord};
 use crate::stream::context::RoleContext;
+use crate::stream::sources::redrive_channel;
 use crate::sys::backoff::Backoff;
 use crate::telemetry::NoticeKind;
 
 const NAMED_IN_NOTICE: usize = 3;
+/// A first home that is down must not hold up the other homes' shards.
+const FIRST_HOME_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct SourceRecords {
     pub cluster: Cluster,
@@ -58,6 +64,17 @@ fn old_channels(known: &KnownSources, wanted: &str) -> Option<String> {
          delete the old channel, and run `nsqshard resume`"
     );
     (!old.is_empty()).then(|| format!("{}. {remedy}", abridged(old, NAMED_IN_NOTICE, ", ")))
+}
+
+/// For a router that has no records to go by. The redrive topic is the cluster's own, and is read on
+/// the sources' channel. So if it lacks the file's, its one unread channel is an earlier file's.
+pub async fn infer_earlier_channel(context: &RoleContext) -> Option<SourceRecord> {
+    let Channel { nsqd, topic, name } = redrive_channel(&context.config, &context.layout);
+    let stats = timeout(FIRST_HOME_TIMEOUT, context.nsq.http.topic(&nsqd, &topic)).await;
+    let stats = stats.ok()?.ok().filter(|it| it.channel(&name).is_none())?;
+    let unread = Vec::from_iter(stats.channels.iter().filter(|it| it.client_count == 0));
+    let [earlier] = unread[..] else { return None };
+    Some(SourceRecord { nsqd, topic, channel: earlier.channel_name.clone(), mark: Mark::Fresh })
 }
 
 /// The first of `earlier` that the source's topic has, or else `source` itself. A new channel would
