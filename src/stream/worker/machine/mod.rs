@@ -174,8 +174,10 @@ impl ShardMachine {
             }
             (Event::Shelf(event), _) => self.on_shelf_event(event, now),
             (Event::Steered(steering), _) => {
+                if steering.is_paused != self.steering.is_paused {
+                    self.dispatcher.restart_clocks(now);
+                }
                 (self.steering, self.may_need_parking) = (steering, true);
-                self.dispatcher.restart_clocks(now);
             }
             (Event::Reloaded(settings), _) => self.dispatcher.reload(settings),
             (Event::Drain { deadline }, Phase::Running) => {

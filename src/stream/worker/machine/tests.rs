@@ -85,6 +85,21 @@ fn a_paused_shard_starts_no_call_and_gives_up_a_drain_at_once() {
 }
 
 #[test]
+fn a_stuck_key_stays_stuck_through_a_reshard_but_a_pause_does_not_count_as_waiting() {
+    let now = Instant::now();
+    let (mut worker, later) = (holding("a", now), now + SLOW_KEY);
+    let _running = worker.start_call(Turn::First).unwrap();
+    let mut state_after = |is_paused, is_resharding| {
+        worker.handle(Event::Steered(Steering { is_paused, is_resharding }), later);
+        worker.waiting_key("a", later).unwrap().state
+    };
+    assert_eq!(state_after(false, true), KeyState::Unanswered);
+    assert_eq!(state_after(false, false), KeyState::Unanswered);
+    assert_eq!(state_after(true, false), KeyState::Paused);
+    assert_eq!(state_after(false, false), KeyState::Flowing);
+}
+
+#[test]
 fn a_lost_lease_finishes_what_was_handled_and_waits_for_nothing() {
     let now = Instant::now();
     let mut worker = holding("ab", now);
