@@ -34,13 +34,16 @@ const HANG_UP_PATIENCE: Duration = Duration::from_millis(500);
 /// Forgetting a suspect costs its message one more call, and nothing else.
 const MAX_SUSPECTS: usize = 4096;
 
+/// The count of [`Http::answers`] at the last two times that a new connection was reset under a
+/// message.
+type Resets = [Option<u64>; 2];
+
 pub struct Http {
     pooled: Client,
     /// Opens a connection for each call.
     unpooled: Client,
     /// The messages under which a connection has broken. They go by `unpooled` from then on.
-    /// Each has the count of `answers` at the last two times that a new one was reset under it.
-    suspects: Mutex<HashMap<(Shard, MessageId), [Option<u64>; 2]>>,
+    suspects: Mutex<HashMap<(Shard, MessageId), Resets>>,
     answers: AtomicU64,
     tls: tls::Files,
     config: Live,
