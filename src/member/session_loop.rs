@@ -89,8 +89,13 @@ impl<'a> SessionLoop<'a> {
         }
         let (mut writing, write_notice) =
             (None, self.context.telemetry.notices.slot(NoticeKind::Etcd, "writing to etcd"));
+        let mut leaving = false;
         loop {
-            let (leaving, config) = (self.process.shutdown.is_cancelled(), self.context.config());
+            if !leaving && self.process.shutdown.is_cancelled() {
+                tracing::info!("handing over");
+                leaving = true;
+            }
+            let config = self.context.config();
             let wake = NextWake::new(uptime());
             {
                 let view = views.borrow_and_update();
@@ -122,7 +127,7 @@ impl<'a> SessionLoop<'a> {
                 () = self.requests.answered() => {}
                 () = self.roles.ended() => {}
                 () = self.process.jobs.ended() => {}
-                () = self.process.shutdown.cancelled(), if !leaving => tracing::info!("handing over"),
+                () = self.process.shutdown.cancelled(), if !leaving => {}
                 () = self.session.fence.lapsed() => {}
                 () = sleep(wake.pause.get()) => {}
             }
