@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nsqshard::{Config, Delivery, Member};
 
-use crate::stand::{CHANNEL, DEFAULT_QUEUE, KEYS, Stand};
+use crate::stand::{CHANNEL, DEFAULT_QUEUE, KEYS, PATIENCE, Stand};
 use crate::support::metrics::metric;
 use crate::support::{let_pass, wait_until, wait_up_to};
 use crate::{Target, row};
@@ -14,7 +14,6 @@ use crate::{Target, row};
 /// With this as its first argument, the benchmark's own program is a member that checks the order.
 pub const CHECKER: &str = "--checker";
 const LIVE_RATE: u64 = 5000;
-const PATIENCE: Duration = Duration::from_secs(900);
 
 /// Ends the process at the first message that does not follow the last of its key.
 pub fn checker(config: &str) {

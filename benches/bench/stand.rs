@@ -1,18 +1,20 @@
 //! One fresh nsqd and etcd, with either nsqshard or the peer reading the topic `in`.
 
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address, tool};
 use crate::support::producer::Producer;
 use crate::support::servers::{self, Etcd, Server};
-use crate::support::{let_pass, wait_until};
+use crate::support::{let_pass, wait_until, wait_up_to};
 
 pub const CHANNEL: &str = "test.router";
 pub const KEYS: u64 = 10_000;
 pub const DEFAULT_QUEUE: usize = 10_000;
 pub const IN_MEMORY: usize = 1_000_000;
+/// The deadline for whatever takes longer the larger the backlog is.
+pub const PATIENCE: Duration = Duration::from_secs(900);
 
 pub struct Stand {
     pub nsqd: Server,
@@ -120,7 +122,9 @@ impl Stand {
     pub fn fill(&self, count: u64, size: usize) {
         self.nsqd.order(&format!("/channel/pause?topic=in&channel={CHANNEL}"));
         self.load(&[&format!("--count={count}"), &format!("--size={size}")]);
-        wait_until("the backlog", || self.nsqd.total("in", "depth") == count);
+        wait_up_to(PATIENCE, "nsqd to copy the backlog to the channel", || {
+            (self.nsqd.total("in", "depth") == count).then_some(())
+        });
     }
 
     /// Goes on where `load` would after `from` messages, until the result is dropped.
