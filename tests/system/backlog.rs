@@ -67,9 +67,15 @@ fn a_backlog_behind_a_stopped_home_stays_in_order() {
     rig.run(2);
     rig.allowed.duplicates = true;
     rig.more_homes[0].process.terminate();
+    // A router that runs parks the home's messages, and may keep up with any producer.
+    rig.output(&["pause"]);
     rig.publish(sized(20_000, 30_000));
     rig.produce(1500);
     wait_for_spill(&rig.source, "in");
+    rig.output(&["resume"]);
+    wait_until("messages to be parked", || {
+        rig.members["a"].metric("parked_home_messages") > 5000.0
+    });
     rig.more_homes[0].restart();
     rig.wait_for_flow();
     verify_proved(&mut rig);
