@@ -19,6 +19,7 @@ pub mod rig;
 pub mod secure;
 pub mod servers;
 
+use std::panic::Location;
 use std::sync::LazyLock;
 use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
@@ -27,6 +28,10 @@ use reqwest::blocking::Client;
 /// Well under nsqd's default timeout of 60 s, so a test cannot pass by waiting that out.
 pub const DEADLINE: Duration = Duration::from_secs(40);
 
+/// Delays the waits that a scenario makes itself, to fail one for a state that does not last.
+static LATE_LOOK_SECONDS: LazyLock<f64> =
+    LazyLock::new(|| std::env::var("TEST_LOOK_LATE").map_or(0.0, |it| it.parse().unwrap()));
+
 #[track_caller]
 pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
     wait_up_to(DEADLINE, what, look)
@@ -34,6 +39,9 @@ pub fn wait_for<T>(what: &str, look: impl FnMut() -> Option<T>) -> T {
 
 #[track_caller]
 pub fn wait_up_to<T>(deadline: Duration, what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    if !Location::caller().file().contains("support/") {
+        let_pass(*LATE_LOOK_SECONDS);
+    }
     let started = Instant::now();
     loop {
         if let Some(found) = look() {

@@ -65,12 +65,6 @@ fn expect_access(solo: &Standalone, headers: Headers<'_>) {
     solo.output(&["resume"]);
 }
 
-fn edit(solo: &Standalone, from: &str, to: &str) {
-    let text = fs::read_to_string(&solo.config).unwrap();
-    assert!(text.contains(from));
-    solo.scratch.write("config.yaml", text.replace(from, to));
-}
-
 fn start(solo: &Standalone) -> Process {
     let member = solo.run(Stdio::null());
     member.wait_for_log("router: granted");
@@ -95,7 +89,7 @@ fn with_no_token_only_this_machine_and_the_members_own_page_get_in() {
 fn a_token_is_needed_once_it_is_set_and_can_be_rotated() {
     let solo = Standalone::new("{type: discard}");
     let token = solo.scratch.write("token", "hush-1\n");
-    edit(&solo, "admin: {", &format!("admin: {{token: {{file: '{}'}}, ", token.display()));
+    solo.edit_config("admin: {", &format!("admin: {{token: {{file: '{}'}}, ", token.display()));
     let member = start(&solo);
     let [first, second] = ["Bearer hush-1", "Bearer hush-2"].map(|it| [("authorization", it)]);
     expect_refusal(&solo, &[], 401, "needs admin.token");
@@ -128,8 +122,8 @@ fn keys_are_shown_only_with_the_token_and_secrets_never() {
         "{{type: http, url: 'http://app:hush-1@{address}/?key=hush-2', max_backoff: 100ms, \
          unavailable_after: 1s, headers: {{X-Token: hush-3}}}}\nlog: {{level: debug}}"
     ));
-    edit(&solo, "admin: {", "admin: {token: hush-4, ");
-    edit(&solo, "nsq: {", "nsq: {auth_secret: hush-5, ");
+    solo.edit_config("admin: {", "admin: {token: hush-4, ");
+    solo.edit_config("nsq: {", "nsq: {auth_secret: hush-5, ");
     let refuse = async || (axum::http::StatusCode::INTERNAL_SERVER_ERROR, format!("no {KEY}"));
     let handler = serve_http(&address, axum::Router::new().fallback(refuse));
     let member = start(&solo);

@@ -16,10 +16,7 @@ answer() { echo "$1" | sed -E 's/^\{("shard":[0-9]+),.*,("id":"[0-9a-f]+"),.*/{\
 fn with_child(script: &str, settings: &str) -> Standalone {
     let solo = Standalone::new(&format!("{{type: exec, run: [sh, SCRIPT], {settings}}}"));
     let path = solo.scratch.write("child.sh", format!("{PRELUDE}{script}"));
-    solo.scratch.write(
-        "config.yaml",
-        fs::read_to_string(&solo.config).unwrap().replace("SCRIPT", path.to_str().unwrap()),
-    );
+    solo.edit_config("SCRIPT", path.to_str().unwrap());
     solo
 }
 

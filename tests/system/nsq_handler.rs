@@ -13,7 +13,7 @@ use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, free_address, go_program, tool};
 use crate::support::producer::consume;
 use crate::support::rig::SHARD_TOPICS;
-use crate::support::{DEADLINE, get, wait_until};
+use crate::support::{DEADLINE, get, wait_for, wait_until};
 
 pub fn start(settings: &str) -> (Standalone, Process, String) {
     let listen = free_address();
@@ -250,13 +250,10 @@ fn a_consumer_and_its_backlog_move_over_and_back() {
     let listen = free_address();
     let handler = format!("{{type: nsq, listen: '{listen}', channel: billing, max_attempts: 5}}");
     let solo = Standalone::new(&handler);
-    solo.scratch.write(
-        "config.yaml",
-        fs::read_to_string(&solo.config).unwrap().replace("[in]", "[in], channel: billing"),
-    );
+    solo.edit_config("[in]", "[in], channel: billing");
     solo.nsqd.create("in", "billing");
-    let load = Process::start(
-        &mut solo.command(&["load", "--count", "9000", "--rate", "1500"]),
+    let mut load = Process::start(
+        &mut solo.command(&["load", "--count", "1000000", "--rate", "500"]),
         solo.scratch.path("load.log"),
     );
     let wait_for_more = || {
@@ -287,7 +284,11 @@ fn a_consumer_and_its_backlog_move_over_and_back() {
     assert!(moved.terminate().success() && member.terminate().success());
     let _back = direct();
     unpause();
-    wait_until("every message", || printed(&solo).lines().count() == 9000);
-    assert_complete_and_ordered(printed(&solo).lines(), 9000);
-    drop(load);
+    wait_for_more();
+    load.kill();
+    let published = || solo.nsqd.topics("in")[0]["message_count"].as_u64().unwrap();
+    let printed = wait_for("every message", || {
+        Some(printed(&solo)).filter(|it| it.lines().count() as u64 == published())
+    });
+    assert_complete_and_ordered(printed.lines(), printed.lines().count() as u64);
 }

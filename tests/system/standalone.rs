@@ -33,6 +33,12 @@ impl Standalone {
         Self { nsqd, admin, config: scratch.write("config.yaml", config), scratch }
     }
 
+    pub fn edit_config(&self, from: &str, to: &str) {
+        let config = fs::read_to_string(&self.config).unwrap();
+        assert!(config.contains(from), "{from} is not in {config}");
+        fs::write(&self.config, config.replace(from, to)).unwrap();
+    }
+
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(NSQSHARD);
         command.args(arguments).arg("--config").arg(&self.config);
@@ -139,9 +145,11 @@ fn a_second_standalone_member_is_refused() {
 
 #[test]
 fn a_restart_after_a_crash_recovers_the_order_with_no_stored_mark() {
-    let solo = Standalone::new(STDOUT);
+    // One key alone would soon be parked. These two wait for each other's slot, and so are not.
+    let solo = Standalone::new("{type: stdout, concurrency: 1}");
+    solo.edit_config("count: 6", "count: 1");
     let mut crashed = solo.run(Stdio::piped());
-    solo.output(&["load", "--count", "6000", "--keys", "1"]);
+    solo.output(&["load", "--count", "6000", "--keys", "2"]);
     wait_until("a full window", || {
         solo.nsqd.backlog("in") == 0 && solo.nsqd.total(SHARD_TOPICS, "in_flight_count") == 2500
     });
@@ -150,13 +158,14 @@ fn a_restart_after_a_crash_recovers_the_order_with_no_stored_mark() {
 
     let _member = solo.run(File::create(solo.scratch.path("out")).unwrap());
     wait_until("the backlog to be handled", || solo.nsqd.backlog("") == 0);
-    let seq = |line: &str| {
+    let position = |line: &str| {
         let delivery: Value = serde_json::from_str(line).unwrap();
-        serde_json::from_str::<Value>(delivery["body"].as_str().unwrap()).unwrap()["seq"]
-            .as_u64()
-            .unwrap()
+        let body: Value = serde_json::from_str(delivery["body"].as_str().unwrap()).unwrap();
+        (delivery["key"] == "key-0", body["seq"].as_u64().unwrap())
     };
-    let seen: Vec<_> =
-        fs::read_to_string(solo.scratch.path("out")).unwrap().lines().map(seq).collect();
-    assert!(seen.len() > 5000 && seen.iter().copied().eq(seen[0]..6000));
+    let printed = fs::read_to_string(solo.scratch.path("out")).unwrap();
+    let (first, second): (Vec<_>, _) = printed.lines().map(position).partition(|it| it.0);
+    for seen in [first, second] {
+        assert!(seen.len() > 2500 && seen.iter().map(|it| it.1).eq(seen[0].1..3000));
+    }
 }
