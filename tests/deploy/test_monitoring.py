@@ -33,7 +33,8 @@ def test_each_alert_has_a_case_and_a_runbook_entry() -> None:
 def test_members_serve_all_that_the_queries_name(
     rig: Rig, image: Image, release: Release
 ) -> None:
-    rig.etcd(2379)
+    # With no compaction, this job would fill the default quota soon enough for an alert.
+    rig.etcd(2379, f"--quota-backend-bytes={8 << 30}")
     nsqd = rig.nsq(0)
     job = {"name": "report", "schedule": "*/2 * * * * *", "items": 2}
     release.install(
