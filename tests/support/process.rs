@@ -115,6 +115,14 @@ impl Scratch {
         fs::write(self.path(name), content).unwrap();
         self.path(name)
     }
+
+    /// Changes a file in one step, so that a running member never reads half of it.
+    #[track_caller]
+    pub fn edit(&self, file: &Path, old: &str, new: &str) {
+        let text = fs::read_to_string(file).unwrap();
+        assert!(text.contains(old), "no {old:?} in {text}");
+        fs::rename(self.write("edited", text.replace(old, new)), file).unwrap();
+    }
 }
 
 impl Drop for Scratch {

@@ -265,13 +265,9 @@ impl Rig {
         Launched { process: Process::start(command, stdout.with_extension("log")), stdout }
     }
 
-    /// Changes the config file, in one step.
     #[track_caller]
     pub fn edit_config(&self, old: &str, new: &str) {
-        let config = fs::read_to_string(&self.config).unwrap();
-        assert!(config.contains(old), "no {old:?} in {config}");
-        fs::rename(self.scratch.write("next.yaml", config.replace(old, new)), &self.config)
-            .unwrap();
+        self.scratch.edit(&self.config, old, new);
     }
 
     /// Returns what the command printed.

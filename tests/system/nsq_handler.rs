@@ -178,9 +178,7 @@ fn only_the_named_channel_is_served_and_a_reload_evicts_any_other() {
     wait_until("its shards", || solo.command(&["doctor"]).output().unwrap().status.success());
     assert!(codes().contains(r#""any_channel""no_attempt_limit""#));
 
-    let config = fs::read_to_string(&solo.config).unwrap();
-    let named = config.replace("type: nsq", "type: nsq, channel: billing, max_attempts: 5");
-    solo.scratch.write("config.yaml", named);
+    solo.edit_config("type: nsq", "type: nsq, channel: billing, max_attempts: 5");
     assert!(intruder.frame().starts_with("E_BAD_CHANNEL this nsqshard serves the channel billing"));
     assert!(Raw::say(&listen, b"SUB in other\n").frame().starts_with("E_BAD_CHANNEL"));
     let _real = go_consumer(&solo, &["-nsqd", &listen]);

@@ -21,11 +21,7 @@ fn router(rig: &Rig, variables: &[(&str, &str)]) -> (Process, String) {
 fn each_shard_has_one_home_and_bodies_arrive_byte_for_byte() {
     let rig = Rig::new(Setup::STEADY);
     let second = servers::nsqd(&rig.scratch, "second", &["--max-body-size=300"]);
-    let config = std::fs::read_to_string(&rig.config).unwrap();
-    rig.scratch.write(
-        "config.yaml",
-        config.replace("}], lookupd", &format!("}}, {}], lookupd", second.as_yaml())),
-    );
+    rig.edit_config("}], lookupd", &format!("}}, {}], lookupd", second.as_yaml()));
     let on_shard_2 = ["{\"ID\":\"123456789\"}", "{ \"id\" : 42 }\r\n"];
     let on_shard_3 = ["\u{feff}{\"ID\":\"a\"}"; 50];
     on_shard_2.iter().chain(&on_shard_3).for_each(|body| rig.source.publish("in", *body));

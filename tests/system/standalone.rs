@@ -33,10 +33,9 @@ impl Standalone {
         Self { nsqd, admin, config: scratch.write("config.yaml", config), scratch }
     }
 
-    pub fn edit_config(&self, from: &str, to: &str) {
-        let config = fs::read_to_string(&self.config).unwrap();
-        assert!(config.contains(from), "{from} is not in {config}");
-        fs::write(&self.config, config.replace(from, to)).unwrap();
+    #[track_caller]
+    pub fn edit_config(&self, old: &str, new: &str) {
+        self.scratch.edit(&self.config, old, new);
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
