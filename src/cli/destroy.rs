@@ -11,7 +11,7 @@ use crate::config::{Config, Nsqd};
 use crate::nsq::shelf::{self, ListedShelf, ShelfTopics};
 use crate::nsq::{Client, Http, TopicStats};
 use crate::records::{Capability, Layout, ShelfNames, State};
-use crate::stream::backlog::{ShardBacklog, a_parked_key};
+use crate::stream::backlog::{ShardBacklog, ShardReading, a_parked_key};
 use crate::stream::sources::{find_sources, with_recorded};
 
 #[derive(clap::Args)]
@@ -114,11 +114,15 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     ensure!(members.is_empty(), "stop the cluster's members first: {}", members.join(", "));
     ensure!(*state != State::default(), "etcd has no records of a cluster {}", config.cluster);
     let backlog = match &state.layout {
-        Some(layout) => Some(ShardBacklog::read(http, layout, &[], true).await?),
+        Some(layout) => Some(
+            ShardBacklog::read(http, layout, &[], true)
+                .await?
+                .in_messages(layout, &state.pack_fill),
+        ),
         None => None,
     };
-    let parked = backlog.as_ref().and_then(|it| it.parked.first());
-    if let Some((&(shard, parked), layout)) = parked.zip(state.layout.as_ref()) {
+    let parked = backlog.as_ref().and_then(|it| it.parked().next());
+    if let Some(((shard, parked), layout)) = parked.zip(state.layout.as_ref()) {
         let key = a_parked_key(&Client::for_command(config), layout, shard).await;
         let among = key.map(|key| format!(", among them those of key {key:?}")).unwrap_or_default();
         bail!(
@@ -127,7 +131,11 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
         );
     }
     // Without the requirement, an old version could start a cluster over state that it cannot see.
-    if let Some(capability) = state.requirements.keys().find(|it| **it != Capability::tickets()) {
+    if let Some(capability) = state
+        .requirements
+        .keys()
+        .find(|it| ![Capability::tickets(), Capability::packs()].contains(it))
+    {
         bail!(
             "messages may still be stored as `{capability}`; start a member, `resume`, and wait \
              until `status` shows no version as locked out"
@@ -135,8 +143,10 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     }
     let Some(layout) = &state.layout else { return Ok(Vec::new()) };
     // Without the layout, nothing would say where those messages belong.
-    if let Some((backlog, shard, channel)) = backlog.and_then(|it| it.largest) {
-        let remedy = match channel == layout.shard_channel {
+    if let Some(ShardReading { backlog, shard, channel, .. }) =
+        backlog.as_ref().and_then(|it| it.largest())
+    {
+        let remedy = match *channel == layout.shard_channel {
             true => "start a member, and `drain` first",
             false => "let its consumers finish, or delete that channel",
         };

@@ -130,7 +130,9 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
     let settings = |need| salvage(need).map(warn_of_faults);
     match command {
         Command::Run { id, admin, standalone } => {
-            let member = Member::new(load()?).with_flags(id, admin, standalone);
+            let config = load()?;
+            config.settings.check_readable_shards(&file.display().to_string())?;
+            let member = Member::new(config).with_flags(id, admin, standalone);
             process::prepare(member.live())?;
             member.run().await.map_err(Error::into_chain)
         }

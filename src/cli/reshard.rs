@@ -25,7 +25,7 @@ const REFRESH: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The new number of shards. The key path and the homes are taken from the file
+    /// The new number of shards. The key path, the format and the homes are taken from the file
     #[arg(value_name = "N")]
     shard_count: NonZeroU32,
     /// Show what would change, and change nothing
@@ -75,6 +75,9 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
             to.shard_count
         ));
     }
+    if to.shard_format != from.shard_format || to.is_packed() {
+        require_no_other_reader(&http, &from, &to, &abandoned, outside).await?;
+    }
     let identities = distinct_identities(&http, &to.homes).await?;
     to.former_homes = former_homes(&http, &to, &identities).await?;
     // While routing has halted, nothing newer has been routed past what the new topics hold.
@@ -92,7 +95,8 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     } else {
         require_empty_new_topics(&http, &from, &to, &identities).await?;
     }
-    let backlog = ShardBacklog::read(&http, &from, &abandoned, outside).await?.backlog;
+    let backlog = ShardBacklog::read(&http, &from, &abandoned, outside).await?;
+    let backlog = backlog.in_messages(&from, &state.pack_fill).total();
     // The last reshard may have been asked for by a host whose clock is ahead.
     let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
     let reshard = Reshard {
@@ -172,6 +176,38 @@ async fn former_homes(http: &Http, to: &Layout, identities: &[String]) -> Result
     Ok(former)
 }
 
+/// Another program that reads a shard topic would find its format changed.
+async fn require_no_other_reader(
+    http: &Http,
+    from: &Layout,
+    to: &Layout,
+    abandoned: &[Nsqd],
+    outside: bool,
+) -> Result<()> {
+    ensure!(
+        !outside || !to.is_packed(),
+        "no member has a handler, and outside consumers cannot read shards.format: packed"
+    );
+    for layout in [from, to].into_iter().filter(|_| from.shard_format != to.shard_format) {
+        for home in layout.homes.iter().filter(|it| !abandoned.contains(it)) {
+            let own = BTreeSet::from_iter(layout.topics_on(home));
+            let topics =
+                http.topics(home).await.map_err(|it| ShardBacklog::silent_home(home, &it))?;
+            for topic in topics.iter().filter(|it| own.contains(&it.topic_name)) {
+                let mut channels = topic.channels.iter().map(|it| &it.channel_name);
+                if let Some(other) = channels.find(|it| **it != layout.shard_channel) {
+                    bail!(
+                        "shards.format cannot change while {} on {home} has the channel {other}, \
+                         whose consumers would not expect that; delete the channel first",
+                        topic.topic_name
+                    );
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
 /// Messages that an older layout left in a new shard topic would be delivered after newer ones.
 async fn require_empty_new_topics(
     http: &Http,
@@ -240,7 +276,10 @@ async fn follow(cluster: &Cluster, http: &Http, asked: &Reshard, outside: bool) 
             progress.set_message(
                 match ShardBacklog::read(http, &asked.from, &asked.abandoned, outside).await {
                     _ if state.leader.is_none() => "waiting for a leader".to_owned(),
-                    Ok(reading) => format!("backlog {}", reading.backlog),
+                    Ok(reading) => format!(
+                        "backlog {}",
+                        reading.in_messages(&asked.from, &state.pack_fill).total()
+                    ),
                     Err(error) => error.to_string(),
                 },
             );

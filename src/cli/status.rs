@@ -105,9 +105,10 @@ fn render(status: &Status) -> String {
     });
     let mut sections = vec![
         format!(
-            "cluster {}: {} shards, leader {}",
+            "cluster {}: {} {}shards, leader {}",
             status.cluster,
             status.shard_count,
+            if status.layout.as_ref().is_some_and(Layout::is_packed) { "packed " } else { "" },
             leader.unwrap_or("none")
         ),
         table(["MEMBER", "ROLE", "SHARDS", "ADMIN", "VERSION"], members),
@@ -169,7 +170,8 @@ fn notices(status: &Status) -> Vec<String> {
         .members
         .iter()
         .flat_map(|it| it.notices.texts.iter().map(|notice| format!("{}: {notice}", it.id)));
-    let requirements = status.requirements.iter().map(RequirementStatus::sentence);
+    let requirements = status.requirements.iter().filter(|it| it.is_passing());
+    let requirements = requirements.map(RequirementStatus::sentence);
     controls
         .into_iter()
         .flatten()

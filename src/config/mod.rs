@@ -36,7 +36,7 @@ pub use self::leadership::{Leadership, Probe};
 pub use self::reload::Live;
 #[cfg(feature = "cli")]
 pub use self::salvage::{Need, Salvaged};
-pub use self::sharding::{Sharding, shard_topic};
+pub use self::sharding::{ShardFormat, Sharding, shard_topic};
 pub use self::validate::{MAX_MEMBERS, MAX_SHARDS};
 pub use self::values::{Address, Nsqd, check_name};
 use crate::key::KeyPath;
@@ -155,6 +155,8 @@ struct Shards {
     count: NonZeroU32,
     topic: Option<String>,
     channel: Option<String>,
+    #[serde(default)]
+    format: ShardFormat,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]

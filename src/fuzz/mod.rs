@@ -2,12 +2,13 @@
 
 use std::fmt::Debug;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use serde_json::Value;
 
 use crate::handler::nsq::protocol;
 use crate::key::KeyPath;
 use crate::nsq::codec;
+use crate::records::pack::{self, Entry};
 
 pub fn frames(data: &[u8]) {
     splitting_changes_nothing(data, codec::decode);
@@ -15,6 +16,18 @@ pub fn frames(data: &[u8]) {
 
 pub fn commands(data: &[u8]) {
     splitting_changes_nothing(data, protocol::parse);
+}
+
+/// The reader never panics, and what it accepts is written again with the same content.
+pub fn packs(content: &[u8]) {
+    let _ = pack::unpack(&Bytes::copy_from_slice(content));
+    // No fuzzer would find the checksum.
+    let stored = Bytes::from([content, &crc32fast::hash(content).to_be_bytes()].concat());
+    let Ok(read) = pack::unpack(&stored) else { return };
+    assert_eq!(pack::declared_entries(&stored), read.stamp.map(|_| read.entries.len()));
+    if !read.entries.iter().any(Entry::is_fragment) {
+        assert_eq!(pack::unpack(&read.without(|_| false)), Ok(read));
+    }
 }
 
 /// A parser never panics, and how the bytes are split into reads changes nothing.

@@ -8,6 +8,7 @@ use serde::ser::{Serialize, SerializeStruct, Serializer};
 use crate::key::Shard;
 use crate::nsq::{Message, MessageId};
 use crate::records::Epoch;
+use crate::records::pack::{Origin, Source};
 use crate::sys::fence::Fence;
 
 /// One attempt at one message. It serializes to the JSON that the built-in handlers send.
@@ -42,7 +43,7 @@ impl Delivery {
             epoch: Epoch(1),
             key: key.into().into(),
             attempts: 1,
-            message: Message { id: message_id(0), timestamp: 0, body: body.into().into() },
+            message: Message::new(MessageId::NONE, 0, body.into()),
             fence: Fence::unlimited(),
         }
     }
@@ -68,7 +69,7 @@ impl Delivery {
     /// Sets [`Self::id`] to this number as nsqd writes it, in 16 hex digits.
     #[must_use]
     pub fn with_id(mut self, id: u64) -> Self {
-        self.message.id = message_id(id);
+        self.message.id = MessageId::from_number(id);
         self
     }
 
@@ -76,6 +77,15 @@ impl Delivery {
     #[must_use]
     pub fn with_timestamp(mut self, timestamp: i64) -> Self {
         self.message.timestamp = timestamp;
+        self
+    }
+
+    /// Sets [`Self::topic`] and [`Self::published`], and a [`Self::source_id`] that ends in `id`.
+    #[must_use]
+    pub fn with_source(mut self, topic: impl Into<String>, id: u64, published: i64) -> Self {
+        let origin = Origin { nsqd: "localhost:4150".to_owned(), topic: topic.into() }.into();
+        let id = MessageId::from_number(id).digits();
+        self.message.source = Some(Source { origin, id, published });
         self
     }
 
@@ -99,7 +109,7 @@ impl Delivery {
         self.attempts
     }
 
-    /// nsqd's ID. IDs repeat across topics, so only shard and ID together name a message.
+    /// Sixteen hex digits. IDs repeat across shards, so only shard and ID together name a message.
     pub fn id(&self) -> String {
         self.message.id.to_string()
     }
@@ -107,6 +117,22 @@ impl Delivery {
     /// When the shard topic received it, in Unix nanoseconds.
     pub fn timestamp(&self) -> i64 {
         self.message.timestamp
+    }
+
+    /// The source topic that it was published to. This and the next two need packed shards, and
+    /// are unknown for a message that was parked or dead-lettered while the shards were plain.
+    pub fn topic(&self) -> Option<&str> {
+        self.message.source.as_ref().map(|it| it.origin.topic.as_str())
+    }
+
+    /// When the source topic received it, in Unix nanoseconds.
+    pub fn published(&self) -> Option<i64> {
+        self.message.source.as_ref().map(|it| it.published)
+    }
+
+    /// Names the message that was published. It is the same on a duplicate, and after a redrive.
+    pub fn source_id(&self) -> Option<String> {
+        self.message.source.as_ref().map(Source::name)
     }
 
     /// The body, byte for byte as it was published.
@@ -126,20 +152,21 @@ impl Delivery {
     }
 }
 
-fn message_id(number: u64) -> MessageId {
-    let digits = format!("{number:016x}").into_bytes();
-    <[u8; 16]>::try_from(digits).expect("a u64 has 16 hex digits").into()
-}
-
 impl Serialize for Delivery {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
-        let mut fields = out.serialize_struct("Delivery", 7)?;
+        let count = if self.message.source.is_some() { 10 } else { 7 };
+        let mut fields = out.serialize_struct("Delivery", count)?;
         fields.serialize_field("shard", &self.shard)?;
         fields.serialize_field("epoch", &self.epoch)?;
         fields.serialize_field("key", self.key())?;
         fields.serialize_field("attempts", &self.attempts)?;
         fields.serialize_field("id", &format_args!("{}", self.message.id))?;
         fields.serialize_field("timestamp", &self.timestamp())?;
+        if let Some(source) = &self.message.source {
+            fields.serialize_field("topic", &source.origin.topic)?;
+            fields.serialize_field("published", &source.published)?;
+            fields.serialize_field("source_id", &source.name())?;
+        }
         match str::from_utf8(self.body()) {
             Ok(text) => fields.serialize_field("body", text)?,
             Err(_) => {
@@ -166,9 +193,10 @@ mod tests {
         );
         let changed = plain.with_shard(3).with_epoch(7).with_attempts(2);
         assert_eq!(
-            json!(changed.with_id(0xab).with_timestamp(9)),
+            json!(changed.with_id(0xab).with_timestamp(9).with_source("t", 0xcd, 8)),
             json!({"shard": 3, "epoch": 7, "key": "k", "attempts": 2, "id": "00000000000000ab",
-                   "timestamp": 9, "body": "text"})
+                   "timestamp": 9, "topic": "t", "published": 8,
+                   "source_id": "localhost:4150/t/00000000000000cd", "body": "text"})
         );
     }
 }

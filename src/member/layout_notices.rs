@@ -38,7 +38,7 @@ impl LayoutNotices {
         self.checked = Some((Arc::clone(config), stored.clone()));
         let remedy = match self.standalone {
             true => "Drain and restart to apply the file",
-            false => "`nsqshard reshard N` applies a count, and the file's key and homes",
+            false => "`nsqshard reshard N` applies a count, and the file's key, format and homes",
         };
         self.disagreement.set(match Layout::of_file(config) {
             Some(file) => stored.disagreement(&file).map(|how| format!("{how}. {remedy}")),

@@ -14,7 +14,7 @@ use crate::key::Shard;
 use crate::nsq::shelf::{self, ShelfTopics};
 use crate::plan::{Observation, Settling, abridged};
 use crate::records::{Incarnation, Layout, Reshard, Role, State, Step};
-use crate::stream::backlog::ShardBacklog;
+use crate::stream::backlog::{ShardBacklog, ShardReading};
 use crate::stream::context::shard_channel;
 use crate::stream::router;
 use crate::stream::shelf_requirement::ShelfRequirement;
@@ -86,11 +86,11 @@ impl Supervisor<'_> {
             };
             let reading = look.await;
             let now = started.elapsed();
-            if reading.as_ref().is_ok_and(|it| settling.is_small(it.backlog, it.finished, now)) {
+            if reading.as_ref().is_ok_and(|it| settling.is_small(it.total(), it.finished(), now)) {
                 return Ok(Observation::Ready);
             }
             if settling.stalled_for(now) > self.patience() {
-                return Err(self.obstacle(&reading?));
+                return Err(self.obstacle(reading?));
             }
             sleep(SETTLE_POLL).await;
         }
@@ -113,12 +113,12 @@ impl Supervisor<'_> {
         let mut was_empty = false;
         loop {
             let reading = self.read_backlog().await;
-            let is_empty = reading.as_ref().is_ok_and(|it| it.backlog == 0);
+            let is_empty = reading.as_ref().is_ok_and(|it| it.total() == 0);
             if is_empty && was_empty {
-                let has_parked = !reading?.parked.is_empty();
+                let has_parked = reading?.parked().next().is_some();
                 return Ok(if has_parked { Observation::OnlyParked } else { Observation::Ready });
             } else if !is_empty && deadline <= Instant::now() {
-                return Err(self.obstacle(&reading?));
+                return Err(self.obstacle(reading?));
             } else if !is_empty && reading.is_ok() && self.reshard.step == Step::Releasing {
                 return Ok(Observation::NotEmpty);
             }
@@ -132,7 +132,7 @@ impl Supervisor<'_> {
     async fn move_parked(&self) -> Observation {
         let Reshard { from, to, abandoned, .. } = self.reshard;
         let shards = match self.read_backlog().await {
-            Ok(reading) => Vec::from_iter(reading.parked.into_iter().map(|(shard, _)| shard)),
+            Ok(reading) => Vec::from_iter(reading.parked().map(|(shard, _)| shard)),
             Err(_) => from.shards().collect(),
         };
         let channels = shards.into_iter().map(|shard| shard_channel(from, shard));
@@ -140,7 +140,8 @@ impl Supervisor<'_> {
         let nsq = self.context.nsq_client(self.fence);
         let context = self.context.for_role(to.clone(), nsq, ShelfRequirement::already_stored());
         let notice = self.context.telemetry.notices.slot(NoticeKind::Parking, "resharding");
-        let mut moving = pin!(router::move_parked(&context, channels));
+        let epoch = self.context.cluster.view().borrow().state.leadership_epoch();
+        let mut moving = pin!(router::move_parked(&context, epoch, channels));
         if timeout(self.patience(), &mut moving).await.is_err() {
             notice.warn(
                 "nothing flows until the parked messages have moved. If a home is gone for good, \
@@ -167,11 +168,13 @@ impl Supervisor<'_> {
         Ok(())
     }
 
-    fn obstacle(&self, reading: &ShardBacklog) -> anyhow::Error {
-        let Some((backlog, shard, channel)) = &reading.largest else {
+    fn obstacle(&self, reading: ShardBacklog) -> anyhow::Error {
+        let state = self.context.cluster.state();
+        let reading = reading.in_messages(&self.reshard.from, &state.pack_fill);
+        let Some(ShardReading { backlog, shard, channel, .. }) = reading.largest() else {
             return anyhow!("it ran out of time");
         };
-        let why = why_waiting(&self.context.cluster.view().borrow().state, *shard);
+        let why = why_waiting(&state, *shard);
         anyhow!("shard {shard} still has a backlog of {backlog} on the channel {channel}: {why}")
     }
 

@@ -5,14 +5,18 @@
 //! merging shelves.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// The whole stream is forwarded by a few subscriptions. However many others there are, those few
 /// get at least about one part in this many of the steady window.
 const FORWARDING_PART: usize = 4;
 /// A forwarded message is held for only a round trip, so more than this would gain nothing.
 const FORWARDING_BYTES: usize = 4 << 20;
+/// A forwarding subscription counts as busy for this long after it has used half of an equal part.
+const BUSY_FOR: Duration = Duration::from_secs(1);
 /// One merge gains little from more, and the next shelf would take longer to load.
 const MAX_MERGE_BYTES: usize = 96 << 20;
 
@@ -37,6 +41,10 @@ impl Load {
         self.messages.min(self.bytes / size.max(1))
     }
 
+    fn map(self, with: impl Fn(usize) -> usize) -> Self {
+        Self { messages: with(self.messages), bytes: with(self.bytes) }
+    }
+
     fn zip(self, other: Self, with: fn(usize, usize) -> usize) -> Self {
         Self { messages: with(self.messages, other.messages), bytes: with(self.bytes, other.bytes) }
     }
@@ -50,6 +58,8 @@ struct Pool {
     recovery: Load,
     /// How many subscriptions each flow has.
     shares: [usize; 2],
+    /// How many of those that forward are busy.
+    busy: usize,
     lent: Load,
     /// How many subscriptions have shelves.
     shelving: usize,
@@ -58,20 +68,38 @@ struct Pool {
 }
 
 impl Pool {
-    /// What one subscription of `flow` has of the steady window.
-    fn reserved(&self, flow: Flow) -> Load {
+    /// What one subscription has of the steady window. While some that forward are busy, the quiet
+    /// ones leave them half of their parts.
+    fn reserved(&self, flow: Flow, is_busy: bool) -> Load {
+        let (equal, quiet) =
+            (self.equal_part(flow), self.shares[flow as usize].saturating_sub(self.busy));
+        match is_busy {
+            _ if flow == Flow::Handling || self.busy == 0 => equal,
+            true => equal.map(|it| it + it / 2 * quiet / self.busy),
+            false => equal.map(|it| it.div_ceil(2)),
+        }
+    }
+
+    fn equal_part(&self, flow: Flow) -> Load {
         let [forwarding, handling] = self.shares;
         let weight = (handling / (forwarding.max(1) * (FORWARDING_PART - 1))).max(1);
         let own = if flow == Flow::Forwarding { weight } else { 1 };
-        let part = |all| all / (forwarding * weight + handling) * own;
-        Load { messages: part(self.steady.messages), bytes: part(self.steady.bytes) }
+        self.steady.map(|all| all / (forwarding * weight + handling) * own)
     }
 }
 
 impl Budget {
     pub fn new(steady: Load, recovery: Load) -> Self {
-        let (shares, lent, shelving, for_lanes) = Default::default();
-        Self(Arc::new(Mutex::new(Pool { steady, recovery, shares, lent, shelving, for_lanes })))
+        let (shares, busy, lent, shelving, for_lanes) = Default::default();
+        Self(Arc::new(Mutex::new(Pool {
+            steady,
+            recovery,
+            shares,
+            busy,
+            lent,
+            shelving,
+            for_lanes,
+        })))
     }
 
     pub(super) fn most_messages(&self) -> usize {
@@ -81,7 +109,7 @@ impl Budget {
 
     pub(super) fn share(&self, flow: Flow) -> Share {
         self.0.lock().shares[flow as usize] += 1;
-        Share { loan: self.loan(), flow }
+        Share { loan: self.loan(), flow, busy_until: None }
     }
 
     pub(super) fn loan(&self) -> Loan {
@@ -98,6 +126,7 @@ impl Budget {
 pub(super) struct Share {
     loan: Loan,
     flow: Flow,
+    busy_until: Option<Instant>,
 }
 
 /// What one subscription, or what it has parked, takes of the recovery window.
@@ -129,10 +158,18 @@ impl Share {
     }
 
     /// Books what is held beyond the reserved part against the recovery window.
-    pub fn account(&mut self, held: Load, has_shelves: bool) -> Limits {
+    pub fn account(&mut self, held: Load, has_shelves: bool, now: Instant) -> Limits {
         let (steady, peers) = {
-            let pool = self.loan.budget.0.lock();
-            (pool.reserved(self.flow), pool.shares[self.flow as usize])
+            let mut pool = self.loan.budget.0.lock();
+            if self.flow == Flow::Forwarding {
+                let half = pool.equal_part(self.flow).map(|it| it.div_ceil(2).max(1));
+                let is_busy = held.messages >= half.messages || held.bytes >= half.bytes;
+                let until =
+                    is_busy.then(|| now + BUSY_FOR).or(self.busy_until.filter(|&at| at > now));
+                pool.busy -= usize::from(std::mem::replace(&mut self.busy_until, until).is_some());
+                pool.busy += usize::from(until.is_some());
+            }
+            (pool.reserved(self.flow, self.busy_until.is_some()), pool.shares[self.flow as usize])
         };
         let (free, for_shelves) =
             self.loan.account(held.zip(steady, usize::saturating_sub), has_shelves);
@@ -143,7 +180,9 @@ impl Share {
 
 impl Drop for Share {
     fn drop(&mut self) {
-        self.loan.budget.0.lock().shares[self.flow as usize] -= 1;
+        let mut pool = self.loan.budget.0.lock();
+        pool.shares[self.flow as usize] -= 1;
+        pool.busy -= usize::from(self.busy_until.is_some());
     }
 }
 
@@ -191,7 +230,8 @@ mod tests {
         let (mut greedy, mut other) =
             (budget.share(Flow::Handling), budget.share(Flow::Forwarding));
         let limits = |share: &mut Share, held| {
-            let Limits { steady, recovering, .. } = share.account(load(held), false);
+            let Limits { steady, recovering, .. } =
+                share.account(load(held), false, Instant::now());
             [steady, recovering]
         };
         assert_eq!(limits(&mut greedy, 1050), [load(50), load(1050)]);
@@ -204,7 +244,9 @@ mod tests {
     fn those_that_have_shelves_divide_the_pool_equally() {
         let budget = Budget::new(load(0), load(1200));
         let [mut a, mut b, mut c] = [0; 3].map(|_| budget.share(Flow::Handling));
-        let merging = |share: &mut Share, has_shelves| share.account(load(0), has_shelves).merging;
+        let merging = |share: &mut Share, has_shelves| {
+            share.account(load(0), has_shelves, Instant::now()).merging
+        };
         assert_eq!([merging(&mut a, true), merging(&mut b, true)], [12_000, 6000]);
         assert_eq!([merging(&mut c, false), merging(&mut a, true)], [4000, 6000]);
         drop(b);
@@ -221,11 +263,23 @@ mod tests {
     }
 
     #[test]
+    fn busy_sources_get_what_the_quiet_ones_leave_for_as_long_as_they_use_it() {
+        let (budget, now) = (Budget::new(load(20_000), load(0)), Instant::now());
+        let mut sources = Vec::from_iter((0..500).map(|_| budget.share(Flow::Forwarding)));
+        let mut part =
+            |n: usize, held, at| sources[n].account(load(held), false, at).steady.messages;
+        assert_eq!([part(0, 19, now), part(0, 20, now), part(2, 0, now)], [40, 10_020, 20]);
+        assert_eq!([part(1, 20, now), part(0, 0, now)], [5020, 5020]);
+        assert_eq!([0, 1].map(|n| part(n, 0, now + BUSY_FOR)), [20, 40]);
+    }
+
+    #[test]
     fn many_shards_leave_the_router_its_part() {
         let budget = Budget::new(load(20_000), load(0));
         let mut routers = [0; 2].map(|_| budget.share(Flow::Forwarding));
         let mut workers = Vec::from_iter((0..1024).map(|_| budget.share(Flow::Handling)));
-        let reserved = |share: &mut Share| share.account(load(0), false).steady.messages;
+        let reserved =
+            |share: &mut Share| share.account(load(0), false, Instant::now()).steady.messages;
         assert!(reserved(&mut routers[0]) > 2000 && reserved(&mut workers[0]) > 10);
         assert!(routers.iter_mut().chain(&mut workers).map(reserved).sum::<usize>() <= 20_000);
     }

@@ -4,6 +4,8 @@ use std::fmt;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
+use crate::records::pack::{Packer, Source};
+
 pub const MAGIC: &[u8] = b"  V2";
 
 /// Far above nsqd's default of 1 MiB. It is below the size that the bytes `HTTP` decode to, so a
@@ -34,8 +36,17 @@ impl MessageId {
     }
 
     pub fn number(self) -> u64 {
-        let digits = self.0.to_be_bytes().map(|digit| char::from(digit).to_digit(16).unwrap_or(0));
-        digits.into_iter().fold(0, |number, digit| number << 4 | u64::from(digit))
+        // Only a letter has bit 6 set, and its low bits are 9 less than its value.
+        let value = |digit: u8| (digit % 16 + 9 * (digit >> 6 & 1)) % 16;
+        let pairs = self.digits();
+        let pairs = pairs.as_chunks().0.iter().map(|&[high, low]| value(high) << 4 | value(low));
+        pairs.fold(0, |number, byte| number << 8 | u64::from(byte))
+    }
+
+    /// In lower case, as nsqd writes it.
+    pub fn from_number(number: u64) -> Self {
+        let digit = |at: usize| b"0123456789abcdef"[(number >> (60 - 4 * at)) as usize % 16];
+        std::array::from_fn::<_, 16, _>(digit).into()
     }
 }
 
@@ -57,6 +68,18 @@ pub struct Message {
     /// When nsqd received it, in Unix nanoseconds.
     pub timestamp: i64,
     pub body: Bytes,
+    /// Known if it has come out of a pack.
+    pub source: Option<Source>,
+}
+
+impl Message {
+    pub fn new(id: MessageId, timestamp: i64, body: impl Into<Bytes>) -> Self {
+        Self { id, timestamp, body: body.into(), source: None }
+    }
+
+    pub fn pack_into(&self, packer: &mut Packer) {
+        packer.push(self.id.digits(), self.timestamp, &self.body, self.source.as_ref());
+    }
 }
 
 impl AsRef<[u8]> for Message {
@@ -115,7 +138,7 @@ pub fn decode(input: &mut BytesMut) -> Result<Option<Frame>, BadFrame> {
         2 => {
             let timestamp = data.get_i64();
             let _attempts = data.get_u16();
-            Frame::Message(Message { timestamp, id: MessageId(data.get_u128()), body: data })
+            Frame::Message(Message::new(MessageId(data.get_u128()), timestamp, data))
         }
         other => return Err(BadFrame::Type(other)),
     }))
@@ -248,6 +271,7 @@ mod tests {
         #[test]
         fn ids_sort_as_their_numbers(a: u64, b: u64) {
             prop_assert_eq!(id(a).cmp(&id(b)), a.cmp(&b));
+            prop_assert_eq!((id(a).to_string(), id(a).number()), (format!("{a:016x}"), a));
         }
 
         #[test]

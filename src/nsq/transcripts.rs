@@ -75,7 +75,7 @@ impl Script {
             &self.client,
             channel,
             Mark::Clean,
-            Flow::Handling,
+            (Flow::Handling, Packs::Never),
             None,
             "test",
             metrics,
@@ -168,10 +168,7 @@ async fn a_subscription_flushes_through_rdy_touches_and_requeues() {
     let script = Script::new().await;
     let (mut subscription, mut peer) = script.subscribe().await;
     peer.send(message_frame(1, b"x")).await;
-    assert_eq!(
-        subscription.next().await.unwrap(),
-        [Message { id: id(1), timestamp: 7, body: "x".into() }]
-    );
+    assert_eq!(subscription.next().await.unwrap(), [Message::new(id(1), 7, "x")]);
     peer.send(frame(0, "_heartbeat_")).await;
     assert_eq!(peer.command().await, "NOP");
     assert_eq!(peer.command().await, format!("TOUCH {}", id(1)));

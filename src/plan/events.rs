@@ -168,7 +168,15 @@ fn differences(before: &State, after: &State) -> Vec<(EventKind, String)> {
     }
     events
         .extend(controls(&before.controls, &after.controls).map(|text| (EventKind::Control, text)));
+    let is_recorded = |text: &&String| after.events.values().any(|it| it.text == **text);
+    let losses = &losses(after) - &losses(before);
+    let losses = losses.into_iter().filter(|text| !is_recorded(text));
+    events.extend(losses.map(|text| (EventKind::Loss, text.clone())));
     events
+}
+
+fn losses(state: &State) -> BTreeSet<&String> {
+    state.members.values().flat_map(|member| &member.report.losses).collect()
 }
 
 fn grants(before: &State, after: &State, dirty: bool) -> Option<String> {
@@ -346,6 +354,17 @@ mod tests {
             }
             assert_eq!((announcers, pair.written().len()), (vec![announcer], 1));
         }
+    }
+
+    #[test]
+    fn a_loss_is_one_event_even_if_its_member_rejoins_with_it() {
+        let mut pair = Pair::new();
+        for losses in [&["one"][..], &["one", "two"], &[], &["two"]] {
+            let losses = losses.iter().map(ToString::to_string).collect();
+            pair.state.members.get_mut("b").unwrap().report.losses = losses;
+            pair.look("ab");
+        }
+        assert_eq!(pair.written(), ["loss: one", "loss: two"]);
     }
 
     #[test]

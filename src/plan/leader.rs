@@ -18,9 +18,7 @@ pub fn next_changes(state: &State, facts: &Facts<'_>) -> Vec<Change> {
     let leader = Leader { state, facts };
     let stream = match &state.layout {
         Some(layout) => leader.steer(layout),
-        None => Vec::from_iter(
-            Layout::of_file(facts.config).map(|it| leader.change(Edit::Layout(Some(it)))),
-        ),
+        None => Vec::from_iter(Layout::of_file(facts.config).map(|it| leader.begin(it))),
     };
     election::announce(state, facts).into_iter().chain(stream).collect()
 }
@@ -31,6 +29,12 @@ struct Leader<'a> {
 }
 
 impl Leader<'_> {
+    fn begin(&self, layout: Layout) -> Change {
+        let lock_out = packs::lock_out_for(&layout, self.facts.unix_ms);
+        let edits = [Edit::Layout(Some(layout))].into_iter().chain(lock_out);
+        Change::by_leader(self.facts.me, Vec::from_iter(edits))
+    }
+
     fn steer(&self, layout: &Layout) -> Vec<Change> {
         let router = self.grant(Role::Router, self.facts.me);
         let router = router.map(|claim| self.change(Edit::Claim(Role::Router, Some(claim))));
@@ -60,8 +64,8 @@ impl Leader<'_> {
         changes
     }
 
-    /// Releases a dead member's claims on roles that are not needed now, and deletes the records of
-    /// shards that the layout no longer has.
+    /// Releases a dead member's claims on roles that are not needed now, and deletes the records that
+    /// the layout no longer needs.
     fn tidy(&self, layout: &Layout) -> Option<Change> {
         let unneeded = self.state.claims.iter().filter(|(role, _)| !self.state.is_needed(**role));
         let edits = unneeded.filter_map(|(&role, claim)| {
@@ -74,6 +78,7 @@ impl Leader<'_> {
             }
         });
         let edits = edits.chain(self.dropped_requirements(layout));
+        let edits = edits.chain(packs::correction(self.state, layout, self.facts.unix_ms));
         let edits: Vec<_> = edits.take(MAX_EDITS_PER_CHANGE).collect();
         (!edits.is_empty()).then(|| Change::by_leader(self.facts.me, edits))
     }

@@ -15,6 +15,7 @@ mod jobs;
 mod leader;
 #[cfg(test)]
 mod model;
+mod packs;
 mod placement;
 mod reach;
 mod requirements;

@@ -37,10 +37,7 @@ impl RoleHolder {
     ) -> Result<Change, RequirementRefusal> {
         let requirement = Requirement { version: VERSION.to_owned(), at_ms: unix_ms };
         let mut change = self.change(state, capability, Some(requirement))?;
-        let lacking = state.members.iter();
-        let lacking =
-            lacking.filter(|(_, member)| !member.report.capabilities.contains(capability));
-        let members = Vec::from_iter(lacking.map(|(id, _)| id.clone()));
+        let members = state.lacking(capability);
         let required_for = state.requirements.get(capability).and_then(|roles| roles.keys().next());
         let mut holders = state.claims.values().filter(|it| it.is_held()).map(|it| &it.holder);
         if required_for.is_none()

@@ -33,7 +33,17 @@ impl Reshard {
         ensure!(can_lead, "no member can lead: each is cordoned, leaving, unfit or locked out");
         let flows = !controls.paused && controls.paused_shards.is_empty();
         ensure!(flows, "a paused shard cannot drain; run `nsqshard resume` first");
-        Ok(Change::unguarded([Edit::Reshard(Some(Arc::new(self.clone())))]))
+        let mut change = Change::unguarded([Edit::Reshard(Some(Arc::new(self.clone())))]);
+        if !self.from.is_packed()
+            && let Some(lock_out) = packs::lock_out_for(&self.to, self.requested_ms)
+        {
+            let (capability, members) = (Capability::packs(), state.lacking(&Capability::packs()));
+            let refusal = RequirementRefusal::Lacking { capability, members: members.clone() };
+            ensure!(members.is_empty(), "{refusal}; finish the upgrade first");
+            change.guards.push(Guard::NoNewMember);
+            change.edits.push(lock_out);
+        }
+        Ok(change)
     }
 
     /// A role that must be released before a reading of the shards means anything.

@@ -5,27 +5,30 @@ use std::sync::Arc;
 
 use super::*;
 
-/// The newest layout that a member has seen, with the reshard record that went with it.
+/// The newest layout that a member has seen, with the reshard and the lock-out that went with it.
 #[derive(Clone, Default)]
 pub struct NewestLayout {
     layout: Option<Layout>,
     reshard: Option<Arc<Reshard>>,
+    packs: Option<Requirement>,
 }
 
 impl NewestLayout {
     pub fn observe(&mut self, state: &State) {
         if progress(&state.layout, &state.reshard) >= progress(&self.layout, &self.reshard) {
-            *self = Self { layout: state.layout.clone(), reshard: state.reshard.clone() };
+            let packs = packs::stored(state).cloned();
+            *self = Self { layout: state.layout.clone(), reshard: state.reshard.clone(), packs };
         }
     }
 
-    /// Stores both again, if `state` has older ones.
+    /// Stores them again, if `state` has older ones.
     pub fn restoration(&self, state: &State) -> Option<Change> {
         if progress(&state.layout, &state.reshard) >= progress(&self.layout, &self.reshard) {
             return None;
         }
         let mut edits =
             vec![Edit::Layout(self.layout.clone()), Edit::Reshard(self.reshard.clone())];
+        edits.extend(self.packs.is_some().then(|| packs::edit(self.packs.clone())));
         // A member that never knew better may be at work under the older layout. Every version
         // takes the loss of this claim for a rollback, and stops.
         if state.layout != self.layout {

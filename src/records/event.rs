@@ -26,6 +26,8 @@ pub enum EventKind {
     Control,
     /// A home has restarted, and may have lost messages.
     Restart,
+    /// An nsqd has lost messages that it had confirmed.
+    Loss,
     /// A kind that only a later release knows.
     #[serde(untagged)]
     Other(String),

@@ -55,6 +55,7 @@ pub fn name(edit: &Edit) -> String {
         Edit::Member(id, _) => member(id),
         Edit::Beat(lease, _) => format!("beats/{}", lease.0),
         Edit::Source(name, _) => format!("sources/{name}"),
+        Edit::PackFill(_) => "pack_fill".to_owned(),
         Edit::Assignment(id, _) => format!("assignments/{id}"),
         Edit::Claim(role, _) => claim(*role),
         Edit::Requirement(capability, role, _) => requirement(capability, *role),
@@ -84,6 +85,7 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Member(_, record) => write(record),
         Edit::Beat(_, beat) => beat.as_ref().map(|Beat| String::new()),
         Edit::Source(_, record) => write(record),
+        Edit::PackFill(record) => write(record),
         Edit::Assignment(_, record) => write(record),
         Edit::Claim(_, record) => write(record),
         Edit::Requirement(_, _, record) => write_as(REQUIREMENT_FORMAT, record),
@@ -129,6 +131,7 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
             Edit::Beat(Lease(lease), value.map(|_| Beat))
         }
         ("sources", name) => Edit::Source(name.to_owned(), read(value)?),
+        ("pack_fill", "") => Edit::PackFill(read(value)?),
         ("assignments", id) => Edit::Assignment(id.to_owned(), read(value)?),
         _ if let Some(role) = role_of_claim(name) => Edit::Claim(role, read(value)?),
         ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(Lease(lease), read(value)?),
@@ -181,7 +184,9 @@ fn decode_requirement(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, 
 /// If a record is only there for people to look at, the edit that leaves it out of the state.
 /// A member that cannot read such a record goes on without it.
 pub fn omission(name: &str) -> Option<Edit> {
-    decode(name, None).ok()?.filter(|edit| matches!(edit, Edit::History(..) | Edit::Event(..)))
+    let is_shown =
+        |it: &Edit| matches!(it, Edit::History(..) | Edit::Event(..) | Edit::PackFill(_));
+    decode(name, None).ok()?.filter(is_shown)
 }
 
 fn read<T: DeserializeOwned>(value: Option<&[u8]>) -> Result<Option<T>, String> {
@@ -242,10 +247,10 @@ mod tests {
     }
 
     #[test]
-    fn only_history_and_events_may_be_left_out() {
+    fn only_what_is_for_people_may_be_left_out() {
         let keys =
             FORMAT_1.lines().chain(SINCE_0_1_1.lines()).map(|line| line.split_once(' ').unwrap().0);
         let optional = Vec::from_iter(keys.filter(|key| omission(key).is_some()));
-        assert_eq!(optional, ["history/report/0", "events/7"]);
+        assert_eq!(optional, ["history/report/0", "events/7", "pack_fill"]);
     }
 }

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, is_zero};
-use crate::config::{Config, MAX_SHARDS, Nsqd, Sharding, shard_topic};
+use crate::config::{Config, MAX_SHARDS, Nsqd, ShardFormat, Sharding, shard_topic};
 use crate::key::{KeyPath, Shard};
 
 /// Everything that decides where a message goes.
@@ -17,6 +17,8 @@ pub struct Layout {
     pub key: KeyPath,
     pub shard_topic: String,
     pub shard_channel: String,
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub shard_format: ShardFormat,
     pub dead_letter_topic: String,
     pub homes: Vec<Nsqd>,
     /// Retired homes. What was published or dead-lettered there is read for as long as they answer.
@@ -30,14 +32,22 @@ pub struct Layout {
 impl Layout {
     /// The first generation of a cluster that starts with this file, if it has a stream.
     pub fn of_file(config: &Config) -> Option<Self> {
-        let Sharding { shard_count, key, shard_topic, shard_channel, dead_letter_topic, homes } =
-            config.sharding()?;
+        let Sharding {
+            shard_count,
+            key,
+            shard_topic,
+            shard_channel,
+            shard_format,
+            dead_letter_topic,
+            homes,
+        } = config.sharding()?;
         Some(Self {
             generation: 1,
             shard_count,
             key,
             shard_topic,
             shard_channel,
+            shard_format,
             dead_letter_topic,
             homes,
             former_homes: Vec::new(),
@@ -47,6 +57,10 @@ impl Layout {
 
     pub fn shards(&self) -> impl ExactSizeIterator<Item = Shard> + use<> {
         Shard::all(self.shard_count.get())
+    }
+
+    pub fn is_packed(&self) -> bool {
+        self.shard_format == ShardFormat::Packed
     }
 
     pub fn has(&self, shard: Shard) -> bool {
@@ -92,13 +106,14 @@ impl Layout {
         self.topics_on(home).map(|topic| (topic, self.shard_channel.clone())).collect()
     }
 
-    /// The next generation: `shard_count` shards, with the file's key path and homes.
+    /// The next generation: `shard_count` shards, with the file's key path, format and homes.
     pub fn resharded(&self, shard_count: NonZeroU32, file: &Self) -> Self {
         let known: BTreeSet<_> = self.homes.iter().chain(&self.former_homes).collect();
         Self {
             generation: self.generation + 1,
             shard_count,
             key: file.key.clone(),
+            shard_format: file.shard_format,
             homes: file.homes.clone(),
             former_homes: known
                 .into_iter()
@@ -130,6 +145,7 @@ impl Layout {
                 ("source.key", layout.key.to_string()),
                 ("shards.topic", layout.shard_topic.clone()),
                 ("shards.channel", layout.shard_channel.clone()),
+                ("shards.format", format!("{:?}", layout.shard_format).to_lowercase()),
                 ("dead_letter.topic", layout.dead_letter_topic.clone()),
                 ("nsq.nsqd", homes.collect::<Vec<_>>().join(", ")),
             ]

@@ -1,13 +1,39 @@
 //! What is kept in nsqd beside a dead letter.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
-/// Says why a letter is dead. It goes to the cluster's `why` topic, on the same nsqd.
+use super::pack::{Origin, Source};
+
+/// Says why a letter is dead, and where it came from. It goes to the cluster's `why` topic, on the same nsqd.
 #[derive(Serialize, Deserialize)]
 pub struct Note {
     pub body: Fingerprint,
     pub key: Option<String>,
     pub why: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<NotedSource>,
+}
+
+/// A [`Source`] as JSON.
+#[derive(Serialize, Deserialize)]
+pub struct NotedSource {
+    #[serde(flatten)]
+    origin: Arc<Origin>,
+    id: String,
+    published: i64,
+}
+
+impl NotedSource {
+    pub fn new(Source { origin, id, published }: Source) -> Self {
+        Self { origin, id: String::from_utf8_lossy(&id).into_owned(), published }
+    }
+
+    pub fn read(self) -> Option<Source> {
+        let Self { origin, id, published } = self;
+        Some(Source { origin, id: id.as_bytes().try_into().ok()?, published })
+    }
 }
 
 /// Ties a note to its letter by the body, since a publisher never learns a message's ID.

@@ -66,6 +66,9 @@ pub struct Report {
     /// From the leader, while etcd's database is growing.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub etcd_room: Option<EtcdRoom>,
+    /// What nsqd has lost lately, as the texts of the events that the leader is to record.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub losses: Vec<String>,
 }
 
 /// How long until etcd's database reaches its quota, at the present rate.

@@ -13,8 +13,9 @@ pub const FIRST_VERSION: &str = "0.1.0";
 
 /// The capabilities of this build. Every member record carries them, so keep the names short.
 /// `docs/upgrading.md` says when to add one.
-const SUPPORTED: &[&str] = &["requirements", SHELVES, BEATS, TICKETS];
+const SUPPORTED: &[&str] = &["requirements", SHELVES, BEATS, TICKETS, PACKS];
 const SHELVES: &str = "shelves";
+const PACKS: &str = "packs";
 const BEATS: &str = "beats";
 const TICKETS: &str = "tickets";
 
@@ -40,6 +41,11 @@ impl Capability {
 
     pub fn tickets() -> Self {
         Self::new(TICKETS)
+    }
+
+    /// It is required under the router's name, for as long as the layout is packed.
+    pub fn packs() -> Self {
+        Self::new(PACKS)
     }
 
     pub fn supported() -> BTreeSet<Self> {

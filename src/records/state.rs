@@ -18,6 +18,7 @@ pub struct State {
     pub requirements: BTreeMap<Capability, BTreeMap<Role, Requirement>>,
     /// By [`source_name`].
     pub sources: BTreeMap<String, Arc<SourceRecord>>,
+    pub pack_fill: Arc<PackFill>,
     pub controls: Controls,
     /// The reshard under way, or else the latest.
     pub reshard: Option<Arc<Reshard>>,
@@ -46,6 +47,7 @@ pub enum Edit {
     Beat(Lease, Option<Beat>),
     Assignment(String, Option<Assignment>),
     Source(String, Option<Arc<SourceRecord>>),
+    PackFill(Option<Arc<PackFill>>),
     Claim(Role, Option<Claim>),
     Requirement(Capability, Role, Option<Requirement>),
     Controls(Option<Controls>),
@@ -108,6 +110,10 @@ impl State {
             }
             Edit::Beat(..) => false,
             Edit::Source(name, source) => set(&mut self.sources, name, source),
+            Edit::PackFill(fill) => {
+                self.pack_fill = fill.unwrap_or_default();
+                false
+            }
             Edit::Assignment(id, assignment) => set(&mut self.assignments, id, assignment),
             Edit::Claim(role, claim) => set(&mut self.claims, role, claim),
             Edit::Requirement(capability, role, requirement) => {
@@ -161,6 +167,13 @@ impl State {
         self.members.get(id).is_some_and(|member| {
             self.requirements.keys().any(|needed| !member.report.capabilities.contains(needed))
         })
+    }
+
+    /// The ids of the members without `capability`.
+    pub fn lacking(&self, capability: &Capability) -> Vec<String> {
+        let lacking =
+            self.members.iter().filter(|(_, it)| !it.report.capabilities.contains(capability));
+        lacking.map(|(id, _)| id.clone()).collect()
     }
 
     /// Whether a member may hold roles at all.
@@ -264,6 +277,7 @@ impl Edit {
                 | Beat(_, None)
                 | Assignment(_, None)
                 | Source(_, None)
+                | PackFill(None)
                 | Claim(_, None)
                 | Requirement(_, _, None)
                 | Controls(None)

@@ -10,6 +10,7 @@ use super::producer::{key_of, number_of};
 use crate::handler::Failure;
 use crate::key::Keyed;
 use crate::nsq::{Message, MessageId};
+use crate::records::pack::Source;
 use crate::records::{Epoch, Grant};
 
 /// One message in this many is rejected, each time that it comes.
@@ -35,6 +36,9 @@ pub struct Handler {
     open: BTreeMap<(Grant, MessageId), usize>,
     /// The sum of the times that attempts have taken.
     pub busy_for: Time,
+    is_packed: bool,
+    /// The message that each ID of a shard, and each source ID, was first seen with.
+    names: BTreeMap<String, u64>,
 }
 
 pub fn is_rejected(n: u64) -> bool {
@@ -42,6 +46,19 @@ pub fn is_rejected(n: u64) -> bool {
 }
 
 impl Handler {
+    pub fn new(is_packed: bool) -> Self {
+        Self { is_packed, ..Self::default() }
+    }
+
+    fn check_names(&mut self, grant: Grant, message: &Message) {
+        assert_eq!(message.source.is_some(), self.is_packed);
+        let n = number_of(&message.body).expect("only a message with a key is handled");
+        let source = message.source.as_ref().map(Source::name);
+        for name in source.into_iter().chain([format!("{} {}", grant.shard, message.id)]) {
+            assert_eq!(*self.names.entry(name).or_insert(n), n, "two messages have one name");
+        }
+    }
+
     /// Returns when the attempt will end.
     pub fn start(
         &mut self,
@@ -51,6 +68,7 @@ impl Handler {
         now: Time,
         rng: &mut Rng,
     ) -> Time {
+        self.check_names(grant, message);
         if let Some(&first) = self.open.get(&(grant, message.id)) {
             let Call { shard, epoch, n, .. } = self.calls[first];
             let is_stale = self.calls.iter().any(|it| it.shard == shard && it.epoch > epoch);

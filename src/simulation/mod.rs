@@ -32,7 +32,8 @@ use self::history::Violation;
 use self::scenario::Scenario;
 use self::world::{Outcome, RunFailure, Totals, World};
 
-const SEEDS: u64 = 3000;
+/// The odd ones have packed shards.
+const SEEDS: u64 = 4000;
 /// Within this many seeds, the simulation must notice a safeguard that has been taken out.
 const SEEDS_TO_NOTICE: u64 = 100;
 
@@ -104,6 +105,10 @@ fn nothing_is_lost_or_reordered_under_any_seed() {
         "{totals:?}"
     );
     assert!(totals.parked_for_keys.min(totals.parked_for_homes) > SEEDS as usize, "{totals:?}");
+    assert!(
+        totals.reported_lost.min(totals.dropped_duplicates) > SEEDS as usize / 20,
+        "{totals:?}"
+    );
     assert!(totals.clean_marks_with_shelves > SEEDS as usize / 300, "{totals:?}");
 }
 

@@ -83,7 +83,7 @@ impl Producer {
                 bodies.extend(self.keyless.last().cloned());
             }
             self.unconfirmed += bodies.len();
-            self.publisher.publish(&self.topic, bodies);
+            self.publisher.publish(&self.topic, bodies, None);
         }
         let next_burst = self.bursts.last().map_or(NEVER, |(at, _)| *at);
         self.timer.set(self.publisher.flush(env).min(next_burst), &mut env.clock);

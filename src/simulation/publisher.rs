@@ -9,11 +9,12 @@ use super::nsqd::{ConnectionId, Reply, Request};
 use super::socket::{Socket, SocketError};
 use super::world::Environment;
 use crate::nsq::publisher::outbox::{Batch, Next, Outbox, SizeLimits};
-use crate::nsq::{Body, Receipt};
+use crate::nsq::{Body, Packing, Receipt};
 use crate::sys::backoff::Backoff;
 
 /// Small enough that large batches are split.
-const LIMITS: SizeLimits = SizeLimits { message: 100, publish: 200 };
+const MAX_PUBLISH: usize = 200;
+const PACK_SIZE: usize = 300;
 
 pub struct Publisher<T> {
     owner: Actor,
@@ -23,6 +24,8 @@ pub struct Publisher<T> {
     socket: Option<(Socket, bool)>,
     backoff: Backoff,
     connect_at: Time,
+    /// If so, it connects again even with nothing to publish, as the router does.
+    has_packed: bool,
 }
 
 impl<T: Body> Publisher<T> {
@@ -34,11 +37,13 @@ impl<T: Body> Publisher<T> {
             socket: None,
             backoff: Backoff::RECONNECT,
             connect_at: 0,
+            has_packed: false,
         }
     }
 
-    pub fn publish(&mut self, topic: &Arc<str>, bodies: Vec<T>) {
-        self.outbox.push(Batch { topic: Arc::clone(topic), bodies, reply_to: () });
+    pub fn publish(&mut self, topic: &Arc<str>, bodies: Vec<T>, packing: Option<Arc<Packing<T>>>) {
+        self.has_packed |= packing.is_some();
+        self.outbox.push(Batch { topic: Arc::clone(topic), bodies, packing, reply_to: () });
     }
 
     pub fn receipts(&mut self, env: &mut Environment) -> Vec<Receipt<T>> {
@@ -61,7 +66,9 @@ impl<T: Body> Publisher<T> {
             if let Reply::Identified(_) = reply {
                 *is_open = true;
             } else {
-                receipts.push(self.outbox.confirm().expect("each OK is for a publish").1);
+                receipts.extend(
+                    self.outbox.confirm().expect("each OK is for a publish").map(|it| it.1),
+                );
                 self.backoff.reset();
             }
         }
@@ -71,20 +78,25 @@ impl<T: Body> Publisher<T> {
     /// Sends what it can. Returns when it must next be woken.
     pub fn flush(&mut self, env: &mut Environment) -> Time {
         match &self.socket {
-            None if !self.outbox.has_unsent() => return NEVER,
+            None if !self.outbox.has_unsent() && !self.has_packed => return NEVER,
             None if env.clock.now < self.connect_at => return self.connect_at,
             None => {
                 self.socket = Some((Socket::tcp(self.owner, self.nsqd, String::new(), env), false))
             }
             Some((_, false)) => {}
             Some((socket, true)) => {
-                while let Some(next) = self.outbox.next(LIMITS) {
-                    let Next::Publish(Batch { topic, bodies, .. }) = next else {
-                        panic!("no body is too large")
+                let limits =
+                    SizeLimits { message: env.max_msg_size, publish: MAX_PUBLISH, pack: PACK_SIZE };
+                while let Some(next) = self.outbox.next(limits) {
+                    let (topic, bodies) = match next {
+                        Next::Publish(Batch { topic, bodies, .. }) => {
+                            let copy = |it: &T| Bytes::copy_from_slice(it.as_ref());
+                            (Arc::clone(topic), bodies.iter().map(copy).collect())
+                        }
+                        Next::PublishPacks(topic, packs) => (topic, packs),
+                        Next::Receipt(..) => panic!("no body is too large"),
                     };
-                    let bodies =
-                        bodies.iter().map(|it| Bytes::copy_from_slice(it.as_ref())).collect();
-                    socket.send(Request::Publish { topic: Arc::clone(topic), bodies }, env);
+                    socket.send(Request::Publish { topic, bodies }, env);
                 }
             }
         }

@@ -17,7 +17,8 @@ use crate::key::{Keys, Shard};
 use crate::nsq::parking::{Parking, ParkingAction};
 use crate::nsq::subscription::machine::Event as SubscriptionEvent;
 use crate::nsq::subscription::shelves::{ShelfAction, ShelfEvent};
-use crate::nsq::{Budget, Flow, Message, Receipt};
+use crate::nsq::{Budget, Flow, Message, Packing, Packs, Receipt};
+use crate::records::pack::Series;
 use crate::records::{Epoch, Grant, Mark, Role, ShelfNames};
 use crate::stream::dead_letter::Letter;
 use crate::stream::key_rule::KeyRule;
@@ -76,6 +77,7 @@ struct Router {
     shards: Vec<ChannelAddress>,
     /// One for each nsqd.
     publishers: Vec<Publisher<Message>>,
+    packing: Option<Arc<Packing<Message>>>,
 }
 
 struct Worker {
@@ -111,12 +113,13 @@ impl RunningRole {
         };
         let (place, now) = (place_of(role, scenario), env.clock.instant());
         let parking = Parking::new(place.origin(), 1, budget, config.msg_timeout(), now);
+        let packs = if scenario.is_packed { Packs::Expected } else { Packs::Possible };
         let (flow, driver) = if let Role::Shard(shard) = role {
             let (settings, steering) = (&config.handler, Steering::default());
             let machine = ShardMachine::new(
                 shard,
                 scenario.shards.try_into().unwrap(),
-                rule,
+                (rule, packs),
                 settings,
                 steering,
                 parking,
@@ -124,15 +127,18 @@ impl RunningRole {
             );
             let (grant, concurrency) = (Grant { shard, epoch }, scenario.concurrency);
             let worker = Worker { machine, member, grant, concurrency, calls: Vec::new() };
-            (Flow::Handling, RoleDriver::Worker(Box::new(worker)))
+            ((Flow::Handling, packs), RoleDriver::Worker(Box::new(worker)))
         } else {
             let (shards, homes) = (scenario.shards.try_into().unwrap(), scenario.homes.len());
             let router = Router {
                 machine: SourceMachine::new(rule, shards, homes, parking),
                 shards: Shard::all(scenario.shards).map(|it| shard_place(it, scenario)).collect(),
                 publishers: (0..scenario.nsqds()).map(|nsqd| Publisher::new(actor, nsqd)).collect(),
+                packing: scenario
+                    .is_packed
+                    .then(|| Packing::new(Series::new(epoch.0), place.origin(), true)),
             };
-            (Flow::Forwarding, RoleDriver::Router(Box::new(router)))
+            ((Flow::Forwarding, Packs::Never), RoleDriver::Router(Box::new(router)))
         };
         let names = ShelfNames::of_parked(&place.topic, &place.channel);
         let parked_shelves = ShelfDriver::new(actor, &place, names);
@@ -209,7 +215,7 @@ impl Input {
     }
 
     fn dead_letter(&mut self, letters: Vec<Letter>) {
-        self.dead_letters.publish(&DEAD_LETTER_TOPIC.into(), letters);
+        self.dead_letters.publish(&DEAD_LETTER_TOPIC.into(), letters, None);
     }
 
     fn confirmed_letters(
@@ -273,7 +279,7 @@ impl Router {
                     self.machine.handle(Event::Receipts(receipts), env.clock.instant());
                 }
                 let ChannelAddress { nsqd, topic, .. } = &self.shards[shard.index()];
-                self.publishers[*nsqd].publish(topic, batch);
+                self.publishers[*nsqd].publish(topic, batch, self.packing.clone());
             }
             Action::DeadLetter(letters) => input.dead_letter(letters),
             Action::Finish(ids) => input.subscriber.tell(SubscriptionEvent::Finish(ids), env),

@@ -20,6 +20,7 @@ pub struct Scenario {
     pub shards: u32,
     /// The nsqd of each home. The source topic is on nsqd 0.
     pub homes: Vec<usize>,
+    pub is_packed: bool,
     pub flags: Flags,
     pub lease_ttl: Time,
     pub drain_timeout: Time,
@@ -33,12 +34,18 @@ pub struct Scenario {
     pub faults: Vec<(Time, Fault)>,
     /// Whether its only fault is a long one of some keys, a home or a member, which must hold up no other.
     pub has_lone_fault: bool,
+    /// Whether its only fault is the crash of a home with a backlog, whose loss must be counted exactly.
+    pub has_lone_crash: bool,
 }
 
 impl Scenario {
     pub fn new(seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
         let mut scenario = Self::calm(seed, rng);
+        if scenario.is_packed && rng.u8(..12) == 0 {
+            scenario.crash_a_home(rng);
+            return scenario;
+        }
         if rng.bool() {
             scenario.cramp(rng);
         }
@@ -109,6 +116,16 @@ impl Scenario {
         at + one_of(rng, &[0, SECOND, lasting])
     }
 
+    fn crash_a_home(&mut self, rng: &mut Rng) {
+        (self.has_lone_crash, self.homes, self.shards) = (true, vec![1], 1);
+        self.window.messages = 12;
+        let (at, down_for) = (SECOND, rng.u64(..3 * SECOND));
+        let crash = Fault::StopNsqd { nsqd: 1, exit: Exit::Crash, down_for };
+        self.faults = vec![(at - 100 * MILLISECOND, Fault::PauseShard(2 * SECOND)), (at, crash)];
+        self.bursts = vec![(at - 50 * MILLISECOND, rng.u64(20..60))];
+        self.bursts.extend(rng.bool().then(|| (at - rng.u64(..MILLISECOND), rng.u64(1..30))));
+    }
+
     /// Whether a lone fault gives message `n` no cause to wait.
     pub fn spares(&self, n: u64) -> bool {
         let shard = shard_of(&(n % self.keys).to_string(), self.shards.try_into().unwrap());
@@ -122,7 +139,9 @@ impl Scenario {
     /// Shrinks nsqd's memory queue and the members' memory, so that small backlogs need shelves.
     fn cramp(&mut self, rng: &mut Rng) {
         self.flags.mem_queue_size = one_of(rng, &[0, 3, 20, 50, 100]);
-        self.flags.max_msg_size = one_of(rng, &[75, 200, 200, self.flags.max_msg_size]);
+        // A long body just fails to fit a pack of the least of these.
+        let least = if self.is_packed { 115 } else { 75 };
+        self.flags.max_msg_size = one_of(rng, &[least, 200, 200, self.flags.max_msg_size]);
         let bytes = one_of(rng, &[400, 4000, 4000, 12_000, 60_000, ROOMY.bytes]);
         self.window = Load { messages: 12, bytes };
         self.recovery = Load { messages: one_of(rng, &[1, 10, 40, ROOMY.messages]), bytes };
@@ -138,6 +157,7 @@ impl Scenario {
         let defaults = Flags::default();
         Self {
             seed,
+            is_packed: seed % 2 == 1,
             members: rng.usize(1..=3),
             shards: rng.u32(1..=3),
             homes: one_of(rng, &[&[0][..], &[1], &[1], &[1, 2]]).to_vec(),
@@ -160,6 +180,7 @@ impl Scenario {
             bursts: Vec::new(),
             faults: Vec::new(),
             has_lone_fault: false,
+            has_lone_crash: false,
         }
     }
 

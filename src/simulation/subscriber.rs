@@ -15,7 +15,7 @@ use crate::nsq::subscription::machine::{Action, Event, Observation, Subscription
 use crate::nsq::subscription::recovery::Risk;
 use crate::nsq::subscription::shelves::{ShelfAction, ShelfFault};
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
-use crate::nsq::{Budget, Flow, Message, ServerLimits};
+use crate::nsq::{Budget, Flow, Message, Packs, ServerLimits};
 use crate::records::pack::Origin;
 use crate::records::{Mark, ShelfNames};
 
@@ -62,7 +62,7 @@ impl Subscriber {
         owner: Actor,
         place: ChannelAddress,
         inherited: Mark,
-        flow: Flow,
+        flow: (Flow, Packs),
         budget: &Budget,
         env: &Environment,
     ) -> Self {
@@ -238,6 +238,12 @@ impl Subscriber {
             Action::Report(report) => {
                 env.totals.recoveries +=
                     usize::from(matches!(report, Observation::Recovered { .. }));
+                match report {
+                    Observation::Lost(count) => env.totals.reported_lost += count as usize,
+                    Observation::Duplicates(count) => env.totals.dropped_duplicates += count,
+                    Observation::NotUnpacked(_) => panic!("only the router publishes to a shard"),
+                    _ => {}
+                }
                 let is_risk = match report {
                     Observation::AtRisk(Risk::Shelf(ShelfFault::Dropped(_))) => {
                         !env.has_nsqd_crashed

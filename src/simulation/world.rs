@@ -21,7 +21,8 @@ use super::role::{DEAD_LETTER_TOPIC, shard_place, source_place};
 use super::scenario::{LONE_FAULT, Scenario};
 use crate::config::Config;
 use crate::key::Shard;
-use crate::records::{ShelfNames, pack};
+use crate::records::ShelfNames;
+use crate::records::pack::{self, Entry, MAX_ENTRIES, Pack};
 use crate::testing::MINIMAL_CONFIG;
 
 /// After the last repair, every message must be finished within this time. It is less than the
@@ -38,6 +39,7 @@ pub struct Environment {
     pub rng: Rng,
     pub handler: Handler,
     pub msg_timeout: Time,
+    pub max_msg_size: usize,
     pub sabotage: Option<Sabotage>,
     pub has_nsqd_crashed: bool,
     pub totals: Totals,
@@ -75,6 +77,9 @@ pub struct Totals {
     pub dead_letters: usize,
     /// By a crash of nsqd.
     pub destroyed: usize,
+    /// Both by the owners of packed shards.
+    pub reported_lost: usize,
+    pub dropped_duplicates: usize,
 }
 
 impl AddAssign for Totals {
@@ -95,6 +100,8 @@ impl AddAssign for Totals {
         self.duplicates += other.duplicates;
         self.dead_letters += other.dead_letters;
         self.destroyed += other.destroyed;
+        self.reported_lost += other.reported_lost;
+        self.dropped_duplicates += other.dropped_duplicates;
     }
 }
 
@@ -117,6 +124,10 @@ pub enum RunFailure {
     DirtyMove,
     /// This message waited out the fault of another key, home or member.
     HeldUp(u64),
+    /// More messages were reported lost than nsqd has destroyed in packs.
+    FalseLoss,
+    /// This many were never handled, and fewer were reported lost.
+    UnreportedLoss(usize),
 }
 
 pub struct World {
@@ -126,6 +137,8 @@ pub struct World {
     pub(super) nsqds: Vec<Nsqd>,
     /// The bodies that a crash of nsqd has taken.
     pub(super) destroyed: BTreeSet<Bytes>,
+    /// How many messages at most were in the numbered packs among those.
+    destroyed_in_packs: usize,
     /// When a crash of nsqd first left a depth too low.
     pub(super) undercounted_at: Time,
     nsqd_timers: Vec<Timer>,
@@ -152,8 +165,9 @@ impl World {
             clock: Clock::new(),
             network: Network::new(rng.fork()),
             rng,
-            handler: Handler::default(),
+            handler: Handler::new(scenario.is_packed),
             msg_timeout: nanos(config.msg_timeout()),
+            max_msg_size: scenario.flags.max_msg_size,
             sabotage,
             has_nsqd_crashed: false,
             totals: Totals { runs: 1, ..Totals::default() },
@@ -165,6 +179,7 @@ impl World {
             cluster: Cluster::new(&scenario, config),
             nsqds: (0..scenario.nsqds()).map(start_nsqd).collect(),
             destroyed: BTreeSet::new(),
+            destroyed_in_packs: 0,
             undercounted_at: NEVER,
             nsqd_timers: (0..scenario.nsqds()).map(|it| Timer::new(Actor::Nsqd(it))).collect(),
             producer: Producer::new(&scenario),
@@ -216,14 +231,20 @@ impl World {
         next.inspect(|&at| self.env.clock.wake(Actor::Faults, at)).is_some()
     }
 
-    /// A fragment does not say which of the long messages it belongs to.
     pub(super) fn note_destroyed(&mut self, lost: Bytes) {
-        let entries = pack::unpack(&lost).map(|(_, entries)| entries).unwrap_or_default();
-        if entries.iter().any(|entry| entry.bytes.len() < entry.size) {
-            let long = (0..self.producer.published).filter(|&n| is_long(n));
-            self.destroyed.extend(long.map(|n| body(n, self.scenario.keys)));
+        let Ok(Pack { stamp, entries, .. }) = pack::unpack(&lost) else {
+            self.destroyed.insert(lost);
+            return;
+        };
+        self.destroyed_in_packs += stamp.map_or(0, |_| entries.len());
+        // A fragment does not say what it belongs to: a long message, or on a shelf any pack.
+        if entries.iter().any(Entry::is_fragment) {
+            let is_of_pack = self.scenario.is_packed && stamp.is_none();
+            let possible = (0..self.producer.published).filter(|&n| is_long(n) || is_of_pack);
+            self.destroyed.extend(possible.map(|n| body(n, self.scenario.keys)));
+            self.destroyed_in_packs += usize::from(is_of_pack) * MAX_ENTRIES;
         }
-        self.destroyed.extend(entries.into_iter().map(|entry| entry.bytes).chain([lost]));
+        entries.into_iter().for_each(|entry| self.note_destroyed(entry.bytes));
     }
 
     fn serve(&mut self, connection: ConnectionId) {
@@ -265,6 +286,7 @@ impl World {
             ..self.env.totals
         };
         let violations = self.violations(&calls);
+        let missing = totals.messages + totals.duplicates - handled.len();
         let failure = if !is_drained {
             Some(RunFailure::Stalled)
         } else if !violations.is_empty() {
@@ -273,6 +295,10 @@ impl World {
             self.due_letters().find(|it| !letters.contains(it) && !self.destroyed.contains(it))
         {
             Some(RunFailure::LostLetter(body))
+        } else if totals.reported_lost > self.destroyed_in_packs {
+            Some(RunFailure::FalseLoss)
+        } else if self.scenario.has_lone_crash && totals.reported_lost < missing {
+            Some(RunFailure::UnreportedLoss(missing))
         } else if let Some(n) = self.held_up(&calls) {
             Some(RunFailure::HeldUp(n))
         } else if totals.dirty_marks > totals.interrupted_recoveries

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use super::stream_reading::StreamReading;
 use crate::config::Nsqd;
-use crate::nsq::TopicStats;
+use crate::key::Shard;
 use crate::nsq::shelf::ShelfTopics;
-use crate::records::Layout;
+use crate::nsq::{Channel, TopicStats};
+use crate::records::{Layout, PackFill};
+use crate::stream::context::shard_channel;
 
 pub struct Backlogs<'a> {
     pub notices: Vec<String>,
@@ -36,21 +38,29 @@ impl<'a> Backlogs<'a> {
         self.topics.contains_key(nsqd)
     }
 
-    /// `count` is [`TopicStats::backlog`] or [`TopicStats::due`].
-    pub fn of(
+    pub fn of_shard(&mut self, layout: &Layout, shard: Shard, fill: &PackFill) -> Option<u64> {
+        let (unparked, parked) = self.of(&shard_channel(layout, shard), TopicStats::backlog)?;
+        Some(fill.messages(layout, shard, unparked) + parked)
+    }
+
+    pub fn of_source(&mut self, source: &Channel) -> Option<u64> {
+        self.of(source, TopicStats::due).map(|(unparked, parked)| unparked + parked)
+    }
+
+    /// What is not parked, and what is.
+    fn of(
         &mut self,
-        nsqd: &Nsqd,
-        topic: &str,
-        channel: &str,
+        Channel { nsqd, topic, name: channel }: &Channel,
         count: fn(&TopicStats, &str) -> u64,
-    ) -> Option<u64> {
+    ) -> Option<(u64, u64)> {
         let (by_name, shelves) = self.topics.get(nsqd)?;
-        let shelved = shelves.backlog(topic, channel);
-        let Some(stats) = by_name.get(topic) else { return Some(shelved) };
+        let parked = shelves.parked(topic, channel);
+        let shelved = shelves.backlog(topic, channel) - parked;
+        let Some(stats) = by_name.get(topic.as_str()) else { return Some((shelved, parked)) };
         if stats.paused || stats.channel(channel).is_some_and(|channel| channel.paused) {
             self.notices
                 .push(format!("topic {topic} or its channel {channel} is paused on nsqd {nsqd}"));
         }
-        Some(count(stats, channel) + shelved)
+        Some((count(stats, channel) + shelved, parked))
     }
 }

@@ -20,7 +20,7 @@ use self::stream_reading::{Detail, StreamReading};
 pub use self::versions::RequirementStatus;
 use crate::config::{Config, Nsqd};
 use crate::key::Shard;
-use crate::nsq::{Http, TopicStats};
+use crate::nsq::Http;
 use crate::plan::cut_off_from;
 use crate::records::{
     Activity, Capability, Epoch, EtcdRoom, EventKind, FIRST_VERSION, Layout, MemberRecord,
@@ -219,13 +219,13 @@ impl Status {
                 home: home.to_string(),
                 owner: claim.map(|claim| claim.holder.id.clone()),
                 epoch: claim.map(|claim| claim.epoch),
-                backlog: backlogs.of(home, &topic, &layout.shard_channel, TopicStats::backlog),
+                backlog: backlogs.of_shard(layout, shard, &state.pack_fill),
                 paused: state.controls.pauses(shard),
                 topic,
             });
         }
         for source in &reading.sources {
-            let backlog = backlogs.of(&source.nsqd, &source.topic, &source.name, TopicStats::due);
+            let backlog = backlogs.of_source(source);
             self.sources.push(SourceStatus {
                 nsqd: source.nsqd.to_string(),
                 topic: source.topic.clone(),

@@ -44,6 +44,11 @@ impl RequirementStatus {
         statuses.collect()
     }
 
+    /// Whether it ends by itself. That of packed shards is a setting, and so no cause for a warning.
+    pub fn is_passing(&self) -> bool {
+        self.capability != Capability::packs()
+    }
+
     /// Says which versions are locked out, and why.
     pub fn sentence(&self) -> String {
         let Self { capability, since, roles, shards, .. } = self;

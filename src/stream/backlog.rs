@@ -1,6 +1,5 @@
 //! One reading of what the shard topics and their shelves still hold.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -11,23 +10,27 @@ use crate::config::Nsqd;
 use crate::key::{Keys, Shard};
 use crate::nsq::parking::{Pace, ParkingDriver};
 use crate::nsq::shelf::ShelfTopics;
-use crate::nsq::{Client, Http, HttpError, Message};
-use crate::records::Layout;
+use crate::nsq::{Client, Http, HttpError, Message, TopicStats};
+use crate::records::{Layout, PackFill};
 use crate::stream::context::shard_channel;
 use crate::stream::shelf_requirement::ShelfRequirement;
 
 const NAMING_PATIENCE: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
-pub struct ShardBacklog {
-    /// Without what is parked, here and below.
+/// Of the shards whose topics exist.
+pub struct ShardBacklog(Vec<ShardReading>);
+
+pub struct ShardReading {
+    pub shard: Shard,
+    /// The one that is furthest behind.
+    pub channel: String,
+    /// Without what is parked. It counts packs, where the shards are packed, as do the next two.
     pub backlog: u64,
-    /// How many messages have been finished since each nsqd started.
-    pub finished: u64,
-    /// The largest backlog, with its shard and channel.
-    pub largest: Option<(u64, Shard, String)>,
-    /// The shards that have parked messages, with an estimate of how many.
-    pub parked: Vec<(Shard, u64)>,
+    /// Both since its nsqd started.
+    pub published: u64,
+    finished: u64,
+    /// An estimate.
+    parked: u64,
 }
 
 impl ShardBacklog {
@@ -38,36 +41,68 @@ impl ShardBacklog {
         abandoned: &[Nsqd],
         every_channel: bool,
     ) -> Result<Self> {
-        let homes: Vec<_> = layout.homes.iter().filter(|home| !abandoned.contains(home)).collect();
-        let answers = join_all(homes.iter().map(|home| http.topics(home))).await;
-        let shards: HashMap<_, _> = layout.places().zip(layout.shards()).collect();
-        let mut total = Self::default();
-        for (home, topics) in homes.into_iter().zip(answers) {
-            let topics = topics.map_err(|error| Self::silent_home(home, &error))?;
-            let shelves = ShelfTopics::among(&topics);
-            for topic in &topics {
-                let Some(&shard) = shards.get(&(home, topic.topic_name.clone())) else { continue };
-                let name = &topic.topic_name;
-                let backlog_of = |channel| {
-                    topic.backlog(channel) + shelves.backlog(name, channel)
-                        - shelves.parked(name, channel)
-                };
-                let parked = shelves.parked(name, &layout.shard_channel);
-                total.parked.extend((parked > 0).then_some((shard, parked)));
-                let others = topic.slowest_channel().filter(|_| every_channel).into_iter();
-                let channel =
-                    others.chain([layout.shard_channel.as_str()]).max_by_key(|it| backlog_of(it));
-                let channel = channel.expect("there is the shard's own");
-                let backlog = backlog_of(channel);
-                total.backlog += backlog;
-                total.finished +=
-                    topic.channel(channel).map_or(0, |it| it.message_count.saturating_sub(backlog));
-                if backlog > 0 {
-                    total.largest = total.largest.max(Some((backlog, shard, channel.to_owned())));
-                }
-            }
-        }
-        Ok(total)
+        let homes = layout.homes.iter().filter(|home| !abandoned.contains(home));
+        let answers =
+            join_all(homes.map(|it| Self::read_on(http, layout, it, every_channel))).await;
+        let answers = answers.into_iter().collect::<Result<Vec<_>>>()?;
+        Ok(Self(answers.into_iter().flatten().collect()))
+    }
+
+    pub async fn read_on(
+        http: &Http,
+        layout: &Layout,
+        home: &Nsqd,
+        every_channel: bool,
+    ) -> Result<Vec<ShardReading>> {
+        let topics = http.topics(home).await.map_err(|error| Self::silent_home(home, &error))?;
+        let shelves = ShelfTopics::among(&topics);
+        let read = |topic: &TopicStats| {
+            let name = &topic.topic_name;
+            let shard =
+                layout.shard_named(name).filter(|&it| layout.has(it) && layout.home(it) == home)?;
+            let backlog_of = |channel| {
+                topic.backlog(channel) + shelves.backlog(name, channel)
+                    - shelves.parked(name, channel)
+            };
+            let others = topic.slowest_channel().filter(|_| every_channel).into_iter();
+            let channel =
+                others.chain([layout.shard_channel.as_str()]).max_by_key(|it| backlog_of(it))?;
+            let backlog = backlog_of(channel);
+            Some(ShardReading {
+                shard,
+                channel: channel.to_owned(),
+                backlog,
+                published: topic.message_count,
+                finished: topic
+                    .channel(channel)
+                    .map_or(0, |it| it.message_count.saturating_sub(backlog)),
+                parked: shelves.parked(name, &layout.shard_channel),
+            })
+        };
+        Ok(topics.iter().filter_map(read).collect())
+    }
+
+    /// For showing it. A backlog of packs becomes an estimate of their messages.
+    pub fn in_messages(mut self, layout: &Layout, fill: &PackFill) -> Self {
+        self.0.iter_mut().for_each(|it| it.backlog = fill.messages(layout, it.shard, it.backlog));
+        self
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.iter().map(|it| it.backlog).sum()
+    }
+
+    pub fn finished(&self) -> u64 {
+        self.0.iter().map(|it| it.finished).sum()
+    }
+
+    pub fn largest(&self) -> Option<&ShardReading> {
+        self.0.iter().filter(|it| it.backlog > 0).max_by_key(|it| (it.backlog, it.shard))
+    }
+
+    /// The shards that have parked messages, with about how many.
+    pub fn parked(&self) -> impl Iterator<Item = (Shard, u64)> {
+        self.0.iter().filter(|it| it.parked > 0).map(|it| (it.shard, it.parked))
     }
 
     pub fn silent_home(home: &Nsqd, error: &HttpError) -> anyhow::Error {

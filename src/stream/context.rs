@@ -10,10 +10,10 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use crate::config::{Config, Live};
-use crate::key::Shard;
+use crate::key::{Keys, Shard};
 use crate::nsq::parking::{Parking, ParkingDriver};
-use crate::nsq::{Channel, Client, Flow, Http, Subscription};
-use crate::records::{Layout, Mark, ShelfNames};
+use crate::nsq::{Channel, Client, Flow, Http, Packs, Subscription};
+use crate::records::{Layout, Mark, Role, ShelfNames};
 use crate::stream::key_rule::KeyRule;
 use crate::stream::shelf_requirement::ShelfRequirement;
 use crate::telemetry::Hop;
@@ -40,20 +40,53 @@ pub struct RoleContext {
 }
 
 impl RoleContext {
-    pub fn subscribe(
+    pub fn subscribe_to_source(
         &self,
-        hop: Hop,
         channel: Channel,
         inherited: Mark,
+        subject: &str,
+    ) -> Subscription {
+        let packs = if self.is_redrive(&channel) { self.packs() } else { Packs::Never };
+        self.subscribe(channel, inherited, None, packs, subject)
+    }
+
+    pub fn subscribe_to_shard(&self, shard: Shard, inherited: Mark) -> Subscription {
+        let channel = shard_channel(&self.layout, shard);
+        self.subscribe(channel, inherited, Some(shard), self.packs(), Role::Shard(shard))
+    }
+
+    fn subscribe(
+        &self,
+        channel: Channel,
+        inherited: Mark,
+        shard: Option<Shard>,
+        packs: Packs,
         subject: impl Display,
     ) -> Subscription {
-        let flow = match hop {
-            Hop::Router => Flow::Forwarding,
-            Hop::Worker => Flow::Handling,
+        let (hop, flow) = match shard {
+            None => (Hop::Router, Flow::Forwarding),
+            Some(_) => (Hop::Worker, Flow::Handling),
         };
-        let metrics = self.nsq.telemetry.subscription(hop);
+        let mut metrics = self.nsq.telemetry.subscription(hop);
+        if packs == Packs::Expected {
+            metrics = metrics.counting_losses(shard);
+        }
         let permit = Some(self.shelves.permit(&channel));
-        Subscription::start(&self.nsq, channel, inherited, flow, permit, subject, metrics)
+        Subscription::start(&self.nsq, channel, inherited, (flow, packs), permit, subject, metrics)
+    }
+
+    /// What the cluster's own topics hold. Packs can outlast their layout when a standalone
+    /// member's file changes, or etcd goes back. Only a key function could take one for a body.
+    pub fn packs(&self) -> Packs {
+        match self.key_rule.keys {
+            _ if self.layout.is_packed() => Packs::Expected,
+            Keys::Path(_) => Packs::Possible,
+            Keys::Function(_) => Packs::Never,
+        }
+    }
+
+    pub fn is_redrive(&self, channel: &Channel) -> bool {
+        channel.topic == self.config.redrive_topic()
     }
 
     /// For the messages of `channel` that are set aside.

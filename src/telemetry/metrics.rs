@@ -69,8 +69,11 @@ pub struct Metrics {
     pub skipped: IntCounter,
     pub out_of_order: IntCounterVec,
     pub unproved: IntCounterVec,
+    pub duplicates: IntCounter,
+    pub lost: IntCounterVec,
     pub route_latency: Histogram,
     pub handle_latency: Histogram,
+    pub end_to_end_latency: Histogram,
 
     pub held: IntGaugeVec,
     pub oldest_held_age: GaugeVec,
@@ -173,7 +176,15 @@ impl Default for Metrics {
                 "dead_lettered_messages_total",
                 "Messages confirmed by the dead-letter topic.",
                 "reason",
-                &["no_key", "too_large", "rejected", "max_attempts", "skipped", "dropped"],
+                &[
+                    "no_key",
+                    "too_large",
+                    "rejected",
+                    "max_attempts",
+                    "skipped",
+                    "dropped",
+                    "bad_pack",
+                ],
             ),
             handler_failures: counters(
                 "handler_failures_total",
@@ -194,6 +205,16 @@ impl Default for Metrics {
                 "stage",
                 hops,
             ),
+            duplicates: counter(
+                "dropped_duplicates_total",
+                "Second copies of messages that were recognised in packs.",
+            ),
+            lost: counters(
+                "lost_messages_total",
+                "Messages in packs that nsqd confirmed and did not deliver.",
+                "shard",
+                &[],
+            ),
             route_latency: histogram(
                 "route_latency_seconds",
                 "From arrival on the source topic to confirmation by the shard topic.",
@@ -201,6 +222,10 @@ impl Default for Metrics {
             handle_latency: histogram(
                 "handle_latency_seconds",
                 "From arrival on the shard topic to completion by the handler.",
+            ),
+            end_to_end_latency: histogram(
+                "end_to_end_latency_seconds",
+                "From arrival on the source topic to completion by the handler, with packed shards.",
             ),
             held: gauges("held_messages", "Messages in this member's memory.", "stage"),
             oldest_held_age: add(

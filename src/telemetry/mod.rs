@@ -1,6 +1,7 @@
 //! What a member tells its operator: metrics, and notices of what holds messages up.
 
 mod key_sampler;
+mod losses;
 mod metrics;
 mod notices;
 mod subscription;
@@ -9,6 +10,7 @@ mod weak_list;
 use std::sync::Arc;
 
 pub use self::key_sampler::{KeySampler, shortened};
+pub use self::losses::{Loss, Losses};
 use self::metrics::age;
 pub use self::metrics::{DROPPED_LOG_LINES, Hop, Metrics, ScrapeGauges, Unproved, observe_ages};
 pub use self::notices::{Notice, NoticeKind, NoticeSlot, Notices};
@@ -21,5 +23,6 @@ pub struct Telemetry {
     pub metrics: Arc<Metrics>,
     pub notices: Notices,
     pub key_sampler: KeySampler,
+    pub losses: Losses,
     subscriptions: Arc<WeakList<(Hop, SubscriptionGauges)>>,
 }

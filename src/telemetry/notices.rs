@@ -39,6 +39,10 @@ pub enum NoticeKind {
     Parking,
     /// Routing has halted, since shard topics outside the layout have a backlog.
     StrayBacklog,
+    /// A packed shard topic has a message that is not a readable pack.
+    Packs,
+    /// An nsqd has lost messages that it had confirmed.
+    Loss,
     /// A probe or hook fails.
     Leadership,
     /// Also any kind that only a later release knows.
@@ -127,6 +131,11 @@ impl NoticeSlot {
             drop(entry);
             tracing::info!("{subject}: back to normal");
         }
+    }
+
+    /// Clears it with no word in the log.
+    pub fn forget(&self) {
+        self.0.lock().problem = None;
     }
 
     pub fn set(&self, problem: Option<impl Display>) {

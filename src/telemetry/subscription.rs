@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use prometheus::IntCounter;
 
-use super::{Hop, Metrics, Telemetry, Unproved, age};
+use super::{Hop, Loss, Losses, Metrics, Telemetry, Unproved, age};
+use crate::key::Shard;
 use crate::sys::clock::unix_time;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,11 +41,38 @@ pub struct ShelfProgress {
 /// Its gauges count towards its hop's until it is dropped.
 pub struct SubscriptionMetrics {
     metrics: Arc<Metrics>,
+    losses: Losses,
     hop: Hop,
+    shard: Option<Shard>,
     gauges: Arc<Mutex<(Hop, SubscriptionGauges)>>,
 }
 
 impl SubscriptionMetrics {
+    /// For a subscription to packs, which can tell of a loss. `None` stands for the redrive topic.
+    pub fn counting_losses(self, shard: Option<Shard>) -> Self {
+        let counting = Self { shard, ..self };
+        // The series starts at zero, so that `increase()` sees the first loss.
+        counting.lost();
+        counting
+    }
+
+    fn lost(&self) -> IntCounter {
+        let shard = self.shard.map_or_else(|| "redrive".to_owned(), |it| it.to_string());
+        self.metrics.lost.with_label_values(&[shard])
+    }
+
+    pub fn count_loss(&self, nsqd: String, messages: u64) -> Loss {
+        let loss =
+            Loss { nsqd, shard: self.shard, messages, noticed_at: unix_time().as_secs() as i64 };
+        self.lost().inc_by(messages);
+        self.losses.add(loss.clone());
+        loss
+    }
+
+    pub fn count_duplicates(&self, messages: usize) {
+        self.metrics.duplicates.inc_by(messages as u64);
+    }
+
     pub fn set(&self, gauges: SubscriptionGauges) {
         self.gauges.lock().1 = gauges;
     }
@@ -73,7 +102,8 @@ impl SubscriptionMetrics {
 impl Telemetry {
     pub fn subscription(&self, hop: Hop) -> SubscriptionMetrics {
         let gauges = self.subscriptions.add((hop, SubscriptionGauges::default()));
-        SubscriptionMetrics { metrics: Arc::clone(&self.metrics), hop, gauges }
+        let (metrics, losses) = (Arc::clone(&self.metrics), self.losses.clone());
+        SubscriptionMetrics { metrics, losses, hop, shard: None, gauges }
     }
 
     /// Sums the subscriptions' gauges into each hop's, for a scrape.

@@ -97,17 +97,21 @@ pub fn set_reach(state: &mut State, id: &str, unreachable: &str, proved: &str) {
 
 /// The ID that nsqd would write for the number `n`.
 pub fn id(n: u64) -> MessageId {
-    <[u8; 16]>::try_from(format!("{n:016x}").as_bytes()).unwrap().into()
+    MessageId::from_number(n)
 }
 
 /// A message with no key.
 pub fn message(n: u64) -> Message {
-    Message { id: id(n), timestamp: 0, body: "x".into() }
+    Message::new(id(n), 0, "x")
 }
 
 /// A message in which [`key_rule`] finds `key`.
 pub fn keyed(n: u64, key: &str) -> Message {
     Message { body: format!(r#"{{"ID":"{key}"}}"#).into(), ..message(n) }
+}
+
+pub fn origin(topic: &str) -> Origin {
+    Origin { nsqd: "n:1".to_owned(), topic: topic.to_owned() }
 }
 
 pub fn key_rule() -> KeyRule {
@@ -117,9 +121,8 @@ pub fn key_rule() -> KeyRule {
 /// Of a channel that has no parked shelves.
 pub fn parking(now: Instant) -> Parking {
     let room = Load { messages: 100_000, bytes: 100 << 20 };
-    let origin = Origin { nsqd: "n:1".to_owned(), topic: "t".to_owned() };
     let mut parking =
-        Parking::new(origin, 1, &Budget::new(room, room), Duration::from_secs(3), now);
+        Parking::new(origin("t"), 1, &Budget::new(room, room), Duration::from_secs(3), now);
     parking.advance(Pace::Stopped, now);
     parking.handle(ShelfEvent::Listed(Ok(Vec::new())), |_| None, now);
     parking.advance(Pace::Stopped, now);

@@ -16,7 +16,9 @@ export function showMembers(status, usable) {
   ];
   const columns = { Member: "", Role: "", ...figures, Actions: "unseen" };
   const list = rows.length ? table(columns, rows) : note("No member is known.");
-  show(byId("member-list"), status.requirements.map(lockOut), h("div", { "data-key": "list" }, list));
+  // That of packed shards is a setting, and does not end by itself.
+  const lockOuts = status.requirements.filter((it) => it.capability !== "packs");
+  show(byId("member-list"), lockOuts.map(lockOut), h("div", { "data-key": "list" }, list));
 }
 
 function lockOut({ capability, since, roles, shards }) {

@@ -1,6 +1,7 @@
 //! A pipelined publisher, which ties each `OK` to its batch.
 
 pub mod outbox;
+mod packing;
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -14,6 +15,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::{Instant, sleep_until};
 
 use self::outbox::{Batch, Next, Outbox, SizeLimits};
+pub use self::packing::Packing;
+use self::packing::pack_size;
 use super::codec::{self, Frame, Message};
 use super::connection::{Connection, HEARTBEAT, Purpose};
 use super::{Client, Error};
@@ -86,7 +89,19 @@ impl<T: Body + Send + 'static> Publisher<T> {
 
     /// The queue has no bound of its own: callers publish only what their `RDY` let in.
     pub fn publish(&self, topic: &Arc<str>, bodies: Vec<T>, receipts: &Receipts<T>) {
-        let batch = Batch { topic: Arc::clone(topic), bodies, reply_to: receipts.clone() };
+        self.publish_as(None, topic, bodies, receipts);
+    }
+
+    /// The same, in packs if `packing` is given.
+    pub fn publish_as(
+        &self,
+        packing: Option<&Arc<Packing<T>>>,
+        topic: &Arc<str>,
+        bodies: Vec<T>,
+        receipts: &Receipts<T>,
+    ) {
+        let (topic, packing) = (Arc::clone(topic), packing.cloned());
+        let batch = Batch { topic, bodies, packing, reply_to: receipts.clone() };
         // The task ends only when the fence lapses, and then nothing may be published.
         let _ = self.batches.send(batch);
     }
@@ -136,12 +151,13 @@ impl<T: Body> Driver<T> {
     /// Returns `Ok` when the fence has lapsed.
     async fn connect_and_publish(&mut self) -> Result<(), Error> {
         let (http, nsqd) = (&self.client.http, &self.nsqd);
-        let (message, publish, ensured) = tokio::join!(
+        let (message, publish, queue, ensured) = tokio::join!(
             http.max_msg_size(nsqd),
             http.max_body_size(nsqd),
+            http.mem_queue_size(nsqd),
             http.ensure(nsqd, &self.ensure)
         );
-        let limits = SizeLimits { message: message?, publish: publish? };
+        let limits = SizeLimits { message: message?, publish: publish?, pack: pack_size(queue?) };
         ensured?;
         if self.heartbeat > HEARTBEAT {
             self.heartbeat = self.heartbeat.min(http.max_heartbeat_interval(nsqd).await?);
@@ -184,6 +200,9 @@ impl<T: Body> Driver<T> {
                     Next::Publish(Batch { topic, bodies, .. }) => {
                         codec::encode_publish(topic, bodies, &mut connection.output)
                     }
+                    Next::PublishPacks(topic, packs) => {
+                        codec::encode_publish(&topic, &packs, &mut connection.output)
+                    }
                     Next::Receipt(receipts, receipt) => _ = receipts.send(receipt),
                 }
             }
@@ -202,10 +221,12 @@ impl<T: Body> Driver<T> {
     fn confirm(&mut self, connection: &mut Connection) -> Result<(), Error> {
         while let Some(frame) = connection.next_frame()? {
             let is_ok = matches!(&frame, Frame::Response(answer) if answer == "OK");
-            let Some((receipts, receipt)) = is_ok.then(|| self.outbox.confirm()).flatten() else {
+            let Some(Ok(confirmed)) = is_ok.then(|| self.outbox.confirm()) else {
                 return Err(Error::Refused(format!("{frame:?}")));
             };
-            let _ = receipts.send(receipt);
+            if let Some((receipts, receipt)) = confirmed {
+                let _ = receipts.send(receipt);
+            }
             self.confirmed_at = Instant::now();
             self.backoff.reset();
             self.notice.clear();

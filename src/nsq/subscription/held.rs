@@ -187,7 +187,7 @@ mod tests {
     const TIMEOUT: Duration = Duration::from_mins(1);
 
     fn arrive(held: &mut Held, n: u64, link: Link) -> Arrival {
-        held.arrive(&Message { id: id(n), timestamp: 0, body: "abc".into() }, link, Instant::now())
+        held.arrive(&Message::new(id(n), 0, "abc"), link, Instant::now())
     }
 
     #[test]
@@ -206,7 +206,7 @@ mod tests {
     fn no_more_fit_once_the_bytes_are_over_a_limit() {
         let mut held = Held::new(TIMEOUT, 3);
         for (n, body) in (0..).zip(["a", "bb", "cc", "dd"]) {
-            held.arrive(&Message { id: id(n), timestamp: 0, body: body.into() }, 0, Instant::now());
+            held.arrive(&Message::new(id(n), 0, body), 0, Instant::now());
         }
         assert!(Load { messages: 100, bytes: 6 }.fits(held.mean_size()) < held.len());
     }

@@ -18,6 +18,7 @@ pub mod shelves;
 pub mod snapshot;
 mod sorter;
 mod spill;
+mod unpacker;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -30,6 +31,7 @@ use self::driver::Driver;
 use self::machine::{Event, SubscriptionMachine};
 use self::reporter::Reporter;
 pub use self::shelves::{ShelfFailure, ShelfPermit};
+pub use self::unpacker::Packs;
 use super::{Channel, Client, Flow, Message, MessageId};
 use crate::records::Mark;
 use crate::sys::tasks::{self, Task};
@@ -49,7 +51,7 @@ impl Subscription {
         client: &Client,
         channel: Channel,
         inherited: Mark,
-        flow: Flow,
+        (flow, packs): (Flow, Packs),
         permit: Option<Box<dyn ShelfPermit>>,
         subject: impl Display,
         metrics: SubscriptionMetrics,
@@ -58,7 +60,7 @@ impl Subscription {
         let machine = SubscriptionMachine::new(
             channel.origin(),
             inherited,
-            flow,
+            (flow, packs),
             &client.budget,
             client.msg_timeout,
             Instant::now(),

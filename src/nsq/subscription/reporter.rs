@@ -5,27 +5,38 @@ use std::time::Duration;
 use super::machine::{Observation, Obstacle};
 use super::recovery::Risk;
 use crate::nsq::Channel;
+use crate::records::pack::BadPack;
 use crate::telemetry::{
     NoticeKind, NoticeSlot, Notices, ShelfProgress, ShelfStep, SubscriptionMetrics, Unproved,
 };
 
 const BRIEF: Duration = Duration::from_millis(250);
+const STRAY_SHOWN: Duration = Duration::from_mins(1);
+const LOSS_SHOWN: Duration = Duration::from_mins(10);
 
 pub struct Reporter {
     subject: String,
     notice: NoticeSlot,
+    stray_notice: NoticeSlot,
+    loss_notice: NoticeSlot,
     pub metrics: SubscriptionMetrics,
 }
 
 impl Reporter {
     pub fn new(subject: String, notices: &Notices, metrics: SubscriptionMetrics) -> Self {
-        Self { notice: notices.slot(NoticeKind::Order, &subject), subject, metrics }
+        let [notice, stray_notice, loss_notice] =
+            [NoticeKind::Order, NoticeKind::Packs, NoticeKind::Loss]
+                .map(|it| notices.slot(it, &subject));
+        Self { subject, notice, stray_notice, loss_notice, metrics }
     }
 
     pub fn publish(&self, report: Observation, channel: &Channel) {
         match report {
-            Observation::Obstacle(None) => self.notice.clear(),
-            Observation::Obstacle(Some(obstacle)) => self.warn(obstacle, channel),
+            Observation::Obstacle(obstacle) => {
+                obstacle.map_or_else(|| self.notice.clear(), |it| self.warn(it, channel));
+                self.stray_notice.clear_after(STRAY_SHOWN);
+                self.loss_notice.clear_after(LOSS_SHOWN);
+            }
             Observation::Reconnecting => self.metrics.count_reconnect(),
             Observation::NoSpareLink(error) => {
                 tracing::warn!("{}: no further connection for recovery: {error}", channel.topic);
@@ -58,6 +69,21 @@ impl Reporter {
             ),
             Observation::OutOfOrder(messages) => self.metrics.count_out_of_order(messages),
             Observation::Unproved(messages) => self.metrics.count_unproved(messages),
+            Observation::Duplicates(messages) => self.metrics.count_duplicates(messages),
+            Observation::Lost(messages) => {
+                let loss = self.metrics.count_loss(channel.nsqd.to_string(), messages);
+                // Each is logged, even if it reads like the last.
+                self.loss_notice.forget();
+                self.loss_notice.warn(loss);
+            }
+            Observation::NotUnpacked(why) => {
+                let fate = match why {
+                    BadPack::NotAPack => "is handled as it is, with no source",
+                    _ => "becomes a dead letter",
+                };
+                let topic = &channel.topic;
+                self.stray_notice.warn(format_args!("a message in {topic} {fate}, since {why}"));
+            }
         }
     }
 
@@ -69,6 +95,11 @@ impl Reporter {
             }
             Obstacle::NoSnapshot(error) => (Nsqd, format!("waiting: {error}")),
             Obstacle::NoShelf(error) => (Nsqd, format!("waiting to use a shelf: {error}")),
+            Obstacle::NoRoomForFragments => (
+                Nsqd,
+                "waiting: nsqd's --max-rdy-count is too small for the parts of a message"
+                    .to_owned(),
+            ),
             Obstacle::Shelves { progress, are_in_memory } => {
                 return self.show_progress(progress, are_in_memory);
             }

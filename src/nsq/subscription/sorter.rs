@@ -50,6 +50,10 @@ impl Sorter {
         self.highest_held_back
     }
 
+    pub fn highest_passed(&self) -> Option<MessageId> {
+        self.highest_passed
+    }
+
     pub fn is_all_proved(&self) -> bool {
         self.highest_held_back <= self.proved_through
     }

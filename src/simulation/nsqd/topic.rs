@@ -69,7 +69,7 @@ impl Topic {
     /// No run publishes more in one tick than an ID can count.
     pub fn publish(&mut self, body: Bytes, now: Time) {
         self.last_id = (self.last_id + 1).max(((now >> 20) + 1) << TICK_SHIFT);
-        self.queue.put(Message { id: id(self.last_id), timestamp: now as i64, body });
+        self.queue.put(Message::new(id(self.last_id), now as i64, body));
         self.message_count += 1;
     }
 

@@ -158,17 +158,11 @@ impl SortedLetters {
         for ((timestamp, place, id, note_id), [body, note]) in
             heads.into_iter().zip(parts.as_chunks().0)
         {
-            let message = Message { id: id_of(id), timestamp, body: body.clone() };
-            let note_id = (!note.is_empty()).then(|| id_of(note_id));
+            let message = Message::new(MessageId::from_number(id), timestamp, body.clone());
+            let note_id = (!note.is_empty()).then(|| MessageId::from_number(note_id));
             let (nsqd, note) = (&self.nsqds[place].0, serde_json::from_slice(note).ok());
             letters.push((ListedLetter::new(nsqd, message, note, &self.layout), note_id));
         }
         Ok((!letters.is_empty()).then_some(letters))
     }
-}
-
-/// nsqd writes an ID as 16 hex digits in lower case.
-fn id_of(number: u64) -> MessageId {
-    let digit = |at: usize| b"0123456789abcdef"[(number >> (60 - 4 * at)) as usize % 16];
-    std::array::from_fn::<_, 16, _>(digit).into()
 }

@@ -16,7 +16,13 @@ pub struct ListedLetter {
 
 impl ListedLetter {
     /// What its note does not say is taken from the body.
-    pub(super) fn new(nsqd: &Nsqd, message: Message, note: Option<Note>, layout: &Layout) -> Self {
+    pub(super) fn new(
+        nsqd: &Nsqd,
+        mut message: Message,
+        mut note: Option<Note>,
+        layout: &Layout,
+    ) -> Self {
+        message.source = note.as_mut().and_then(|it| it.source.take()?.read());
         let (key, why) = note.map_or((None, None), |note| (note.key, Some(note.why)));
         let key = key.map_or_else(|| layout.key.extract(&message.body).map(String::from), Ok);
         let why = why.or(key.as_ref().err().map(ToString::to_string));
@@ -28,11 +34,17 @@ impl ListedLetter {
     }
 
     pub fn as_json(&self) -> serde_json::Value {
-        let Self { nsqd, message: Message { id, timestamp, body }, key, why } = self;
+        let Self { nsqd, message: Message { id, timestamp, body, source }, key, why } = self;
         let (field, body) = match str::from_utf8(body) {
             Ok(text) => ("body", text.to_owned()),
             Err(_) => ("body_base64", BASE64_STANDARD.encode(body)),
         };
-        json!({"nsqd": nsqd.to_string(), "id": id.to_string(), "timestamp": timestamp, "key": key, "why": why, field: body})
+        let mut letter = json!({"nsqd": nsqd.to_string(), "id": id.to_string(), "timestamp": timestamp, "key": key, "why": why, field: body});
+        if let Some(source) = source {
+            letter["topic"] = json!(source.origin.topic);
+            letter["published"] = json!(source.published);
+            letter["source_id"] = json!(source.name());
+        }
+        letter
     }
 }

@@ -23,7 +23,8 @@ pub use self::reader::{CHANNEL, DeadLetterReader, Gaps};
 use crate::config::Nsqd;
 use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};
-use crate::records::{Fingerprint, Note};
+use crate::records::pack::{BadPack, Origin, Source};
+use crate::records::{Fingerprint, Note, NotedSource};
 use crate::stream::context::RoleContext;
 use crate::telemetry::{NoticeKind, NoticeSlot, Telemetry};
 
@@ -33,6 +34,8 @@ const LOG_INTERVAL: Duration = Duration::from_secs(5);
 pub enum Reason {
     #[error("{0}")]
     NoKey(NoKey),
+    #[error("{0}")]
+    BadPack(BadPack),
     #[error("it is larger than its home's --max-msg-size")]
     TooLarge,
     #[error("the handler rejected it: {0:?}")]
@@ -49,6 +52,7 @@ impl Reason {
     fn label(&self) -> &'static str {
         match self {
             Self::NoKey(_) => "no_key",
+            Self::BadPack(_) => "bad_pack",
             Self::TooLarge => "too_large",
             Self::Rejected(_) => "rejected",
             Self::MaxAttempts(_) => "max_attempts",
@@ -78,17 +82,22 @@ impl AsRef<[u8]> for Letter {
 }
 
 impl Letter {
-    /// Its note, in a letter of its own. A missing key needs none, as the body itself shows that.
-    fn note(&self) -> Option<Self> {
-        if matches!(self.reason, Reason::NoKey(_)) {
+    /// Its note, in a letter of its own. The body itself shows that a key is missing.
+    fn note(&self, source_topic: Option<&Arc<Origin>>) -> Option<Self> {
+        let Message { id, timestamp, source, .. } = &self.message;
+        let own =
+            |origin| Source { origin: Arc::clone(origin), id: id.digits(), published: *timestamp };
+        let source = source.clone().or_else(|| source_topic.map(own));
+        if matches!(self.reason, Reason::NoKey(_)) && source.is_none() {
             return None;
         }
         let note = Note {
             body: Fingerprint::of(self.as_ref()),
             key: self.key.as_deref().map(str::to_owned),
             why: self.reason.to_string(),
+            source: source.map(NotedSource::new),
         };
-        let message = Message { body: serde_json::to_vec(&note).ok()?.into(), ..self.message };
+        let message = Message::new(*id, *timestamp, serde_json::to_vec(&note).ok()?);
         Some(Self { message, key: None, reason: self.reason.clone() })
     }
 }
@@ -97,6 +106,7 @@ pub struct DeadLetters {
     subject: String,
     topic: Arc<str>,
     why_topic: Arc<str>,
+    source_topic: Option<Arc<Origin>>,
     publisher: Publisher<Letter>,
     receipts: (UnboundedSender<Receipt<Letter>>, UnboundedReceiver<Receipt<Letter>>),
     telemetry: Telemetry,
@@ -106,12 +116,19 @@ pub struct DeadLetters {
 }
 
 impl DeadLetters {
-    pub fn new(context: &RoleContext, nsqd: &Nsqd, subject: impl fmt::Display) -> Self {
+    /// `source_topic` is noted for the letters that have no source of their own.
+    pub fn new(
+        context: &RoleContext,
+        nsqd: &Nsqd,
+        source_topic: Option<Arc<Origin>>,
+        subject: impl fmt::Display,
+    ) -> Self {
         let telemetry = context.nsq.telemetry.clone();
         Self {
             subject: subject.to_string(),
             topic: context.layout.dead_letter_topic.as_str().into(),
             why_topic: context.config.why_topic().into(),
+            source_topic,
             publisher: Publisher::start(&context.nsq, nsqd, Vec::new()),
             receipts: unbounded_channel(),
             notice: telemetry.notices.slot(NoticeKind::DeadLetter, subject),
@@ -123,7 +140,7 @@ impl DeadLetters {
 
     pub fn send(&self, letters: Vec<Letter>) {
         // Notes go first, and nothing waits for their receipts.
-        let notes = letters.iter().filter_map(Letter::note).collect();
+        let notes = letters.iter().filter_map(|it| it.note(self.source_topic.as_ref())).collect();
         self.publisher.publish(&self.why_topic, notes, &unbounded_channel().0);
         self.publisher.publish(&self.topic, letters, &self.receipts.0);
     }

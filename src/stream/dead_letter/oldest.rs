@@ -136,8 +136,8 @@ mod tests {
     fn kept(offers: impl IntoIterator<Item = (i64, usize)>) -> Vec<i64> {
         let mut selection = Selection::default();
         for (timestamp, size) in offers {
-            let body = vec![0; size].into();
-            selection.offer(0, Message { id: id(timestamp as u64), timestamp, body });
+            let body = vec![0; size];
+            selection.offer(0, Message::new(id(timestamp as u64), timestamp, body));
         }
         selection.messages.values().map(|it| it.timestamp).collect()
     }

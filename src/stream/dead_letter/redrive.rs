@@ -1,6 +1,7 @@
 //! Routes dead letters again: copies those of one nsqd, publishes them in order, and only then
 //! removes them. So a redrive that is killed loses nothing.
 
+use std::borrow::Borrow;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -12,7 +13,8 @@ use super::copy::LetterCopy;
 use super::reader::{DeadLetterReader, Gaps};
 use crate::config::Nsqd;
 use crate::nsq::scan::Scanner;
-use crate::nsq::{Body, Channel, Message, MessageId, Publisher, Receipt};
+use crate::nsq::{Body, Channel, Message, MessageId, Packing, Publisher, Receipt};
+use crate::records::pack::{Origin, Series};
 use crate::stream::sources::{as_recorded, redrive_channel};
 
 const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(90);
@@ -24,6 +26,12 @@ struct Outgoing {
 }
 
 impl Body for Outgoing {}
+
+impl Borrow<Message> for Outgoing {
+    fn borrow(&self) -> &Message {
+        &self.message
+    }
+}
 
 impl AsRef<[u8]> for Outgoing {
     fn as_ref(&self) -> &[u8] {
@@ -70,20 +78,30 @@ impl DeadLetterReader<'_> {
     ) -> Result<()> {
         let mut copy = LetterCopy::default();
         copy.add(self, nsqd, letters).await?;
-        letters.kept_during(self.publish(copy, key, sent)).await?
+        letters.kept_during(self.publish(nsqd, copy, key, sent)).await?
     }
 
-    async fn publish(&self, copy: LetterCopy, key: Option<&str>, sent: &mut Sent) -> Result<()> {
+    async fn publish(
+        &self,
+        nsqd: &Nsqd,
+        copy: LetterCopy,
+        key: Option<&str>,
+        sent: &mut Sent,
+    ) -> Result<()> {
         let Channel { nsqd: home, topic, name } =
             as_recorded(&self.state, redrive_channel(self.config, &self.layout));
         let publisher = Publisher::start(&self.client, &home, vec![(topic.clone(), name)]);
         let (topic, mut too_large) = (topic.into(), 0);
+        let origin =
+            Origin { nsqd: nsqd.tcp.to_string(), topic: self.layout.dead_letter_topic.clone() };
+        // Redrives may run side by side, so all have the same epoch.
+        let packing = self.layout.is_packed().then(|| Packing::new(Series::new(0), origin, false));
         let mut letters = copy.sorted(&self.layout).await?;
         while let Some(batch) = letters.next_batch().await? {
             let chosen = batch.into_iter().filter(|(letter, _)| letter.has_key(key));
             let outgoing = chosen.map(|(letter, note)| Outgoing { message: letter.message, note });
             let (receipts, mut inbox) = unbounded_channel();
-            publisher.publish(&topic, outgoing.collect(), &receipts);
+            publisher.publish_as(packing.as_ref(), &topic, outgoing.collect(), &receipts);
             drop(receipts);
             while let Some(receipt) = timeout(CONFIRMATION_PATIENCE, inbox.recv())
                 .await

@@ -1,6 +1,8 @@
 //! The leader's job: read every source topic on every nsqd, and publish each message to its shard.
 
 mod discovery;
+mod fill_history;
+mod fill_meter;
 mod halt;
 mod known_sources;
 pub mod machine;
@@ -14,6 +16,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::watch;
@@ -22,29 +25,39 @@ use tokio_util::sync::CancellationToken;
 
 use self::discovery::Discovery;
 pub use self::discovery::REGISTRATION_LAG;
+use self::fill_meter::{FillMeter, Published};
 use self::known_sources::KnownSources;
 use self::source_records::{SourceRecords, channel_to_read, infer_earlier_channel};
 use crate::cluster::Cluster;
 use crate::config::Nsqd;
 use crate::nsq::{Channel, Message, Publisher};
 use crate::plan::RoleHolder;
-use crate::records::{Mark, source_name};
+use crate::records::pack::Series;
+use crate::records::{Epoch, Mark, source_name};
 use crate::stream::context::RoleContext;
 use crate::stream::sources::redrive_channel;
 use crate::sys::tasks;
 
-/// A handover waits no longer for the records of the sources.
+/// A handover waits no longer for the router's records.
 const LAST_STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One publisher per home. Each shard is written over one connection, which keeps its order.
 struct Homes {
     publishers: Vec<Publisher<Message>>,
     topics: Vec<Arc<str>>,
+    /// Of the packs, if the shards are packed.
+    series: Series,
+    published: Arc<Published>,
 }
 
 impl Homes {
     /// Nothing is published to one of `unsearched` until it is known to have no stray backlog.
-    fn connect(context: &RoleContext, unsearched: &BTreeSet<Nsqd>) -> Self {
+    fn connect(
+        context: &RoleContext,
+        Epoch(epoch): Epoch,
+        published: Arc<Published>,
+        unsearched: &BTreeSet<Nsqd>,
+    ) -> Self {
         let (client, layout) = (&context.nsq, &context.layout);
         let publisher = |home| match unsearched.contains(home) {
             true => Publisher::start_after(
@@ -58,6 +71,8 @@ impl Homes {
         Self {
             publishers: layout.homes.iter().map(publisher).collect(),
             topics: layout.shards().map(|shard| layout.topic(shard).into()).collect(),
+            series: Series::new(epoch),
+            published,
         }
     }
 }
@@ -77,13 +92,17 @@ pub async fn run(
     }
     let known = watch::Sender::new(KnownSources::new(stored, inherited));
     let records = SourceRecords { cluster, holder, known: known.clone() };
-    let mut has_routed = false;
+    let published = Published::new(&context.layout);
+    let (mut fill, mut has_routed) = (FillMeter::new(&context, &records, &published), false);
     while let Some(unsearched) =
         halt::wait_for_no_strays(&context, records.cluster.is_in_memory()).await
     {
         let until_halted = RoleContext { drain: context.drain.child_token(), ..context.clone() };
+        let homes =
+            Homes::connect(&until_halted, records.holder.epoch, published.clone(), &unsearched);
         tokio::select! {
-            () = route(&until_halted, &known, &unsearched) => has_routed = true,
+            () = route(&until_halted, &known, homes.into()) => has_routed = true,
+            () = fill.keep_measuring() => {}
             () = records.keep_storing(&context) => {}
         }
     }
@@ -102,18 +121,13 @@ pub async fn run(
                 );
             }
         });
-        let _ = timeout(LAST_STORE_TIMEOUT, records.store()).await;
+        let _ = timeout(LAST_STORE_TIMEOUT, join(records.store(), fill.measure(true))).await;
     }
     known.borrow().for_successor()
 }
 
 /// Returns once every source has ended.
-async fn route(
-    context: &RoleContext,
-    known: &watch::Sender<KnownSources>,
-    unsearched: &BTreeSet<Nsqd>,
-) {
-    let homes = Arc::new(Homes::connect(context, unsearched));
+async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>, homes: Arc<Homes>) {
     let mut discovery = Discovery::start(context, known.subscribe());
     let redrive = redrive_channel(&context.config, &context.layout);
     let (mut reading, mut tasks) =
@@ -156,7 +170,7 @@ async fn read(
 ) {
     // A topic that lookupd led to is its producers' to create, so that a tombstone can retire it.
     context.nsq.creates_topics =
-        context.config.nsq.lookupd.is_empty() || source.topic == context.config.redrive_topic();
+        context.config.nsq.lookupd.is_empty() || context.is_redrive(&source);
     let (mut earlier, mut inherited) = (Default::default(), Mark::Dirty);
     known.send_modify(|known| earlier = known.found(&source));
     let Some(channel) = context.until_ended(channel_to_read(&context, source, earlier)).await
@@ -169,9 +183,10 @@ async fn read(
 }
 
 /// For a reshard: routes what the shards of an earlier layout had parked for `channels`. It waits for
-/// any home that is down, and returns when none is left or the lease has ended.
-pub async fn move_parked(context: &RoleContext, channels: Vec<Channel>) {
-    let homes = Homes::connect(context, &BTreeSet::new());
+/// any home that is down, and returns when none is left or the lease has ended. `epoch` is that of
+/// the leadership.
+pub async fn move_parked(context: &RoleContext, epoch: Epoch, channels: Vec<Channel>) {
+    let homes = Homes::connect(context, epoch, Published::new(&context.layout), &BTreeSet::new());
     for channel in channels {
         source::move_parked(context, &channel, &homes).await;
     }

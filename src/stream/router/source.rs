@@ -3,6 +3,7 @@
 
 use std::future::pending;
 use std::pin::pin;
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use tokio::sync::mpsc::unbounded_channel;
@@ -12,11 +13,11 @@ use super::Homes;
 use super::machine::{Action, Event, SourceMachine};
 use super::parked_homes::ParkedHomes;
 use crate::nsq::parking::ParkingDriver;
-use crate::nsq::{Channel, Message, Receipt, Subscription};
+use crate::nsq::{Channel, Message, Packing, Receipt, Subscription};
 use crate::records::Mark;
 use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::DeadLetters;
-use crate::telemetry::{Hop, Metrics, NoticeKind, observe_ages};
+use crate::telemetry::{Metrics, NoticeKind, observe_ages};
 
 /// No layout has it, so the shelves of any count as holding every lane.
 const NO_GENERATION: u64 = 0;
@@ -31,6 +32,7 @@ struct Driver<'a> {
     context: &'a RoleContext,
     homes: &'a Homes,
     machine: SourceMachine,
+    packing: Option<Arc<Packing<Message>>>,
     parking: ParkingDriver,
     parked_homes: ParkedHomes,
     dead_letters: DeadLetters,
@@ -50,8 +52,10 @@ pub(super) async fn run(
         return context.until_ended(pending()).await.unwrap_or(inherited);
     }
     tracing::info!("{subject}: routing");
-    let mut subscription = context.subscribe(Hop::Router, channel.clone(), inherited, &subject);
-    let mut driver = Driver::new(context, homes, channel, context.layout.generation, &subject);
+    let mut subscription = context.subscribe_to_source(channel.clone(), inherited, &subject);
+    let is_source = !context.is_redrive(channel);
+    let mut driver =
+        Driver::new(context, homes, channel, context.layout.generation, is_source, &subject);
     driver.serve(Input::Channel(&mut subscription)).await;
     tokio::join!(subscription.close(), driver.parking.close()).0
 }
@@ -59,34 +63,40 @@ pub(super) async fn run(
 /// Routes what is parked for `channel`, and returns when none is left or the lease has ended.
 pub(super) async fn move_parked(context: &RoleContext, channel: &Channel, homes: &Homes) {
     let subject = format!("the parked messages of {} on {}", channel.topic, channel.nsqd);
-    let mut driver = Driver::new(context, homes, channel, NO_GENERATION, &subject);
+    let mut driver = Driver::new(context, homes, channel, NO_GENERATION, false, &subject);
     driver.serve(Input::Parked).await;
     driver.parking.close().await;
 }
 
 impl<'a> Driver<'a> {
+    /// `is_source` is whether producers publish to `channel`, rather than the cluster itself.
     fn new(
         context: &'a RoleContext,
         homes: &'a Homes,
         channel: &Channel,
         generation: u64,
+        is_source: bool,
         subject: &str,
     ) -> Self {
         let (layout, rule) = (&context.layout, context.key_rule.clone());
         let (parked, parking) = context.parking(channel, generation, subject);
+        let origin = channel.origin();
+        let source = (is_source && layout.is_packed()).then(|| origin.clone().into());
         Self {
+            packing: layout.is_packed().then(|| Packing::new(homes.series, origin, is_source)),
             context,
             homes,
             machine: SourceMachine::new(rule, layout.shard_count, layout.homes.len(), parked),
             parking,
             parked_homes: ParkedHomes::new(context, subject),
-            dead_letters: DeadLetters::new(context, &channel.nsqd, subject),
+            dead_letters: DeadLetters::new(context, &channel.nsqd, source, subject),
             subject: subject.to_owned(),
         }
     }
 
     async fn serve(&mut self, mut input: Input<'_>) {
-        let Self { context, homes, machine, parking, parked_homes, dead_letters, subject } = self;
+        let Self { context, homes, machine, packing, parking, parked_homes, dead_letters, subject } =
+            self;
         let (layout, telemetry) = (&context.layout, &context.nsq.telemetry);
         let (mut lapsed, mut drain) =
             (pin!(context.nsq.fence.lapsed()), pin!(context.drain_deadline()));
@@ -129,8 +139,10 @@ impl<'a> Driver<'a> {
             for action in machine.take_actions() {
                 match action {
                     Action::Publish(shard, batch) => {
+                        homes.published.add(shard, batch.len());
                         let publisher = &homes.publishers[layout.home_index(shard)];
-                        publisher.publish(&homes.topics[shard.index()], batch, &reply_to);
+                        let topic = &homes.topics[shard.index()];
+                        publisher.publish_as(packing.as_ref(), topic, batch, &reply_to);
                     }
                     Action::DeadLetter(letters) => dead_letters.send(letters),
                     Action::Finish(ids) => input.tell(|it| it.finish(ids)),

@@ -382,12 +382,7 @@ mod tests {
         let yaml = MINIMAL_CONFIG.replace("type: discard", "type: discard, max_attempts: 2");
         let mut dispatcher = Dispatcher::new(&Config::parse("test", &yaml, []).unwrap().handler);
         for (n, key) in (0..).zip(keys.chars()) {
-            dispatcher.push(
-                &key.to_string(),
-                Message { id: id(n), timestamp: 0, body: "x".into() },
-                false,
-                now,
-            );
+            dispatcher.push(&key.to_string(), Message::new(id(n), 0, "x"), false, now);
         }
         dispatcher
     }

@@ -22,7 +22,7 @@ use super::waiting_keys::WaitingKeysSlot;
 use crate::handler::{Delivery, Failure, FailureKind};
 use crate::nsq::parking::ParkingDriver;
 use crate::nsq::subscription::shelves::ShelfEvent;
-use crate::nsq::{MessageId, Subscription};
+use crate::nsq::{Message, MessageId, Subscription};
 use crate::records::{Grant, KeyAction, Mark, Role};
 use crate::stream::context::{RoleContext, shard_channel};
 use crate::stream::dead_letter::{DeadLetters, Letter};
@@ -48,8 +48,8 @@ pub struct Driver<'a> {
     calls: FuturesUnordered<Call>,
     /// Lets the next call be a retry.
     retry_permit: Option<OwnedSemaphorePermit>,
-    /// The timestamps of handled messages, until they are counted as one batch.
-    handled: Vec<i64>,
+    /// When handled messages were routed and published, until they are counted as one batch.
+    handled: Vec<(i64, Option<i64>)>,
     /// Skip requests that wait for their dead letters to be confirmed.
     skipping: Vec<(MessageId, oneshot::Sender<()>)>,
     /// Requests that wait for a key's oldest messages to be read, by their tickets.
@@ -72,14 +72,14 @@ impl<'a> Driver<'a> {
             machine: ShardMachine::new(
                 shard,
                 layout.shard_count,
-                rule,
+                (rule, context.packs()),
                 &context.config.handler,
                 first_steering,
                 parked,
                 Instant::now(),
             ),
-            dead_letters: DeadLetters::new(context, &channel.nsqd, Role::Shard(shard)),
-            subscription: context.subscribe(Hop::Worker, channel, inherited, Role::Shard(shard)),
+            dead_letters: DeadLetters::new(context, &channel.nsqd, None, Role::Shard(shard)),
+            subscription: context.subscribe_to_shard(shard, inherited),
             parking,
             waiting: handler.waiting_keys.slot(shard, &context.nsq.telemetry.notices),
             misplaced: context.nsq.telemetry.notices.slot(NoticeKind::Order, Role::Shard(shard)),
@@ -260,7 +260,10 @@ impl<'a> Driver<'a> {
 
     fn on_answer(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {
         match &answer {
-            Ok(()) => self.handled.push(head.message.timestamp),
+            Ok(()) => {
+                let Message { timestamp, source, .. } = &head.message;
+                self.handled.push((*timestamp, source.as_ref().map(|it| it.published)));
+            }
             Err(failure) => self.count_failure(&head.key, failure),
         }
         self.machine.handle(Event::Answered(head, answer), now);
@@ -284,7 +287,8 @@ impl<'a> Driver<'a> {
         if !self.handled.is_empty() {
             let metrics = &self.context.nsq.telemetry.metrics;
             metrics.handled.inc_by(self.handled.len() as u64);
-            observe_ages(&metrics.handle_latency, self.handled.drain(..));
+            observe_ages(&metrics.handle_latency, self.handled.iter().map(|it| it.0));
+            observe_ages(&metrics.end_to_end_latency, self.handled.drain(..).filter_map(|it| it.1));
             self.handler.health.answered();
         }
     }

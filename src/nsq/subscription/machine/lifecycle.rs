@@ -45,7 +45,7 @@ impl SubscriptionMachine {
                 if !self.latest.is_disturbed(inherited, mem_queue_size) =>
             {
                 self.watch.begin(&self.latest);
-                self.phase = Phase::Merging;
+                (self.phase, self.is_inheriting) = (Phase::Merging, false);
             }
             _ => self.disturb(now),
         }
@@ -104,10 +104,10 @@ impl SubscriptionMachine {
 
     /// A message can follow `CLOSE_WAIT`, so only nsqd's own count ends a drain.
     pub(super) fn end_drain_if_done(&mut self, own: OwnCounts, now: Instant) {
-        self.deliver();
+        self.deliver(now);
         let (Phase::Draining { order, .. }, snapshot) = (&self.phase, &self.latest) else { return };
         let has_all = snapshot.my_in_flight <= own.in_flight.min(self.held.in_flight()) as i64;
-        if !has_all || self.with_caller > 0 || self.watch.waiting() > 0 {
+        if !has_all || self.with_caller() > 0 || self.watch.waiting() > 0 {
             return;
         }
         // If nsqd has dropped us, or has counted a new timeout or requeue, a message that we never
@@ -121,13 +121,14 @@ impl SubscriptionMachine {
         if !all_finished {
             self.report(Observation::TakenBack);
         }
-        let is_clean =
-            all_finished && in_order && self.sorter.is_all_proved() && self.risk.is_none();
+        // A fragment goes back behind the rest of its message.
+        let in_order = in_order && self.sorter.is_all_proved() && !self.unpacker.awaits_fragment();
+        let is_clean = all_finished && in_order && self.risk.is_none();
         self.hand_over(if is_clean { Mark::Clean } else { Mark::Dirty }, now);
     }
 
     pub(super) fn on_caller_gone(&mut self, now: Instant) {
-        self.with_caller = 0;
+        self.hold_back_remainders();
         if !matches!(self.phase, Phase::HandingOver { .. }) {
             self.hand_over(Mark::Dirty, now);
         }

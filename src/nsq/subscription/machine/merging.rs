@@ -24,8 +24,9 @@ impl SubscriptionMachine {
             self.sorter.prove_through(self.shelves.proved_start());
             // What stays in the sorter can still be moved to a shelf, to make room for another.
             // And a router publishes all that it is given at once, ahead of any other source.
-            let is_paced = self.shelves.any() || self.flow == Flow::Forwarding;
-            let count = if is_paced { window.saturating_sub(self.with_caller) } else { usize::MAX };
+            let is_paced =
+                self.shelves.any() || self.flow == Flow::Forwarding || self.unpacker.is_active();
+            let count = if is_paced { self.room_with_caller(window) } else { usize::MAX };
             self.sorter.release_proved(count, self.shelves.unread_starts().next());
         }
     }
@@ -72,13 +73,13 @@ impl SubscriptionMachine {
         }
         let room = self.merge_memory().saturating_sub(self.shelves.memory());
         let caller_will_make_room =
-            !self.is_blocked() || self.with_caller >= self.sorter.len().max(1);
+            !self.is_blocked() || self.with_caller() >= self.sorter.len().max(1);
         if room > 0 && !self.shelves.is_reader_full() {
             return room;
         }
         if caller_will_make_room {
             // However few it has, they keep their packs in memory, and so it may have to park them.
-            self.window = if self.is_blocked() { window.min(self.with_caller) } else { window };
+            self.window = if self.is_blocked() { window.min(self.with_caller()) } else { window };
             return room;
         }
         self.evicting_from = self.eviction_start().filter(|_| self.shelves.refusal().is_none());
@@ -88,7 +89,7 @@ impl SubscriptionMachine {
 
     fn should_load(&self, window: usize) -> bool {
         let is_wanted = || {
-            (self.is_blocked() && self.with_caller < window)
+            (self.is_blocked() && self.with_caller() < window)
                 || self.shelves.memory() <= self.merge_memory() / EARLY_LOAD_PART
         };
         self.next_proved_shelf().is_some()

@@ -17,12 +17,14 @@ mod reporting;
 mod shelving;
 #[cfg(test)]
 mod tests;
+mod unpacking;
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 pub use self::reporting::{Observation, Obstacle};
+use self::unpacking::Proof;
 use super::held::Held;
 use super::links::{Link, Links};
 use super::overcount::Overcount;
@@ -33,6 +35,7 @@ use super::shelves::{ShelfAction, ShelfEvent, Shelves};
 use super::snapshot::ChannelSnapshot;
 use super::sorter::Sorter;
 use super::spill::SpillWatch;
+use super::unpacker::{Packs, Unpacker};
 use crate::nsq::budget::{Budget, Flow, Limits, Share};
 use crate::nsq::codec::{Command, Frame};
 use crate::nsq::{Message, MessageId, ServerLimits};
@@ -137,7 +140,7 @@ pub struct SubscriptionMachine {
     flow: Flow,
     share: Share,
     limits: Limits,
-    /// A caller that has this many unfinished gets no more.
+    /// While this many messages of the channel wait for the caller, it gets no more.
     window: usize,
     /// What has come from the channel, wherever it is now.
     held: Held,
@@ -148,10 +151,12 @@ pub struct SubscriptionMachine {
     evicting_from: Option<MessageId>,
     links: Links,
     overcount: Overcount,
-    /// How many messages the caller has yet to finish.
-    with_caller: usize,
-    /// Finished by the caller, and not yet in nsqd.
-    finished: Vec<MessageId>,
+    unpacker: Unpacker,
+    proof: Option<Proof>,
+    /// Whether what arrives may be what is left of an earlier consumer's messages.
+    is_inheriting: bool,
+    /// The highest of the packs that a caller which has gone left in part.
+    last_remainder: Option<MessageId>,
     risk: Option<Risk>,
     /// Whether the next recovery has a fault as its cause, and not only a spill.
     had_fault: bool,
@@ -175,7 +180,7 @@ impl SubscriptionMachine {
     pub fn new(
         origin: Origin,
         inherited: Mark,
-        flow: Flow,
+        (flow, packs): (Flow, Packs),
         budget: &Budget,
         msg_timeout: Duration,
         now: Instant,
@@ -194,8 +199,10 @@ impl SubscriptionMachine {
             evicting_from: None,
             links: Links::default(),
             overcount: Overcount::default(),
-            with_caller: 0,
-            finished: Vec::new(),
+            unpacker: Unpacker::new(packs),
+            proof: None,
+            is_inheriting: true,
+            last_remainder: None,
             risk: None,
             had_fault: false,
             latest: ChannelSnapshot::default(),
@@ -217,10 +224,7 @@ impl SubscriptionMachine {
             return;
         }
         match event {
-            Event::Finish(mut ids) => {
-                self.with_caller = self.with_caller.saturating_sub(ids.len());
-                self.finished.append(&mut ids);
-            }
+            Event::Finish(ids) => self.unpacker.finish(ids),
             Event::Drain => self.drain(now),
             Event::Close => self.on_caller_gone(now),
             Event::Fenced => self.close(Mark::Dirty, now),
@@ -254,30 +258,29 @@ impl SubscriptionMachine {
         if !self.is_verifying() {
             self.send_finishes(now);
         }
-        let window = self.account();
+        let window = self.account(now);
         self.window = window;
-        self.deliver();
+        self.deliver(now);
         self.keep_order(window, now);
         self.control_flow(window, now);
         let shelves_at = self.tend_shelves(window, now);
-        self.deliver();
+        self.deliver(now);
         self.send_requests(now);
         let handover_at = self.end_handover_if_done(now);
         if self.held.len() > 0 || self.shelves.any() {
             self.tick_at = self.tick_at.min(now + self.held.msg_timeout / 8);
         }
         let requests = [self.reading.due_at(), self.opening.due_at()];
-        let timers = requests.into_iter().chain([self.flush_at, shelves_at, handover_at]);
+        // A pack with nothing new in it is finished as soon as it is opened.
+        let finish_at = (!self.unpacker.finished.is_empty() && !self.is_verifying()).then_some(now);
+        let timers =
+            requests.into_iter().chain([self.flush_at, shelves_at, handover_at, finish_at]);
         timers.flatten().fold(self.tick_at, Instant::min)
     }
 
     /// What the driver must do, in this order, before the next event.
     pub fn take_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.actions)
-    }
-
-    pub fn window(&self) -> usize {
-        self.window
     }
 
     /// The mark for the next consumer. `quiet` is whether nsqd acted on every command before it

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{
-    Action, FLUSH_AFTER, Observation, Obstacle, Order, Pending, Phase, SubscriptionMachine,
+    Action, FLUSH_AFTER, Observation, Obstacle, Order, Pending, Phase, Proof, SubscriptionMachine,
 };
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::held::Arrival;
@@ -30,6 +30,9 @@ impl SubscriptionMachine {
         {
             self.actions.push(Action::Send(link, Command::Req(id)));
             return self.disturb(now);
+        }
+        if self.is_inheriting {
+            self.unpacker.note_shared(id);
         }
         match self.held.arrive(&message, link, now) {
             Arrival::Redelivery => {}
@@ -137,7 +140,8 @@ impl SubscriptionMachine {
             }
             Verdict::Whole(_) if self.send_barriers() => return,
             Verdict::Whole(proved) => {
-                let messages = self.sorter.len() as u64 + self.shelves.unread_messages();
+                let waiting = self.sorter.len() as u64 + self.shelves.unread_messages();
+                let messages = self.unpacker.messages_in(waiting);
                 let (exact, after_fault) =
                     (self.risk.take().is_none(), std::mem::take(&mut self.had_fault));
                 self.report(Observation::Recovered {
@@ -149,7 +153,11 @@ impl SubscriptionMachine {
                 });
                 self.held.forget_finished();
                 // With no spill since the channel was empty, what came after that is in order too.
-                if self.watch.is_clear() { self.sorter.highest() } else { proved }
+                let proved = if self.watch.is_clear() { self.sorter.highest() } else { proved };
+                let through = proved.max(self.sorter.highest_passed());
+                (self.proof, self.is_inheriting) =
+                    (Some(Proof { began: now - took, through }), false);
+                proved
             }
         };
         self.sorter.prove_through(proved);
@@ -194,7 +202,7 @@ impl SubscriptionMachine {
         }
     }
 
-    pub(super) fn deliver(&mut self) {
+    pub(super) fn deliver(&mut self, now: Instant) {
         match self.risk {
             None => self.sorter.pass(self.watch.take_in_order()),
             // With another client on the channel, no reading could vouch for them.
@@ -205,12 +213,12 @@ impl SubscriptionMachine {
             return;
         }
         if late > 0 {
-            self.report(Observation::OutOfOrder(late));
+            self.report(Observation::OutOfOrder(self.unpacker.messages_in(late as u64) as usize));
         }
+        let messages = self.unpack(messages, now);
         if self.risk.is_some() {
             self.report(Observation::Unproved(messages.len()));
         }
-        self.with_caller += messages.len();
-        self.actions.push(Action::Deliver(messages));
+        self.actions.extend((!messages.is_empty()).then_some(Action::Deliver(messages)));
     }
 }

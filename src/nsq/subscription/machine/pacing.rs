@@ -20,21 +20,22 @@ const DRAIN_POLL: Duration = Duration::from_millis(1);
 
 impl SubscriptionMachine {
     /// Books what is held against the member's budget. Returns how many the caller may have.
-    pub(super) fn account(&mut self) -> usize {
+    pub(super) fn account(&mut self, now: Instant) -> usize {
         let Load { messages, bytes } = self.held.load();
         let load = Load { messages, bytes: bytes + self.shelves.memory() };
-        self.limits = self.share.account(load, self.shelves.any());
+        self.limits = self.share.account(load, self.shelves.any(), now);
         self.watch.pauses = Pauses::of(self.flow, self.limits.peers);
         let size = self.held.mean_size();
         let window = self.limits.steady.fits(size).min(self.share.useful(size));
-        window.min(self.links.max_rdy).max(1)
+        self.limit_by_contents(window.min(self.links.max_rdy)).max(1)
     }
 
     /// How many messages of the channel a recovery may hold.
     pub(super) fn recovery_limit(&self) -> usize {
         let Load { messages, bytes } = self.limits.recovering;
         let bytes = bytes.saturating_sub(self.shelves.memory()).max(self.limits.steady.bytes);
-        Load { messages, bytes }.fits(self.held.mean_size()).min(self.links.most_in_flight()).max(1)
+        let limit = Load { messages, bytes }.fits(self.held.mean_size()).max(1);
+        (limit + self.unpacker.fragments()).min(self.links.most_in_flight()).max(1)
     }
 
     pub(super) fn control_flow(&mut self, window: usize, now: Instant) {
@@ -42,12 +43,13 @@ impl SubscriptionMachine {
             self.watch.note_full_window();
         }
         let within_reach = self.held.len() + self.links.room(self.held.mean_size(), now);
+        let steady = window + self.unpacker.fragments();
         let demand = match self.phase {
-            Phase::Passing if self.flush_at.is_some() => Demand::Steady(window.min(within_reach)),
-            Phase::Passing => Demand::Flush(window),
+            Phase::Passing if self.flush_at.is_some() => Demand::Steady(steady.min(within_reach)),
+            Phase::Passing => Demand::Flush(steady),
             // A caller that is stuck could not use the backlog, and others may need the memory.
             Phase::Recovering(_)
-                if !self.is_verifying() && (self.with_caller < window || self.has_proved()) =>
+                if !self.is_verifying() && (self.with_caller() < window || self.has_proved()) =>
             {
                 self.make_room_unproved(window);
                 let wanted = self.wanted_in_recovery();
@@ -71,7 +73,7 @@ impl SubscriptionMachine {
     fn make_room_unproved(&mut self, window: usize) {
         if self.held.len() >= self.recovery_limit()
             && let Some(reason) = self.shelves.refusal().map(str::to_owned)
-            && self.sorter.release_lowest(window.saturating_sub(self.with_caller)) > 0
+            && self.sorter.release_lowest(self.room_with_caller(window)) > 0
         {
             self.mark_at_risk(match self.links.shortage(&self.held) {
                 Some(error) => Risk::TooFewLinks { error: error.to_owned(), refusal: reason },
@@ -91,9 +93,9 @@ impl SubscriptionMachine {
     }
 
     pub(super) fn send_finishes(&mut self, now: Instant) {
-        self.shelves.settle(&self.finished);
-        self.actions.reserve(self.finished.len());
-        for id in self.finished.drain(..) {
+        self.shelves.settle(&self.unpacker.finished);
+        self.actions.reserve(self.unpacker.finished.len());
+        for id in self.unpacker.finished.drain(..) {
             if let Some(link) = self.held.finish(id, now) {
                 self.actions.push(Action::Send(link, Command::Fin(id)));
             }
@@ -131,7 +133,7 @@ impl SubscriptionMachine {
             }
             // Before `CLOSE_WAIT`, a `RDY` that is still on its way could bring more messages.
             Phase::Draining { unanswered: 0, .. } => {
-                (self.with_caller == 0 || self.watch.waiting() > 0).then_some(DRAIN_POLL)
+                (self.with_caller() == 0 || self.watch.waiting() > 0).then_some(DRAIN_POLL)
             }
             _ => None,
         }
@@ -140,6 +142,7 @@ impl SubscriptionMachine {
     pub(super) fn tick(&mut self, now: Instant) {
         self.touch(now);
         self.shelves.touch(now);
+        self.settle_doubts(now);
         if matches!(self.phase, Phase::Passing | Phase::Merging) {
             let closed = self.links.shed_spares(&self.held);
             self.actions.extend((0..closed).map(|_| Action::CloseSpare));

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::{Action, Order, Phase, SubscriptionMachine};
 use crate::nsq::subscription::recovery::{Risk, Wait};
 use crate::nsq::subscription::shelves::MAX_BALLAST;
+use crate::records::pack::BadPack;
 use crate::telemetry::{ShelfProgress, ShelfStep, SubscriptionGauges};
 
 #[derive(Debug, PartialEq)]
@@ -35,6 +36,12 @@ pub enum Observation {
     OutOfOrder(usize),
     /// This many were passed on while the order was at risk.
     Unproved(usize),
+    /// This many in packs were dropped, since they had come before.
+    Duplicates(usize),
+    /// nsqd confirmed this many, and no longer has them.
+    Lost(u64),
+    /// A message where a pack should be is passed on as it is.
+    NotUnpacked(BadPack),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,7 +50,12 @@ pub enum Obstacle {
     NoSnapshot(String),
     NoShelf(String),
     SlowRecovery(Wait),
-    Shelves { progress: ShelfProgress, are_in_memory: bool },
+    /// nsqd lets a connection hold too few messages for the fragments of one.
+    NoRoomForFragments,
+    Shelves {
+        progress: ShelfProgress,
+        are_in_memory: bool,
+    },
     OrderAtRisk(Risk),
 }
 
@@ -52,8 +64,9 @@ impl SubscriptionMachine {
         use Phase::*;
         let oldest =
             self.held.oldest_timestamp().into_iter().chain(self.shelves.oldest_timestamp());
+        let unopened = (self.held.len() + self.shelves.loaded()).saturating_sub(self.with_caller());
         SubscriptionGauges {
-            held: self.held.len() + self.shelves.loaded(),
+            held: self.unpacker.messages_in(unopened as u64) as usize + self.unpacker.unfinished(),
             oldest: oldest.min(),
             recovering: matches!(
                 self.phase,
@@ -74,14 +87,15 @@ impl SubscriptionMachine {
             Phase::Recovering(_) => {
                 self.estimator.sample(
                     ShelfStep::Gathering,
-                    self.latest.queued,
+                    self.unpacker.messages_in(self.latest.queued),
                     self.links.received(),
                     now,
                 );
             }
             Phase::Merging => self.estimator.sample(
                 ShelfStep::Merging,
-                self.shelves.unread_messages() + self.shelves.loaded() as u64,
+                self.unpacker
+                    .messages_in(self.shelves.unread_messages() + self.shelves.loaded() as u64),
                 0,
                 now,
             ),
@@ -102,7 +116,10 @@ impl SubscriptionMachine {
             .filter(|&it| it != Wait::Backlog || progress.is_none());
         // A pause is what the operator must hear of, even with the order at risk.
         let risk = self.risk.clone().filter(|_| wait != Some(Wait::Paused));
+        let is_cramped =
+            self.unpacker.fragments() >= self.links.max_rdy.max(1) && self.with_caller() == 0;
         (self.failure.clone())
+            .or(is_cramped.then_some(Obstacle::NoRoomForFragments))
             .or(self.shelves.failure().map(|error| Obstacle::NoShelf(error.to_owned())))
             .or(risk.map(Obstacle::OrderAtRisk))
             .or(wait.map(Obstacle::SlowRecovery))

@@ -16,8 +16,11 @@ impl SubscriptionMachine {
     pub(super) fn on_shelf_event(&mut self, event: ShelfEvent, now: Instant) {
         match self.shelves.handle(event, now) {
             Outcome::None => {}
-            Outcome::Unpacked { messages, are_proved } => {
+            Outcome::Unpacked { messages, is_inherited, are_proved } => {
                 if let Some(last) = messages.last() {
+                    if is_inherited {
+                        self.unpacker.note_shared(last.id);
+                    }
                     self.held.expect_size(last.body.len());
                     self.sorter.prove_through(are_proved.then_some(last.id));
                 }
@@ -33,7 +36,7 @@ impl SubscriptionMachine {
                     recovery.verify_again();
                     self.reading = Pending::Idle;
                 }
-                self.finished.extend(messages.iter().map(|message| message.id));
+                self.unpacker.finished.extend(messages.iter().map(|message| message.id));
                 self.send_finishes(now);
             }
             Outcome::NotShelved(messages) => {
@@ -118,7 +121,9 @@ impl SubscriptionMachine {
     /// A pack that is given back is repeated whole, and a message that is given back disturbs the
     /// order of the channel.
     pub(super) fn must_hand_over(&self, mark: Mark) -> bool {
-        self.shelves.loaded() > 0 || (mark == Mark::Clean && self.sorter.len() > 0)
+        self.shelves.loaded() > 0
+            || self.has_remainder()
+            || (mark == Mark::Clean && self.sorter.len() > 0)
     }
 
     /// Returns the highest ID that it took out of the sorter.

@@ -23,7 +23,14 @@ impl Script {
         let load = |messages| Load { messages, bytes: BYTES };
         let (budget, now) = (Budget::new(load(4), load(6)), Instant::now());
         let origin = Origin { nsqd: "n".to_owned(), topic: "t".to_owned() };
-        let machine = SubscriptionMachine::new(origin, inherited, flow, &budget, MSG_TIMEOUT, now);
+        let machine = SubscriptionMachine::new(
+            origin,
+            inherited,
+            (flow, Packs::Never),
+            &budget,
+            MSG_TIMEOUT,
+            now,
+        );
         Self { machine, now, actions: Vec::new(), received: 0, on_their_way: 0 }
     }
 

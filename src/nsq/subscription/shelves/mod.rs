@@ -119,6 +119,7 @@ pub(super) enum Outcome {
     /// These came off a shelf, in rising order.
     Unpacked {
         messages: Vec<Message>,
+        is_inherited: bool,
         /// Whether none of them can have a predecessor in the channel.
         are_proved: bool,
     },
@@ -280,6 +281,7 @@ impl Shelves {
                 let are_proved = *is_inherited && self.fault.is_none();
                 return Outcome::Unpacked {
                     messages: self.unpacked.add(shelf, message.id, entries),
+                    is_inherited: *is_inherited,
                     are_proved,
                 };
             }
@@ -571,10 +573,10 @@ impl Shelves {
 fn entries_of(message: &Message, fault: &mut Option<ShelfFault>) -> Vec<Entry> {
     // A copy, so that the pack does not keep a whole read buffer alive.
     let bytes = Bytes::copy_from_slice(&message.body);
-    pack::unpack(&bytes).map(|(_, entries)| entries).unwrap_or_else(|why| {
+    pack::unpack(&bytes).map(|pack| pack.entries).unwrap_or_else(|why| {
         *fault = Some(ShelfFault::BadPack(why));
         let (id, timestamp) = (message.id.digits(), message.timestamp);
-        vec![Entry { id, timestamp, size: bytes.len(), offset: 0, bytes }]
+        vec![Entry { id, timestamp, size: bytes.len(), offset: 0, bytes, source: None }]
     })
 }
 

@@ -6,11 +6,9 @@
 use std::collections::btree_map::Entry as Slot;
 use std::collections::{BTreeMap, BTreeSet};
 
-use bytes::Bytes;
-
 use crate::nsq::{Message, MessageId};
 use crate::records::Shelf;
-use crate::records::pack::Entry;
+use crate::records::pack::{Entry, join};
 
 /// The memory that a message takes beyond its body: here, in the sorter and in its pack.
 pub const MESSAGE_OVERHEAD: usize = 350;
@@ -27,8 +25,7 @@ struct Pack {
 }
 
 struct Unsettled {
-    timestamp: i64,
-    body: Bytes,
+    message: Message,
     pack: PackNumber,
 }
 
@@ -54,9 +51,9 @@ impl Unpacked {
         (self.next_pack, self.memory) = (number + 1, self.memory + memory);
         // The extra count keeps the pack until all of its entries have been looked at.
         self.packs.insert(number, Pack { shelf, id, unsettled: entries.len() + 1, memory });
-        let new = entries.into_iter().filter_map(|entry| match entry.bytes.len() == entry.size {
-            true => self.add_message(shelf, message_of(entry), &[number]),
-            false => self.add_fragment(shelf, entry, number),
+        let new = entries.into_iter().filter_map(|entry| match entry.is_fragment() {
+            true => self.add_fragment(shelf, entry, number),
+            false => self.add_message(shelf, message_of(entry), &[number]),
         });
         let new = new.collect();
         self.release(number);
@@ -69,10 +66,10 @@ impl Unpacked {
         message: Message,
         packs: &[PackNumber],
     ) -> Option<Message> {
-        let Message { id, timestamp, .. } = message;
+        let id = message.id;
         let (is_new, further) = match self.messages.entry(id) {
             Slot::Vacant(slot) => {
-                slot.insert(Unsettled { timestamp, body: message.body.clone(), pack: packs[0] });
+                slot.insert(Unsettled { message: message.clone(), pack: packs[0] });
                 (true, &packs[1..])
             }
             // A write that was sent twice. One copy on a shelf is enough.
@@ -91,7 +88,7 @@ impl Unpacked {
     }
 
     fn add_fragment(&mut self, shelf: Shelf, entry: Entry, pack: PackNumber) -> Option<Message> {
-        let (key, timestamp, size) = ((shelf, entry.id.into()), entry.timestamp, entry.size);
+        let (key, part, size) = ((shelf, entry.id.into()), message_of(entry.clone()), entry.size);
         let fragments = self.fragments.entry(key).or_default();
         let place = |it: &Entry| (it.offset, it.bytes.len());
         match fragments.binary_search_by_key(&place(&entry), |(it, _)| place(it)) {
@@ -103,7 +100,7 @@ impl Unpacked {
         }
         let body = join(fragments.iter().map(|(entry, _)| entry), size)?;
         let packs = Vec::from_iter(self.fragments.remove(&key)?.into_iter().map(|(_, pack)| pack));
-        self.add_message(shelf, Message { id: key.1, timestamp, body }, &packs)
+        self.add_message(shelf, Message { body, ..part }, &packs)
     }
 
     /// For a shelf that is whole. A message with a part missing was never confirmed there, or has
@@ -144,15 +141,11 @@ impl Unpacked {
     }
 
     pub fn messages(&self) -> impl Iterator<Item = Message> {
-        self.messages.iter().map(|(&id, it)| Message {
-            id,
-            timestamp: it.timestamp,
-            body: it.body.clone(),
-        })
+        self.messages.values().map(|it| it.message.clone())
     }
 
     pub fn oldest_timestamp(&self) -> Option<i64> {
-        self.messages.first_key_value().map(|(_, message)| message.timestamp)
+        self.messages.first_key_value().map(|(_, it)| it.message.timestamp)
     }
 
     /// A pack counts in full until its last message is settled, as it does in nsqd.
@@ -161,23 +154,14 @@ impl Unpacked {
     }
 }
 
-fn message_of(Entry { id, timestamp, bytes, .. }: Entry) -> Message {
-    Message { id: id.into(), timestamp, body: bytes }
-}
-
-/// The whole body, if these fragments cover it. They are sorted, and may overlap.
-fn join<'a>(fragments: impl Iterator<Item = &'a Entry> + Clone, size: usize) -> Option<Bytes> {
-    let reach =
-        |end: usize, it: &Entry| (it.offset <= end).then(|| end.max(it.offset + it.bytes.len()));
-    (fragments.clone().try_fold(0, reach)? == size).then(|| {
-        let mut body = vec![0; size];
-        fragments.for_each(|it| body[it.offset..][..it.bytes.len()].copy_from_slice(&it.bytes));
-        body.into()
-    })
+fn message_of(Entry { id, timestamp, bytes, source, .. }: Entry) -> Message {
+    Message { id: id.into(), timestamp, body: bytes, source }
 }
 
 #[cfg(test)]
 mod tests {
+    use bytes::Bytes;
+
     use super::*;
     use crate::testing::id;
 
@@ -188,7 +172,7 @@ mod tests {
     /// These bytes of the message `n`, whose body is `abcd`.
     fn part(n: u64, bytes: std::ops::Range<usize>) -> Entry {
         let (offset, bytes) = (bytes.start, Bytes::from("abcd").slice(bytes));
-        Entry { id: id(n).digits(), timestamp: 0, size: 4, offset, bytes }
+        Entry { id: id(n).digits(), timestamp: 0, size: 4, offset, bytes, source: None }
     }
 
     #[test]

@@ -160,7 +160,7 @@ impl Writer {
         let (lowest, bounds) = (first.id, bounds.for_messages_like(first, mem_queue_size));
         let max_packs = max_packs(flags);
         let pack_size = PACK_SIZE.max(bounds.memory / max_packs.max(1) / 2).min(max_msg_size);
-        let packer = Packer::new(&self.origin, pack_size, max_msg_size);
+        let packer = Packer::new(&self.origin, None, pack_size, max_msg_size);
         let Some(mut packer) = packer.filter(|_| max_rdy_count >= MIN_RDY) else {
             let why = "nsqd's --max-msg-size or --max-rdy-count is too small for a shelf";
             self.fail(ShelfFailure::Refused(why.to_owned()), now);
@@ -185,7 +185,7 @@ impl Writer {
         let messages = sorter.withdraw(lowest, |message| {
             let fits = memory < room && open.packs + packer.count() < max_packs;
             if fits {
-                packer.push(message.id.digits(), message.timestamp, &message.body);
+                message.pack_into(&mut packer);
                 memory += memory_of(message);
             }
             fits
@@ -260,7 +260,7 @@ impl OpenShelf {
             bytes += memory_of(it);
             bytes - memory_of(it) < WRITE_SIZE
         });
-        let count = sample.map(|it| packer.push(it.id.digits(), it.timestamp, &it.body)).count();
+        let count = sample.map(|it| it.pack_into(&mut packer)).count();
         let per_pack = count.div_ceil(packer.count().max(1)).try_into().unwrap_or(u16::MAX);
         let likely_memory = bounds.memory.min(bytes / packer.count().max(1) * max_packs(flags));
         let is_worthwhile = !bounds.is_brief

@@ -4,7 +4,7 @@ use crate::status::Status;
 use crate::status::doctor::finding::{Code, Finding};
 
 pub fn judge(status: &Status) -> Vec<Finding> {
-    let requirements = status.requirements.iter().map(|it| {
+    let requirements = status.requirements.iter().filter(|it| it.is_passing()).map(|it| {
         let remedy = format!(
             "Nothing, unless you mean to roll back. Then keep members of {} or later running, and \
              the cluster unpaused, until they have worked that state off and this warning is gone",

@@ -25,8 +25,9 @@ use crate::handler::Failure;
 use crate::key::{Shard, shard_of};
 use crate::nsq::parking::{Parking, ParkingAction};
 use crate::nsq::subscription::shelves::ShelfEvent;
-use crate::nsq::{Body, Message, MessageId};
+use crate::nsq::{Body, Message, MessageId, Packs};
 use crate::records::WaitingKey;
+use crate::records::pack::{self, BadPack};
 use crate::stream::dead_letter::{Letter, Reason};
 use crate::stream::key_rule::{KeyOutcome, KeyRule};
 
@@ -102,6 +103,7 @@ pub struct ShardMachine {
     shard: Shard,
     shard_count: NonZeroU32,
     rule: KeyRule,
+    packs: Packs,
     dispatcher: Dispatcher,
     parking: Parking,
     /// Arrived before it was known which keys are parked.
@@ -128,7 +130,7 @@ impl ShardMachine {
     pub fn new(
         shard: Shard,
         shard_count: NonZeroU32,
-        rule: KeyRule,
+        (rule, packs): (KeyRule, Packs),
         settings: &config::Handler,
         steering: Steering,
         parking: Parking,
@@ -139,6 +141,7 @@ impl ShardMachine {
             shard,
             shard_count,
             rule,
+            packs,
             dispatcher: Dispatcher::new(settings),
             parking,
             early: Vec::new(),
@@ -241,11 +244,26 @@ impl ShardMachine {
         let (mut keyless, mut misplaced, mut letters) = (0, 0, Vec::new());
         for mut message in messages {
             let body = message.body.clone();
-            message.detach();
+            // One that has a source is a part of a pack, which is held anyway.
+            if message.source.is_none() {
+                message.detach();
+                if let Some(why) = self.fault_of(&message) {
+                    letters.push(Letter { message, key: None, reason: Reason::BadPack(why) });
+                    continue;
+                }
+            }
             match self.rule.apply(&body) {
                 KeyOutcome::Key(key) => {
                     misplaced += usize::from(shard_of(&key, self.shard_count) != self.shard);
                     self.enqueue(&key, message, now);
+                }
+                // No router has found a key in it, so it may be what is left of a pack.
+                KeyOutcome::Drop if self.packs == Packs::Expected && message.source.is_none() => {
+                    letters.push(Letter {
+                        message,
+                        key: None,
+                        reason: Reason::BadPack(BadPack::NotAPack),
+                    });
                 }
                 KeyOutcome::Drop => {
                     keyless += 1;
@@ -259,6 +277,12 @@ impl ShardMachine {
         self.actions.extend((keyless > 0).then_some(Action::CountKeyless(keyless)));
         self.actions.extend((misplaced > 0).then_some(Action::CountMisplaced(misplaced)));
         self.dead_letter(letters);
+    }
+
+    /// Why the subscription could not unpack it, if it is meant to be a pack.
+    fn fault_of(&self, message: &Message) -> Option<BadPack> {
+        let why = pack::unpack_numbered(&message.body).err().filter(|_| self.packs != Packs::Never);
+        why.filter(|it| *it != BadPack::NotAPack)
     }
 
     fn on_answer(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {

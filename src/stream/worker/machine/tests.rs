@@ -16,7 +16,7 @@ fn holding_with(settings: &config::Handler, keys: &str, now: Instant) -> ShardMa
     let mut worker = ShardMachine::new(
         Shard(0),
         std::num::NonZeroU32::MIN,
-        key_rule(),
+        (key_rule(), Packs::Possible),
         settings,
         Steering::default(),
         parking(now),

@@ -1,0 +1,55 @@
+//! The messages that were unpacked lately, by which a second copy is recognised.
+//!
+//! It is an exact set. A rule such as "no higher than the last" would drop a deferred message.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use crate::nsq::MessageId;
+use crate::records::pack::{Entry, Origin};
+
+/// An ID with its timestamp, since an nsqd whose clock went back can use an ID again.
+type Identity = (u64, i64);
+
+#[derive(Default)]
+pub struct Recent(BTreeMap<Arc<Origin>, RecentOfOrigin>);
+
+/// In rising order, as they nearly always come.
+#[derive(Default)]
+pub struct RecentOfOrigin(VecDeque<Identity>);
+
+impl Recent {
+    pub fn of(&mut self, origin: &Arc<Origin>) -> &mut RecentOfOrigin {
+        self.0.entry(Arc::clone(origin)).or_default()
+    }
+
+    /// Forgets the oldest of the busiest origins, so that a quiet one keeps its own.
+    pub fn keep_at_most(&mut self, limit: usize) {
+        let mut count: usize = self.0.values().map(|it| it.0.len()).sum();
+        while count > limit
+            && let Some(RecentOfOrigin(most)) = self.0.values_mut().max_by_key(|it| it.0.len())
+        {
+            count -= most.drain(..most.len().div_ceil(4)).len();
+            most.shrink_to(2 * most.len());
+        }
+        self.0.retain(|_, it| !it.0.is_empty());
+    }
+}
+
+impl RecentOfOrigin {
+    pub fn contains(&self, entry: &Entry) -> bool {
+        self.0.binary_search(&identity(entry)).is_ok()
+    }
+
+    /// Returns whether it is new.
+    pub fn insert(&mut self, entry: &Entry) -> bool {
+        let identity = identity(entry);
+        let is_highest = self.0.back().is_none_or(|&last| last < identity);
+        let place = if is_highest { Err(self.0.len()) } else { self.0.binary_search(&identity) };
+        place.inspect_err(|&index| self.0.insert(index, identity)).is_err()
+    }
+}
+
+fn identity(entry: &Entry) -> Identity {
+    (MessageId::from(entry.id).number(), entry.timestamp)
+}
