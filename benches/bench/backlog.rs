@@ -6,10 +6,12 @@ use std::time::Instant;
 
 use nsqshard::{Config, Delivery, Member};
 
-use crate::stand::{CHANNEL, DEFAULT_QUEUE, KEYS, PATIENCE, Stand};
+use crate::stand::Format::{self, Packed, Plain};
+use crate::stand::{CHANNEL, DEFAULT_QUEUE, KEYS, PATIENCE, Stand, body};
 use crate::support::metrics::metric;
+use crate::support::process::free_address;
 use crate::support::{let_pass, wait_until, wait_up_to};
-use crate::{Target, row};
+use crate::{Target, row, wire};
 
 /// With this as its first argument, the benchmark's own program is a member that checks the order.
 pub const CHECKER: &str = "--checker";
@@ -40,9 +42,10 @@ struct ColdStart {
     nsqd_peak_mib: f64,
 }
 
-/// From the start of the member or the peer until it has passed on as many as were waiting.
-fn cold_start(count: u64, is_ours: bool) -> ColdStart {
+/// From the start of the member, or with `None` of the peer, until it has passed on as many as were waiting.
+fn cold_start(count: u64, format: Option<Format>) -> ColdStart {
     let stand = Stand::new(DEFAULT_QUEUE);
+    let is_ours = format.map(|it| stand.with(it)).is_some();
     stand.fill(count, 200);
     stand.nsqd.order(&format!("/channel/unpause?topic=in&channel={CHANNEL}"));
     let _producer = stand.keep_publishing(count, LIVE_RATE);
@@ -68,20 +71,46 @@ fn cold_start(count: u64, is_ours: bool) -> ColdStart {
 }
 
 pub fn cold_starts() {
-    let (ours, peer) = (cold_start(2_000_000, true), cold_start(2_000_000, false));
-    let measure = "Cold start on 2,000,000, two hops in order against one in none, s";
-    row(measure, ours.seconds, Some(peer.seconds), Target::AtMost(1.0));
-    row("Wait for the first message in that start, s", ours.until_first, None, Target::None);
-    row("Peak memory in that start, MiB", ours.peak_mib, Some(peer.peak_mib), Target::None);
-    let large = cold_start(10_000_000, true);
-    row(
-        "Cold start on 10,000,000, against that on 2,000,000, s",
-        large.seconds,
-        Some(ours.seconds),
-        Target::AtMost(6.0),
-    );
-    row("Peak memory in that start, MiB", large.peak_mib, None, Target::AtMost(256.0));
-    row("nsqd's peak memory in that start, MiB", large.nsqd_peak_mib, None, Target::AtMost(512.0));
+    let peer = cold_start(2_000_000, None);
+    for (format, target) in [(Packed, 0.5), (Plain, 1.0)] {
+        let ours = cold_start(2_000_000, Some(format));
+        let measure =
+            format!("Cold start on 2,000,000, {format}, two hops in order against one in none, s");
+        row(&measure, ours.seconds, Some(peer.seconds), Target::AtMost(target));
+        row("Wait for the first message in that start, s", ours.until_first, None, Target::None);
+        row("Peak memory in that start, MiB", ours.peak_mib, Some(peer.peak_mib), Target::None);
+        let large = cold_start(10_000_000, Some(format));
+        let measure = format!("Cold start on 10,000,000, {format}, against that on 2,000,000, s");
+        row(&measure, large.seconds, Some(ours.seconds), Target::AtMost(6.0));
+        row("Peak memory in that start, MiB", large.peak_mib, None, Target::AtMost(256.0));
+        row(
+            "nsqd's peak memory in that start, MiB",
+            large.nsqd_peak_mib,
+            None,
+            Target::AtMost(512.0),
+        );
+    }
+}
+
+/// Bursts fill every pack, and stay below what would make the source spill.
+pub fn handler_down() {
+    const COUNT: u64 = 10_000_000;
+    const BURST: u64 = 5000;
+    let stand = Stand::new(DEFAULT_QUEUE);
+    let url = format!("http://{}/", free_address());
+    let member = stand.with(Packed).member(&[("TYPE", "http"), ("URL", &url)]);
+    let mut nsqd = wire::connect(&stand.nsqd.tcp);
+    for from in (0..COUNT).step_by(BURST as usize) {
+        wire::publish_all(&mut nsqd, (from..from + BURST).map(body));
+        wait_until("the burst", || stand.nsqd.backlog("in") == 0);
+    }
+    wait_until("the last burst", || metric(&stand.admin, "routed_messages_total") == COUNT as f64);
+    let subject = "10,000,000 waiting on 6 packed shards";
+    let peak = stand.nsqd.process.memory("VmHWM");
+    row(&format!("{subject}: nsqd's peak memory, MiB"), peak, None, Target::AtMost(512.0));
+    row(&format!("{subject}: the member's, MiB"), member.memory("VmHWM"), None, Target::None);
+    let shown = metric(&stand.admin, "shard_backlog_messages");
+    row(&format!("{subject}: the backlog shown"), shown, Some(COUNT as f64), Target::AtLeast(0.95));
 }
 
 pub fn racing_producers() {

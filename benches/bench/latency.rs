@@ -1,44 +1,47 @@
 //! A lightly loaded member: its latency, and its cost when idle.
 
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpStream;
+use std::io::{BufRead, BufReader};
 use std::thread;
 
 use serde_json::Value;
 
+use crate::stand::Format::{self, Packed, Plain};
 use crate::stand::{DEFAULT_QUEUE, Stand};
-use crate::support::{DEADLINE, let_pass, unix_nanos};
-use crate::{Target, quantile, row};
+use crate::support::{let_pass, unix_nanos};
+use crate::wire::{connect, send, unbuffered_consumer};
+use crate::{Target, median, quantile, row};
 
 const SECONDS: usize = 10;
 
+/// The worst of nsqshard's runs stands beside the median of the peer's.
 pub fn publish_to_handler() {
-    for rate in [100, 1000] {
-        let stand = Stand::new(DEFAULT_QUEUE);
-        let mut member = stand.member(&[("TYPE", "stdout")]);
-        stand.wait_for_shards();
-        let body = |line: String| {
-            serde_json::from_str::<Value>(&line).unwrap()["body"].as_str().unwrap().into()
-        };
-        let ours = p99(
-            &stand,
-            rate,
-            BufReader::new(member.child.stdout.take().unwrap())
-                .lines()
-                .map(|line| body(line.unwrap())),
-        );
-        drop((member, stand));
-
-        let stand = Stand::new(DEFAULT_QUEUE);
-        let _peer = stand.peer();
-        let peer = p99(&stand, rate, unbuffered_consumer(&stand.nsqd.tcp));
-        row(
-            &format!("p99 at {rate}/s, two hops against one, ms"),
-            ours,
-            Some(peer),
-            Target::AtMost(0.1),
-        );
+    for (rate, runs) in [(100, 1), (1000, 5)] {
+        let run = |_| [peers_p99(rate), our_p99(Packed, rate), our_p99(Plain, rate)];
+        let runs = Vec::from_iter((0..runs).map(run));
+        let worst = |n: usize| runs.iter().map(|run| run[n]).fold(0.0, f64::max);
+        let peer = median(runs.iter().map(|run| run[0]));
+        for (n, format, target) in [(1, Packed, 0.05), (2, Plain, 0.1)] {
+            let measure = format!("p99 at {rate}/s, {format}, two hops against one, ms");
+            row(&measure, worst(n), Some(peer), Target::AtMost(target));
+        }
     }
+}
+
+fn our_p99(format: Format, rate: usize) -> f64 {
+    let stand = Stand::new(DEFAULT_QUEUE);
+    let mut member = stand.with(format).member(&[("TYPE", "stdout")]);
+    stand.wait_for_shards();
+    let body = |line: String| {
+        serde_json::from_str::<Value>(&line).unwrap()["body"].as_str().unwrap().into()
+    };
+    let lines = BufReader::new(member.child.stdout.take().unwrap()).lines();
+    p99(&stand, rate, lines.map(|line| body(line.unwrap())))
+}
+
+fn peers_p99(rate: usize) -> f64 {
+    let stand = Stand::new(DEFAULT_QUEUE);
+    let _peer = stand.peer();
+    p99(&stand, rate, unbuffered_consumer(&stand.nsqd.tcp))
 }
 
 /// Publishes single messages at random times, and times their arrival in milliseconds.
@@ -61,37 +64,6 @@ fn p99(stand: &Stand, rate: usize, arrivals: impl Iterator<Item = Vec<u8>>) -> f
     let p99 = quantile(arrivals.take(rate * SECONDS).map(delay), 0.99);
     producer.join().unwrap();
     p99
-}
-
-/// The peer's output, read with nsqd's buffer off, so that only the peer's own hop is timed.
-fn unbuffered_consumer(address: &str) -> impl Iterator<Item = Vec<u8>> {
-    let mut nsqd = connect(address);
-    send(&mut nsqd, "IDENTIFY", r#"{"output_buffer_size":-1}"#);
-    nsqd.write_all(b"SUB out workers\nRDY 2500\n").unwrap();
-    let next_frame = move || {
-        let mut size = [0; 4];
-        nsqd.read_exact(&mut size).unwrap();
-        let mut frame = vec![0; u32::from_be_bytes(size) as usize];
-        nsqd.read_exact(&mut frame).unwrap();
-        (frame[3] == 2).then(|| {
-            nsqd.write_all(&[b"FIN ", &frame[14..30], b"\n"].concat()).unwrap();
-            frame.split_off(30)
-        })
-    };
-    std::iter::repeat_with(next_frame).flatten()
-}
-
-fn connect(address: &str) -> TcpStream {
-    let mut nsqd = TcpStream::connect(address).unwrap();
-    nsqd.set_nodelay(true).unwrap();
-    nsqd.set_read_timeout(Some(DEADLINE)).unwrap();
-    nsqd.write_all(b"  V2").unwrap();
-    nsqd
-}
-
-fn send(nsqd: &mut TcpStream, command: &str, body: &str) {
-    let size = (body.len() as u32).to_be_bytes();
-    nsqd.write_all(&[command.as_bytes(), b"\n", &size, body.as_bytes()].concat()).unwrap();
 }
 
 pub fn idle() {

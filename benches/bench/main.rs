@@ -17,11 +17,13 @@ mod stand;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod throughput;
+mod wire;
 
 fn main() {
     match &Vec::from_iter(std::env::args())[..] {
         [_, first, config] if first == handlers::SLEEPER => return handlers::sleeper(config),
         [_, first, config] if first == backlog::CHECKER => return backlog::checker(config),
+        [_, first, config] if first == stand::ROUTER => return stand::router(config),
         _ => {}
     }
     let filter = std::env::args().skip(1).find(|word| !word.starts_with('-')).unwrap_or_default();
@@ -32,6 +34,7 @@ fn main() {
         ("backlog, cold", backlog::cold_starts),
         ("backlog, producers", backlog::racing_producers),
         ("backlog, large bodies", backlog::large_bodies),
+        ("backlog, handler down", backlog::handler_down),
         ("latency", latency::publish_to_handler),
         ("idle", latency::idle),
         ("handlers", handlers::rates),
@@ -49,6 +52,7 @@ fn main() {
         ("reshard", reshard::pauses),
         ("scale, members", scale::membership),
         ("scale, sources", scale::new_source),
+        ("scale, quiet sources", scale::one_busy_source),
         ("scale, rate", scale::routing),
         ("scale, at rest", scale::idle),
     ];

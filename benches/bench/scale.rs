@@ -2,11 +2,13 @@
 
 use std::time::Instant;
 
+use crate::stand::Format::{self, Packed, Plain};
 use crate::stand::{CHANNEL, DEFAULT_QUEUE, IN_MEMORY, Stand};
 use crate::support::crowd::{Crowd, moved};
 use crate::support::metrics::metric;
 use crate::support::rig::{Rig, Setup};
-use crate::support::{let_pass, servers, wait_until};
+use crate::support::servers::{self, Server};
+use crate::support::{let_pass, wait_until};
 use crate::{Target, median, row};
 
 const SHARDS: usize = 1024;
@@ -72,14 +74,14 @@ pub fn new_source() {
 ///
 /// The home is an nsqd of its own, since nsqd gives every topic and channel a whole memory queue,
 /// and the source's size for a thousand shards would measure its garbage collector.
-fn route(shards: Option<usize>) -> (f64, f64) {
+fn route(shards: Option<(usize, Format)>) -> (f64, f64) {
     let mut stand = Stand::new(IN_MEMORY);
     let lookupd = servers::lookupd(&stand.scratch, "lookupd");
     let queue = |size| format!("--mem-queue-size={size}");
     let flags = [&queue(IN_MEMORY), "--lookupd-tcp-address", &lookupd.tcp];
     let first = std::mem::replace(&mut stand.nsqd, servers::nsqd(&stand.scratch, "source", &flags));
     stand.nsqd.create("in", CHANNEL);
-    let count = shards.unwrap_or(1);
+    let count = shards.map_or(1, |(count, _)| count);
     let home = servers::home_of(&stand.scratch, count, &[&queue(3 * BACKLOG as usize / count)]);
     let homes = format!("{}], lookupd: ['{}'", home.as_yaml(), lookupd.http);
     stand.reconfigure(&first.as_yaml(), &homes);
@@ -88,7 +90,7 @@ fn route(shards: Option<usize>) -> (f64, f64) {
 
     let to_home = ["--destination-nsqd-tcp-address", &home.tcp, "--destination-topic=test.shard.0"];
     let process = match shards {
-        Some(_) => stand.member(&[]),
+        Some((_, format)) => stand.with(format).router(),
         None => stand.tool("nsq_to_nsq", &to_home),
     };
     stand.fill(BACKLOG, 200);
@@ -96,20 +98,42 @@ fn route(shards: Option<usize>) -> (f64, f64) {
 }
 
 pub fn routing() {
-    let contestants = [None, Some(6), Some(64), Some(SHARDS)];
-    let rounds = [(); 3].map(|()| contestants.map(route));
+    let ours = [6, 64, SHARDS].into_iter().flat_map(|it| [(it, Packed), (it, Plain)]);
+    let contestants = Vec::from_iter([None].into_iter().chain(ours.map(Some)));
+    let rounds = [(); 3].map(|()| Vec::from_iter(contestants.iter().copied().map(route)));
     let rate = |n: usize| median(rounds.iter().map(|round| round[n].0));
     let memory = |n: usize| median(rounds.iter().map(|round| round[n].1));
-    for (n, shards) in (1..).zip(contestants.into_iter().flatten()) {
+    for (n, (shards, format)) in (1..).zip(contestants.into_iter().flatten()) {
         row(
-            &format!("Routing to {shards} shards, messages/s"),
+            &format!("Routing to {shards} shards, {format}, messages/s"),
             rate(n),
             Some(rate(0)),
             Target::None,
         );
-        let measure = format!("Router peak memory at {shards} shards, MiB");
+        let measure = format!("Router peak memory at {shards} shards, {format}, MiB");
         row(&measure, memory(n), Some(memory(0)), Target::None);
     }
+}
+
+/// Ten homes each have every source topic, and one topic on the first has a backlog.
+pub fn one_busy_source() {
+    const COUNT: u64 = 150_000;
+    let rate = |topics: usize| {
+        let stand = Stand::new(200_000);
+        let start = |n| servers::nsqd(&stand.scratch, &format!("quiet{n}"), &[]);
+        let others = Vec::from_iter((1..10).map(start));
+        let homes = String::from_iter(others.iter().map(|it| format!(", {}", it.as_yaml())));
+        stand.reconfigure("]}\nsource", &format!("{homes}]}}\nsource"));
+        let quiet = String::from_iter((1..topics).map(|n| format!(", quiet{n}")));
+        stand.reconfigure("topics: [in", &format!("topics: [in{quiet}"));
+        let _router = stand.with(Packed).router();
+        let is_read = |it: &Server| it.total("quiet", "client_count") == topics as u64 - 1;
+        wait_until("the readers", || others.iter().all(is_read));
+        stand.fill(COUNT, 200);
+        stand.time(COUNT, || COUNT - stand.nsqd.backlog("in"))
+    };
+    let measure = "One busy source of 640, beside one of 10, messages/s";
+    row(measure, median([64; 3].map(rate)), Some(median([1; 3].map(rate))), Target::None);
 }
 
 pub fn idle() {

@@ -1,7 +1,10 @@
 //! One fresh nsqd and etcd, with either nsqshard or the peer reading the topic `in`.
 
+use std::fmt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+use nsqshard::{Config, Member};
 
 use crate::support::metrics::metric;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address, tool};
@@ -15,6 +18,32 @@ pub const DEFAULT_QUEUE: usize = 10_000;
 pub const IN_MEMORY: usize = 1_000_000;
 /// The deadline for whatever takes longer the larger the backlog is.
 pub const PATIENCE: Duration = Duration::from_secs(900);
+
+/// With this as its first argument, the benchmark's own program is a member with no handler.
+pub const ROUTER: &str = "--router";
+
+pub fn router(config: &str) {
+    let member = Member::new(Config::load(config).unwrap());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(member.run()).unwrap();
+}
+
+/// What `load` would publish as message `n`.
+pub fn body(n: u64) -> String {
+    format!(r#"{{"ID":"key-{}","seq":{},"pad":"{:x<164}"}}"#, n % KEYS, n / KEYS, "")
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Format {
+    Plain,
+    Packed,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if *self == Self::Packed { "packed" } else { "plain" })
+    }
+}
 
 pub struct Stand {
     pub nsqd: Server,
@@ -53,6 +82,18 @@ impl Stand {
         let member = self.start(&mut command, handler);
         self.wait_for_reader();
         member
+    }
+
+    pub fn with(&self, format: Format) -> &Self {
+        self.reconfigure("shards: {", &format!("shards: {{format: {format}, "));
+        self
+    }
+
+    /// A member that only routes. The command refuses that with packed shards, and the library does not.
+    pub fn router(&self) -> Process {
+        let router = self.own_program(ROUTER, &[]);
+        self.wait_for_reader();
+        router
     }
 
     pub fn wait_for_shards(&self) {
@@ -129,8 +170,6 @@ impl Stand {
 
     /// Goes on where `load` would after `from` messages, until the result is dropped.
     pub fn keep_publishing(&self, from: u64, rate: u64) -> Producer {
-        let body =
-            |n| format!(r#"{{"ID":"key-{}","seq":{},"pad":"{:x<164}"}}"#, n % KEYS, n / KEYS, "");
         Producer::start_with(&self.nsqd.tcp, from..u64::MAX, rate, body)
     }
 
