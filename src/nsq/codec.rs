@@ -35,12 +35,17 @@ impl MessageId {
         (number >> TICK_SHIFT) * IDS_PER_TICK + number % IDS_PER_TICK
     }
 
+    /// Eight digits at a time, since it runs several times for each message.
     pub fn number(self) -> u64 {
-        // Only a letter has bit 6 set, and its low bits are 9 less than its value.
-        let value = |digit: u8| (digit % 16 + 9 * (digit >> 6 & 1)) % 16;
-        let pairs = self.digits();
-        let pairs = pairs.as_chunks().0.iter().map(|&[high, low]| value(high) << 4 | value(low));
-        pairs.fold(0, |number, byte| number << 8 | u64::from(byte))
+        const ONES: u64 = u64::from_be_bytes([1; 8]);
+        let half = |digits: u64| {
+            // Only a letter has bit 6 set, and its low bits are 9 less than its value.
+            let values = ((digits & (0x0f * ONES)) + 9 * (digits >> 6 & ONES)) & (0x0f * ONES);
+            let bytes = (values | values >> 4) & 0x00ff_00ff_00ff_00ff;
+            let pairs = (bytes | bytes >> 8) & 0x0000_ffff_0000_ffff;
+            (pairs | pairs >> 16) & 0xffff_ffff
+        };
+        half((self.0 >> 64) as u64) << 32 | half(self.0 as u64)
     }
 
     /// In lower case, as nsqd writes it.

@@ -10,14 +10,20 @@ use super::clock::{millis, uptime};
 
 /// Holds until a deadline on the [`uptime`] clock. Once it has lapsed it never holds again.
 #[derive(Clone, Debug)]
-pub struct Fence {
-    deadline_ms: Arc<AtomicU64>,
+pub struct Fence(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    deadline_ms: AtomicU64,
     lapsed: CancellationToken,
 }
 
 impl Fence {
     pub fn until(deadline: Duration) -> Self {
-        Self { deadline_ms: Arc::new(millis(deadline).into()), lapsed: CancellationToken::new() }
+        Self(Arc::new(Shared {
+            deadline_ms: millis(deadline).into(),
+            lapsed: CancellationToken::new(),
+        }))
     }
 
     /// For work that rests on no lease.
@@ -27,7 +33,7 @@ impl Fence {
 
     /// Reads the clock itself, so it is right even straight after the process was frozen.
     pub fn holds(&self) -> bool {
-        let holds = millis(uptime()) < self.deadline_ms.load(SeqCst);
+        let holds = millis(uptime()) < self.0.deadline_ms.load(SeqCst);
         if !holds {
             self.lapse();
         }
@@ -35,24 +41,24 @@ impl Fence {
     }
 
     pub fn deadline_ms(&self) -> u64 {
-        self.deadline_ms.load(SeqCst)
+        self.0.deadline_ms.load(SeqCst)
     }
 
     pub fn extend(&self, deadline: Duration) {
         let if_holding = |old| (millis(uptime()) < old).then_some(millis(deadline));
-        let _ = self.deadline_ms.fetch_update(SeqCst, SeqCst, if_holding);
+        let _ = self.0.deadline_ms.fetch_update(SeqCst, SeqCst, if_holding);
     }
 
     pub fn lapse(&self) {
-        self.deadline_ms.store(0, SeqCst);
-        self.lapsed.cancel();
+        self.0.deadline_ms.store(0, SeqCst);
+        self.0.lapsed.cancel();
     }
 
     pub async fn lapsed(&self) {
         while self.holds() {
-            let left = self.deadline_ms.load(SeqCst).saturating_sub(millis(uptime()));
+            let left = self.0.deadline_ms.load(SeqCst).saturating_sub(millis(uptime()));
             let _ =
-                tokio::time::timeout(Duration::from_millis(left), self.lapsed.cancelled()).await;
+                tokio::time::timeout(Duration::from_millis(left), self.0.lapsed.cancelled()).await;
         }
     }
 }

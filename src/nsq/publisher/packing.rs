@@ -68,7 +68,9 @@ impl<T> Numbering<T> {
         let start = || Numbers { packing: Arc::clone(packing), sent: 0, confirmed: 0 };
         let numbers = self.0.entry(Arc::clone(topic)).or_insert_with(start);
         let mut packer = numbers.packer(packing, sizes)?;
-        bodies.iter().map(packing.message_of).for_each(|it| it.pack_into(&mut packer));
+        let messages = bodies.iter().map(packing.message_of);
+        packer.reserve(bodies.len(), messages.clone().map(|it| it.body.len()).sum());
+        messages.for_each(|it| it.pack_into(&mut packer));
         numbers.sent += bodies.len() as u64;
         Some(packer.finish())
     }

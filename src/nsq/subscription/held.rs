@@ -1,11 +1,11 @@
 //! The table of held messages, in ID order. It does no I/O.
 
-use std::collections::btree_map::Entry as Slot;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::id_map::IdMap;
 use super::links::Link;
 use crate::nsq::{Load, Message, MessageId};
 
@@ -32,7 +32,7 @@ pub struct Held {
     pub msg_timeout: Duration,
     /// And after this long in any case.
     pub max_hold: Duration,
-    entries: BTreeMap<MessageId, Entry>,
+    entries: IdMap<Entry>,
     /// Finished here, but nsqd may deliver them again.
     tombstones: BTreeSet<MessageId>,
     /// Beyond this the oldest are forgotten, which can only cost a duplicate.
@@ -48,7 +48,7 @@ impl Held {
         Self {
             msg_timeout,
             max_hold: Duration::MAX,
-            entries: BTreeMap::new(),
+            entries: IdMap::default(),
             tombstones: BTreeSet::new(),
             max_tombstones,
             in_flight: Vec::new(),
@@ -65,31 +65,39 @@ impl Held {
         self.in_flight[link] += 1;
         let (size, timestamp) = (message.body.len(), message.timestamp);
         let entry = Entry { link: Some(link), size, timestamp, delivered: now, touched: now };
-        match self.entries.entry(message.id) {
-            Slot::Vacant(slot) => {
-                slot.insert(entry);
-                self.bytes += size;
-                self.last_size = size;
-                Arrival::New
-            }
-            Slot::Occupied(mut slot) => {
-                let replaced = slot.insert(entry);
-                self.bytes = self.bytes + size - replaced.size;
-                replaced.link.inspect(|&link| self.in_flight[link] -= 1);
-                Arrival::Redelivery
-            }
-        }
+        self.bytes += size;
+        let Some(replaced) = self.entries.insert(message.id, entry) else {
+            self.last_size = size;
+            return Arrival::New;
+        };
+        self.bytes -= replaced.size;
+        replaced.link.inspect(|&link| self.in_flight[link] -= 1);
+        Arrival::Redelivery
     }
 
-    /// Returns where to send the `FIN`.
-    pub fn finish(&mut self, id: MessageId, now: Instant) -> Option<Link> {
-        let entry = self.entries.remove(&id)?;
-        self.bytes -= entry.size;
+    /// Yields each `FIN` to send, and where.
+    pub fn finish(
+        &mut self,
+        ids: impl IntoIterator<Item = MessageId>,
+        now: Instant,
+    ) -> impl Iterator<Item = (Link, MessageId)> {
         // nsqd started its timer before the message got here, and a `FIN` takes time too.
         let arrives_at = now + self.msg_timeout / 3;
+        let cutoffs = [self.msg_timeout, self.max_hold].map(|it| arrives_at.checked_sub(it));
+        ids.into_iter().filter_map(move |id| Some((self.finish_one(id, cutoffs)?, id)))
+    }
+
+    /// nsqd may have taken back what was last touched, or was delivered, by these two times.
+    fn finish_one(
+        &mut self,
+        id: MessageId,
+        [touched, delivered]: [Option<Instant>; 2],
+    ) -> Option<Link> {
+        let entry = self.entries.remove(id)?;
+        self.bytes -= entry.size;
         let may_be_redelivered = entry.link.is_none()
-            || arrives_at - entry.touched >= self.msg_timeout
-            || arrives_at - entry.delivered >= self.max_hold;
+            || Some(entry.touched) <= touched
+            || Some(entry.delivered) <= delivered;
         if may_be_redelivered {
             self.remember_finished(id);
         }
@@ -98,7 +106,7 @@ impl Held {
 
     /// nsqd says that `id` is no longer in flight on `link`.
     pub fn expired(&mut self, id: MessageId, link: Link) {
-        match self.entries.get_mut(&id) {
+        match self.entries.get_mut(id) {
             Some(entry) if entry.link == Some(link) => {
                 entry.link = None;
                 self.in_flight[link] -= 1;
@@ -121,7 +129,7 @@ impl Held {
     }
 
     pub fn lose_links(&mut self) {
-        self.entries.values_mut().for_each(|entry| entry.link = None);
+        self.entries.iter_mut().for_each(|(_, entry)| entry.link = None);
         self.in_flight.clear();
     }
 
@@ -133,8 +141,9 @@ impl Held {
         is_verifying: bool,
         now: Instant,
     ) -> impl Iterator<Item = (Link, MessageId)> {
+        self.entries.shrink();
         let age = self.msg_timeout * if is_verifying { 3 } else { 2 } / 4;
-        self.entries.iter_mut().filter_map(move |(&id, entry)| {
+        self.entries.iter_mut().filter_map(move |(id, entry)| {
             let link = entry.link.filter(|_| entry.touched + age <= now)?;
             entry.touched = now;
             Some((link, id))
@@ -142,7 +151,7 @@ impl Held {
     }
 
     pub fn all_in_flight(&self) -> impl Iterator<Item = (Link, MessageId)> {
-        self.entries.iter().filter_map(|(&id, entry)| Some((entry.link?, id)))
+        self.entries.iter().filter_map(|(id, entry)| Some((entry.link?, id)))
     }
 
     pub fn in_flight_on(&self, link: Link) -> usize {
@@ -154,7 +163,7 @@ impl Held {
     }
 
     pub fn contains(&self, id: MessageId) -> bool {
-        self.entries.contains_key(&id)
+        self.entries.get(id).is_some()
     }
 
     pub fn len(&self) -> usize {
@@ -171,11 +180,11 @@ impl Held {
 
     /// Rounded up, so that what is over a limit in bytes is also over it as a count of messages.
     pub fn mean_size(&self) -> usize {
-        if self.entries.is_empty() { self.last_size } else { self.bytes.div_ceil(self.len()) }
+        if self.len() == 0 { self.last_size } else { self.bytes.div_ceil(self.len()) }
     }
 
     pub fn oldest_timestamp(&self) -> Option<i64> {
-        self.entries.first_key_value().map(|(_, entry)| entry.timestamp)
+        self.entries.iter().next().map(|(_, entry)| entry.timestamp)
     }
 }
 
@@ -190,6 +199,10 @@ mod tests {
         held.arrive(&Message::new(id(n), 0, "abc"), link, Instant::now())
     }
 
+    fn finish(held: &mut Held, n: u64, now: Instant) -> Option<Link> {
+        held.finish([id(n)], now).next().map(|(link, _)| link)
+    }
+
     #[test]
     fn a_redelivery_takes_the_place_of_the_held_message() {
         let mut held = Held::new(TIMEOUT, 3);
@@ -197,7 +210,7 @@ mod tests {
         assert_eq!(arrive(&mut held, 1, 2), Arrival::Redelivery);
         held.expired(id(1), 0);
         assert_eq!((held.in_flight(), held.load()), (1, Load { messages: 1, bytes: 3 }));
-        assert_eq!(held.finish(id(1), Instant::now()), Some(2));
+        assert_eq!(finish(&mut held, 1, Instant::now()), Some(2));
         assert_eq!((held.in_flight(), held.load()), (0, Load::default()));
     }
 
@@ -215,11 +228,11 @@ mod tests {
     fn a_finish_that_nsqd_may_have_missed_is_remembered() {
         let mut held = Held::new(TIMEOUT, 3);
         (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::New));
-        held.finish(id(1), Instant::now() + TIMEOUT);
-        held.finish(id(2), Instant::now());
+        finish(&mut held, 1, Instant::now() + TIMEOUT);
+        finish(&mut held, 2, Instant::now());
         held.expired(id(2), 0);
         held.lose_links();
-        assert_eq!(held.finish(id(3), Instant::now()), None);
+        assert_eq!(finish(&mut held, 3, Instant::now()), None);
         (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::AlreadyFinished));
     }
 }

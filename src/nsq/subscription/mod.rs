@@ -5,6 +5,7 @@
 
 mod driver;
 mod held;
+mod id_map;
 mod link_rate;
 mod links;
 pub mod machine;

@@ -24,7 +24,8 @@ impl Packer {
         usual_size: usize,
         max_size: usize,
     ) -> Option<Self> {
-        let mut header = MAGIC.to_vec();
+        let mut header = Vec::with_capacity(128);
+        header.put_slice(MAGIC);
         header.put_u8(if stamp.is_some() { NUMBERED } else { UNNUMBERED });
         if let Some(Stamp { series, first, confirmed, is_from_source }) = stamp {
             header.put_u16(0);
@@ -43,6 +44,13 @@ impl Packer {
             entries: 0,
             packs: Vec::new(),
         })
+    }
+
+    /// Makes room at once for this many messages, with bodies of this many bytes in all.
+    pub fn reserve(&mut self, messages: usize, bytes: usize) {
+        let entries = messages * ENTRY_HEADER + bytes;
+        let packs = messages.min(1 + 2 * entries / self.usual_size.max(1));
+        self.open.reserve(entries + packs * (self.header.len() + CHECKSUM));
     }
 
     /// The source is left out if it would leave no room for the body.
@@ -113,10 +121,7 @@ impl Packer {
     }
 
     fn begin(&mut self, entry_size: usize) {
-        /// A pack is often far below its usual size, and a larger one soon outgrows this.
-        const FIRST_CAPACITY: usize = 4 << 10;
-        let least = self.header.len() + entry_size + CHECKSUM;
-        self.open.reserve(self.usual_size.min(FIRST_CAPACITY).max(least));
+        self.open.reserve(self.header.len() + entry_size + CHECKSUM);
         self.open.put_slice(&self.header);
         if let Some(number) = self.number {
             (&mut self.open[COUNT_AT + 2..]).put_u64(number);
@@ -132,7 +137,7 @@ impl Packer {
         }
         let checksum = crc32fast::hash(&self.open);
         self.open.put_u32(checksum);
-        self.packs.push(std::mem::take(&mut self.open).freeze());
+        self.packs.push(self.open.split().freeze());
         self.entries = 0;
     }
 }

@@ -1,10 +1,11 @@
 //! Decides which message of a shard goes next: many keys at once, one at a time per key.
 //! It does no I/O, and the time is passed in.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 
 use crate::config::{self, OnExhausted};
@@ -124,7 +125,7 @@ pub struct Dispatcher {
 impl Dispatcher {
     pub fn new(settings: &config::Handler) -> Self {
         Self {
-            queues: HashMap::new(),
+            queues: HashMap::default(),
             ready: VecDeque::new(),
             retries: VecDeque::new(),
             delayed: BTreeMap::new(),

@@ -227,6 +227,7 @@ impl<'a> Driver<'a> {
                 key: Arc::clone(&head.key),
                 attempts: head.attempts,
                 message: head.message.clone(),
+                is_from_pack: self.context.layout.is_packed() || head.message.source.is_some(),
                 fence: fence.clone(),
             });
             // Polled here, so that the call starts straight after the fence was checked.

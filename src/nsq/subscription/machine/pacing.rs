@@ -95,11 +95,8 @@ impl SubscriptionMachine {
     pub(super) fn send_finishes(&mut self, now: Instant) {
         self.shelves.settle(&self.unpacker.finished);
         self.actions.reserve(self.unpacker.finished.len());
-        for id in self.unpacker.finished.drain(..) {
-            if let Some(link) = self.held.finish(id, now) {
-                self.actions.push(Action::Send(link, Command::Fin(id)));
-            }
-        }
+        let due = self.held.finish(self.unpacker.finished.drain(..), now);
+        self.actions.extend(due.map(|(link, id)| Action::Send(link, Command::Fin(id))));
     }
 
     pub(super) fn send_requests(&mut self, now: Instant) {
@@ -142,6 +139,7 @@ impl SubscriptionMachine {
     pub(super) fn tick(&mut self, now: Instant) {
         self.touch(now);
         self.shelves.touch(now);
+        self.sorter.shrink();
         self.settle_doubts(now);
         if matches!(self.phase, Phase::Passing | Phase::Merging) {
             let closed = self.links.shed_spares(&self.held);

@@ -252,11 +252,8 @@ impl Reader {
     }
 
     fn send_finishes(&mut self, now: Instant) {
-        for id in std::mem::take(&mut self.finished) {
-            if self.held.finish(id, now).is_some() {
-                self.send(Command::Fin(id));
-            }
-        }
+        let due = self.held.finish(self.finished.drain(..), now);
+        self.actions.extend(due.map(|(_, id)| Action::Send(Command::Fin(id))));
     }
 
     fn send(&mut self, command: Command<'static>) {

@@ -182,6 +182,8 @@ impl Writer {
             return self.write_ballast();
         }
         let (mut memory, room) = (0, WRITE_SIZE.min(bounds.memory - open.memory));
+        let count = sorter.len().min(room / memory_of(first) + 1);
+        packer.reserve(count, count * first.body.len());
         let messages = sorter.withdraw(lowest, |message| {
             let fits = memory < room && open.packs + packer.count() < max_packs;
             if fits {
