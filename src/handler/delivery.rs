@@ -19,6 +19,8 @@ pub struct Delivery {
     pub(crate) key: Arc<str>,
     pub(crate) attempts: u32,
     pub(crate) message: Message,
+    /// Whether its ID was made from that of a pack.
+    pub(crate) is_from_pack: bool,
     pub(crate) fence: Fence,
 }
 
@@ -44,6 +46,7 @@ impl Delivery {
             key: key.into().into(),
             attempts: 1,
             message: Message::new(MessageId::NONE, 0, body.into()),
+            is_from_pack: false,
             fence: Fence::unlimited(),
         }
     }

@@ -12,7 +12,8 @@ use tokio::time::{Instant, MissedTickBehavior, interval, timeout};
 
 use super::Server;
 use super::consumer_pool::{ConsumerPool, MAX_HOLD};
-use super::protocol::{self, Command, Identity, MAX_RDY, Refusal, WireId, refuse};
+use super::protocol::{self, Command, Identity, MAX_RDY, Refusal, refuse};
+use super::wire_id::WireId;
 use crate::config::check_name;
 use crate::handler::Failure;
 use crate::nsq::codec::MAGIC;

@@ -9,7 +9,8 @@ use bytes::BytesMut;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::protocol::{self, Refusal, WireId, refuse};
+use super::protocol::{self, Refusal, refuse};
+use super::wire_id::{WireId, id_of};
 use crate::handler::erased::timed_out;
 use crate::handler::{Delivery, Failure, Reply};
 
@@ -127,7 +128,7 @@ impl ConsumerPool {
             && let Some((delivery, reply)) = self.waiting.pop_front()
         {
             if delivery.is_wanted(&reply) {
-                let id = protocol::id_of(&delivery);
+                let id = id_of(&delivery);
                 protocol::message(out, &id, &delivery);
                 consumer.sent += 1;
                 let message = InFlight { reply, number: consumer.sent, sent: now, touched: now };
@@ -220,7 +221,7 @@ mod tests {
         pool.take(who, &mut BytesMut::new(), usize::MAX, now);
         let consumer = pool.consumer(who).unwrap();
         if let Some(index) = touched {
-            assert!(consumer.touch(&protocol::id_of(&deliveries[index]), now));
+            assert!(consumer.touch(&id_of(&deliveries[index]), now));
         }
         consumer.expire(now + 2 * TIMEOUT);
         let failures = calls.map(|mut call| call.try_recv().unwrap().unwrap_err());

@@ -3,6 +3,7 @@
 mod connection;
 mod consumer_pool;
 pub mod protocol;
+mod wire_id;
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;

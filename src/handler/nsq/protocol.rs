@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytes::{Buf, BufMut, BytesMut};
 use serde::Deserialize;
 
+use super::wire_id::WireId;
 use crate::handler::Delivery;
 
 pub const MAX_RDY: usize = 2500;
@@ -14,7 +15,6 @@ const MAX_BODY: usize = 64 << 10;
 const MAX_ATTEMPTS_SHOWN: u32 = 5;
 
 /// The ID that a consumer sees.
-pub type WireId = [u8; 16];
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Command {
@@ -120,14 +120,6 @@ fn number(word: &[u8]) -> Result<u64, Refusal> {
     let parsed = str::from_utf8(word).ok().and_then(|digits| digits.parse().ok());
     parsed
         .ok_or_else(|| Refusal(format!("E_INVALID {} is not a whole number", word.escape_ascii())))
-}
-
-/// nsqd's IDs repeat across topics. So the shard takes the place of their ten bits of node id,
-/// which gives an ID that is unique, and the same on every attempt and every member.
-pub fn id_of(delivery: &Delivery) -> WireId {
-    const NODE_BITS: u64 = 0x3ff << 12;
-    let number = delivery.message.id.number() & !NODE_BITS | u64::from(delivery.shard.0) << 12;
-    std::array::from_fn(|at| b"0123456789abcdef"[(number >> (60 - 4 * at)) as usize & 15])
 }
 
 pub fn respond(out: &mut BytesMut, text: &str) {
