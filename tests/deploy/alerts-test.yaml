@@ -87,6 +87,21 @@ tests:
             value: 1
       - {eval_time: 21m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
 
+  - name: a home loses messages of one shard
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x90}
+      - {series: 'nsqshard_lost_messages_total{job="nsqshard", instance="a", shard="0"}', values: 0x90}
+      - {series: 'nsqshard_lost_messages_total{job="nsqshard", instance="a", shard="1"}', values: 0x4 700x85}
+    promql_expr_test:
+      - {eval_time: 4m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 5m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardMessagesLost", alertstate="firing", job="nsqshard", severity="critical", shard="1"}'
+            value: 1
+      - {eval_time: 66m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+
   - name: routing stops with a backlog
     interval: 1m
     input_series:

@@ -22,6 +22,7 @@ pub const SHARD_TOPICS: &str = "test.shard.";
 #[derive(Clone, Copy)]
 pub struct Setup {
     pub shards: usize,
+    pub is_packed: bool,
     pub ttl: u64,
     pub etcd_nodes: usize,
     pub etcd_flags: &'static [&'static str],
@@ -39,6 +40,7 @@ impl Setup {
     /// For faults. A busy test machine may cost a lease, which those tests tolerate.
     pub const QUICK: Self = Self {
         shards: 6,
+        is_packed: false,
         ttl: 2,
         etcd_nodes: 1,
         etcd_flags: &[NO_FSYNC],
@@ -127,13 +129,18 @@ impl Rig {
         let config = format!(
             "cluster: test\netcd: {{endpoints: {:?}, lease_ttl: {}s}}\n\
              nsq: {{nsqd: [{{tcp: '{}', http: '{}'}}], lookupd: ['{}']}}\n\
-             source: {{topics: [in]}}\nshards: {{count: {}}}\nhandler: {{type: stdout}}\n{}",
+             source: {{topics: [in]}}\nshards: {{count: {}{}}}\nhandler: {{type: stdout}}\n{}",
             Vec::from_iter(etcd.nodes.iter().map(|node| &node.tcp)),
             setup.ttl,
             if setup.proxied_home { &home_proxy.address } else { &home.tcp },
             home.http,
             lookupd.http,
             setup.shards,
+            if setup.is_packed || std::env::var("TEST_PACKED").is_ok() {
+                ", format: packed"
+            } else {
+                ""
+            },
             setup.settings,
         );
         let (config, allowed) = (scratch.write("config.yaml", config), Allowed::default());
@@ -268,6 +275,15 @@ impl Rig {
     #[track_caller]
     pub fn edit_config(&self, old: &str, new: &str) {
         self.scratch.edit(&self.config, old, new);
+    }
+
+    /// In the file alone.
+    pub fn switch_format(&mut self) {
+        self.setup.is_packed ^= true;
+        match self.setup.is_packed {
+            true => self.edit_config("}\nhandler:", ", format: packed}\nhandler:"),
+            false => self.edit_config(", format: packed", ""),
+        }
     }
 
     /// Returns what the command printed.

@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
+use crate::support::metrics::sum;
 use crate::support::producer::KEYS;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, Setup};
-use crate::support::{let_pass, wait_until};
+use crate::support::{get, let_pass, wait_until};
 
 const FAULTS_PER_ROUND: usize = 12;
 
@@ -24,12 +25,12 @@ fn random_faults() {
     let until = Instant::now() + Duration::from_secs(setting("CHAOS_SECONDS").unwrap_or(60));
     while Instant::now() < until {
         println!("round with CHAOS_SEED={seed}");
-        round(&mut Rng::with_seed(seed));
+        round(&mut Rng::with_seed(seed), seed % 2 == 1);
         seed += 1;
     }
 }
 
-fn round(rng: &mut Rng) {
+fn round(rng: &mut Rng, is_packed: bool) {
     let (shards, ttl) = ([2, 6, 16][rng.usize(..3)], rng.u64(2..=3));
     let nsqd_flags: &[&str] = match rng.u8(..8) {
         0 => &["--mem-queue-size=0"],
@@ -41,11 +42,14 @@ fn round(rng: &mut Rng) {
     let cramped =
         ["recovery: {messages: 2000}", "recovery: {messages: 2000}\nwindow: {messages: 600}"];
     let settings = if rng.u8(..4) == 0 { "" } else { cramped[rng.usize(..2)] };
-    println!("  {shards} shards, nsqd flags {nsqd_flags:?}, settings {settings:?}");
+    println!(
+        "  {shards} shards, packed {is_packed}, nsqd flags {nsqd_flags:?}, settings {settings:?}"
+    );
     // With no flags etcd syncs each write, as it does in production.
     let setup = Setup {
         nsqd: "nsqd",
         shards,
+        is_packed,
         ttl,
         etcd_nodes: 3,
         etcd_flags: &[],
@@ -75,6 +79,11 @@ fn round(rng: &mut Rng) {
     rig.await_reshard();
     rig.wait_for_flow();
     let calls = rig.verify().len() as u64;
+    let lost = rig
+        .members
+        .values()
+        .filter_map(|it| sum(&get(&it.admin, "/metrics")?, "lost_messages_total"));
+    assert_eq!(lost.sum::<f64>(), 0.0, "a loss was reported, and no nsqd has crashed");
     println!("  passed: {} messages, {} repeated calls", rig.position(), calls - rig.position());
     println!("  the layout's generation is {}", rig.etcd.record("layout")["generation"]);
 }
@@ -196,7 +205,10 @@ fn strike(rig: &mut Rig, rng: &mut Rng) {
         }
         _ => {
             let shards = rng.usize(1..=16);
-            announce(&format!("reshard to {shards}"));
+            if rng.u8(..3) == 0 {
+                rig.switch_format();
+            }
+            announce(&format!("reshard to {shards}, packed {}", rig.setup.is_packed));
             begin_reshard(rig, shards);
             rig.setup.shards = rig.setup.shards.max(shards);
             // Its steps are over in a moment, so the next fault must come at once to meet them.

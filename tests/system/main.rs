@@ -28,6 +28,7 @@ mod nsq_handler;
 mod nsqadmin;
 mod nsqd_faults;
 mod nsqd_variety;
+mod packs;
 mod parked_homes;
 mod parked_keys;
 mod python;

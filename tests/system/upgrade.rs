@@ -89,6 +89,31 @@ fn the_first_release_takes_no_work_while_a_requirement_stands_and_joins_when_it_
 
 #[test]
 #[ignore = "builds the first release"]
+fn packs_wait_for_the_first_release_to_leave_and_then_lock_it_out_until_the_shards_are_plain() {
+    let old = Build::Release("528a53e");
+    old.recorder();
+    let mut rig = Rig::running(Setup::PLANNED, 1);
+    rig.build = old;
+    rig.start("old");
+    rig.settle();
+    let packed = |rig: &Rig| {
+        let mut command = rig.command(&["reshard", "6"]);
+        rig.launch(command.env("NSQSHARD_SHARDS__FORMAT", "packed"))
+    };
+    assert!(packed(&rig).error().contains("the capability `packs` is missing on old"));
+    rig.stop("old");
+    packed(&rig).output();
+    rig.start("old");
+    rig.members["old"].process.wait_for_log("it has format 2, which needs a newer nsqshard");
+    rig.wait_for_flow();
+    rig.reshard(6, &[]);
+    assert!(rig.settle().iter().all(|(owner, _)| owner == "old"));
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+#[ignore = "builds the first release"]
 fn shelves_lock_the_first_release_out_until_they_are_merged() {
     let old = Build::Release("528a53e");
     old.recorder();

@@ -3,7 +3,7 @@
 import { badge, byId, h, note, show } from "./dom.js";
 import { clock, printable } from "./format.js";
 
-const TONES = { election: "accent", failover: "bad", recovery: "warn", restart: "warn", reshard: "accent" };
+const TONES = { election: "accent", failover: "bad", loss: "bad", recovery: "warn", restart: "warn", reshard: "accent" };
 
 export function showEvents({ events, redacted }) {
   const item = ({ time, kind, text }) =>
