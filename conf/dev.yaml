@@ -10,6 +10,7 @@ source:
   key: ID                          # the JSON field that names a message's key
 shards:
   count: 6
+  format: packed                   # several messages in one, each with its source
 handler:
   type: stdout                     # one JSON line per message
 admin:

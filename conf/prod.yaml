@@ -13,6 +13,7 @@ source:
   on_missing_key: dead_letter      # kept byte for byte on orders.dead
 shards:
   count: 64                        # also the most members that can consume
+  format: packed                   # several messages in one, each with its source
 leader_consumes: auto              # the leader only routes while a follower can consume
 handler:
   type: http

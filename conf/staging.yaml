@@ -9,6 +9,7 @@ source:
   topics: [orders]
 shards:
   count: 16
+  format: packed
 handler:
   type: http
   url: http://127.0.0.1:8080/      # your worker, in the same pod

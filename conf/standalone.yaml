@@ -1,4 +1,4 @@
-# The least that runs, beside an nsqd on its default ports:
+# One member with no etcd, beside an nsqd on its default ports:
 #   nsqshard run --standalone --config conf/standalone.yaml
 cluster: orders
 nsq:
@@ -7,5 +7,6 @@ source:
   topics: [orders]
 shards:
   count: 6
+  format: packed
 handler:
   type: stdout

@@ -86,6 +86,7 @@ source:
   topics: [orders]
 shards:
   count: 6
+  format: packed
 handler:
   type: stdout
 YAML

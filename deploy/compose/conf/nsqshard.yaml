@@ -8,6 +8,7 @@ source:
   topics: [orders]
 shards:
   count: 6
+  format: packed
 handler:
   type: stdout
 admin:

@@ -10,6 +10,7 @@ config:
     topics: [orders]
   shards:
     count: 6
+    format: packed
   handler:
     type: stdout
   log:

@@ -11,6 +11,7 @@ config:
     topics: [orders]
   shards:
     count: 64
+    format: packed
   handler:
     type: http
     url: http://127.0.0.1:8080/

@@ -10,6 +10,7 @@ config:
     topics: [orders]
   shards:
     count: 16
+    format: packed
   handler:
     type: http
     url: http://127.0.0.1:8080/

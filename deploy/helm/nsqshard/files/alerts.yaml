@@ -84,6 +84,13 @@ groups:
           summary: "A home has restarted; if it crashed, it may have lost messages"
           runbook_url: docs/runbook.md#nsqshardhomerestarted
 
+      - alert: NsqshardMessagesLost
+        expr: sum by (namespace, job, shard) (increase(nsqshard_lost_messages_total{job="nsqshard"}[1h])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "The home of shard {{ $labels.shard }} has lost about {{ $value | humanize }} messages that it had confirmed"
+          runbook_url: docs/runbook.md#nsqshardmessageslost
+
       - alert: NsqshardBacklogGrowing
         expr: |-
           nsqshard:backlog_messages:sum{job="nsqshard"} > 10000
