@@ -10,6 +10,8 @@ use crate::key::shard_of;
 use crate::nsq::Load;
 
 const ROOMY: Load = Load { messages: 150_000, bytes: 256 << 20 };
+/// A long body just fails to fit a numbered pack of this size.
+const FRAGMENTING_SIZE: usize = 115;
 /// How long a lone fault lasts: far longer than the messages that it does not touch can take.
 pub const LONE_FAULT: Time = 40 * SECOND;
 
@@ -122,6 +124,8 @@ impl Scenario {
         let (at, down_for) = (SECOND, rng.u64(..3 * SECOND));
         let crash = Fault::StopNsqd { nsqd: 1, exit: Exit::Crash, down_for };
         self.faults = vec![(at - 100 * MILLISECOND, Fault::PauseShard(2 * SECOND)), (at, crash)];
+        // It only keeps the run going until the owner has proved the loss.
+        self.faults.push((15 * SECOND, Fault::PauseShard(0)));
         self.bursts = vec![(at - 50 * MILLISECOND, rng.u64(20..60))];
         self.bursts.extend(rng.bool().then(|| (at - rng.u64(..MILLISECOND), rng.u64(1..30))));
     }
@@ -139,8 +143,7 @@ impl Scenario {
     /// Shrinks nsqd's memory queue and the members' memory, so that small backlogs need shelves.
     fn cramp(&mut self, rng: &mut Rng) {
         self.flags.mem_queue_size = one_of(rng, &[0, 3, 20, 50, 100]);
-        // A long body just fails to fit a pack of the least of these.
-        let least = if self.is_packed { 115 } else { 75 };
+        let least = if self.is_packed { FRAGMENTING_SIZE } else { 75 };
         self.flags.max_msg_size = one_of(rng, &[least, 200, 200, self.flags.max_msg_size]);
         let bytes = one_of(rng, &[400, 4000, 4000, 12_000, 60_000, ROOMY.bytes]);
         self.window = Load { messages: 12, bytes };
@@ -151,6 +154,11 @@ impl Scenario {
     pub fn may_spill(&self) -> bool {
         self.recovery != ROOMY
             || (1..Flags::default().mem_queue_size).contains(&self.flags.mem_queue_size)
+    }
+
+    /// A drain that ends between two fragments of a message leaves a dirty mark.
+    pub fn has_fragments(&self) -> bool {
+        self.is_packed && self.flags.max_msg_size == FRAGMENTING_SIZE
     }
 
     fn calm(seed: u64, rng: &mut Rng) -> Self {

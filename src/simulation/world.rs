@@ -320,6 +320,7 @@ impl World {
     fn had_time_for_each_move(&self) -> bool {
         self.scenario.only_moves()
             && !self.scenario.may_spill()
+            && !self.scenario.has_fragments()
             && self.env.handler.busy_for < self.scenario.drain_timeout / 2
     }
 
