@@ -1,11 +1,11 @@
-//! The table of held messages, in ID order. It does no I/O.
+//! The table of held messages. It does no I/O.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
+use foldhash::fast::FixedState;
 use tokio::time::Instant;
 
-use super::id_map::IdMap;
 use super::links::Link;
 use crate::nsq::{Load, Message, MessageId};
 
@@ -32,7 +32,7 @@ pub struct Held {
     pub msg_timeout: Duration,
     /// And after this long in any case.
     pub max_hold: Duration,
-    entries: IdMap<Entry>,
+    entries: HashMap<MessageId, Entry, FixedState>,
     /// Finished here, but nsqd may deliver them again.
     tombstones: BTreeSet<MessageId>,
     /// Beyond this the oldest are forgotten, which can only cost a duplicate.
@@ -48,7 +48,7 @@ impl Held {
         Self {
             msg_timeout,
             max_hold: Duration::MAX,
-            entries: IdMap::default(),
+            entries: HashMap::default(),
             tombstones: BTreeSet::new(),
             max_tombstones,
             in_flight: Vec::new(),
@@ -93,7 +93,7 @@ impl Held {
         id: MessageId,
         [touched, delivered]: [Option<Instant>; 2],
     ) -> Option<Link> {
-        let entry = self.entries.remove(id)?;
+        let entry = self.entries.remove(&id)?;
         self.bytes -= entry.size;
         let may_be_redelivered = entry.link.is_none()
             || Some(entry.touched) <= touched
@@ -106,7 +106,7 @@ impl Held {
 
     /// nsqd says that `id` is no longer in flight on `link`.
     pub fn expired(&mut self, id: MessageId, link: Link) {
-        match self.entries.get_mut(id) {
+        match self.entries.get_mut(&id) {
             Some(entry) if entry.link == Some(link) => {
                 entry.link = None;
                 self.in_flight[link] -= 1;
@@ -129,7 +129,7 @@ impl Held {
     }
 
     pub fn lose_links(&mut self) {
-        self.entries.iter_mut().for_each(|(_, entry)| entry.link = None);
+        self.entries.values_mut().for_each(|entry| entry.link = None);
         self.in_flight.clear();
     }
 
@@ -141,17 +141,17 @@ impl Held {
         is_verifying: bool,
         now: Instant,
     ) -> impl Iterator<Item = (Link, MessageId)> {
-        self.entries.shrink();
+        self.entries.shrink_to(4 * self.entries.len());
         let age = self.msg_timeout * if is_verifying { 3 } else { 2 } / 4;
-        self.entries.iter_mut().filter_map(move |(id, entry)| {
+        in_order(self.entries.iter_mut().filter_map(move |(&id, entry)| {
             let link = entry.link.filter(|_| entry.touched + age <= now)?;
             entry.touched = now;
             Some((link, id))
-        })
+        }))
     }
 
     pub fn all_in_flight(&self) -> impl Iterator<Item = (Link, MessageId)> {
-        self.entries.iter().filter_map(|(id, entry)| Some((entry.link?, id)))
+        in_order(self.entries.iter().filter_map(|(&id, entry)| Some((entry.link?, id))))
     }
 
     pub fn in_flight_on(&self, link: Link) -> usize {
@@ -163,7 +163,7 @@ impl Held {
     }
 
     pub fn contains(&self, id: MessageId) -> bool {
-        self.entries.get(id).is_some()
+        self.entries.contains_key(&id)
     }
 
     pub fn len(&self) -> usize {
@@ -186,6 +186,15 @@ impl Held {
     pub fn oldest_timestamp(&self) -> Option<i64> {
         self.entries.iter().next().map(|(_, entry)| entry.timestamp)
     }
+}
+
+/// So that whatever nsqd takes back is as near to its old order as it can be.
+fn in_order(
+    held: impl Iterator<Item = (Link, MessageId)>,
+) -> impl Iterator<Item = (Link, MessageId)> {
+    let mut held = Vec::from_iter(held);
+    held.sort_unstable_by_key(|&(_, id)| id);
+    held.into_iter()
 }
 
 #[cfg(test)]

@@ -5,7 +5,6 @@
 
 mod driver;
 mod held;
-mod id_map;
 mod link_rate;
 mod links;
 pub mod machine;

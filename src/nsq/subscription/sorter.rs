@@ -1,11 +1,12 @@
 //! The messages that the caller has not been given yet, from the channel and from shelves alike.
 
-use super::id_map::IdMap;
+use std::collections::BTreeMap;
+
 use crate::nsq::{Message, MessageId};
 
 #[derive(Default)]
 pub struct Sorter {
-    held_back: IdMap<Message>,
+    held_back: BTreeMap<MessageId, Message>,
     /// How many of them are above `proved_through`.
     unproved: usize,
     /// No message up to this ID is left in the channel: each is here, on a shelf or passed on.
@@ -30,10 +31,6 @@ impl Sorter {
 
     pub fn len(&self) -> usize {
         self.held_back.len()
-    }
-
-    pub fn shrink(&mut self) {
-        self.held_back.shrink();
     }
 
     pub fn unproved(&self) -> usize {
@@ -74,16 +71,16 @@ impl Sorter {
     }
 
     /// In rising order, as are the next three.
-    pub fn ids(&self) -> impl Iterator<Item = MessageId> {
-        self.held_back.iter().map(|(id, _)| id)
+    pub fn ids(&self) -> impl DoubleEndedIterator<Item = MessageId> {
+        self.held_back.keys().copied()
     }
 
     pub fn ids_from(&self, start: MessageId) -> impl Iterator<Item = MessageId> {
-        self.held_back.iter_from(start).map(|(id, _)| id)
+        self.held_back.range(start..).map(|(&id, _)| id)
     }
 
     pub fn messages_from(&self, start: MessageId) -> impl Iterator<Item = &Message> {
-        self.held_back.iter_from(start).map(|(_, message)| message)
+        self.held_back.range(start..).map(|(_, message)| message)
     }
 
     pub fn unproved_ids(&self) -> impl Iterator<Item = MessageId> {
@@ -97,8 +94,9 @@ impl Sorter {
         start: MessageId,
         mut accept: impl FnMut(&Message) -> bool,
     ) -> Vec<Message> {
-        let ids = self.messages_from(start).take_while(|it| accept(it)).map(|it| it.id);
-        let taken = Vec::from_iter(ids).into_iter().filter_map(|id| self.held_back.remove(id));
+        let end = self.messages_from(start).take_while(|it| accept(it)).last();
+        let Some(end) = end.map(|message| message.id) else { return Vec::new() };
+        let taken = self.held_back.extract_if(start..=end, |_, _| true).map(|(_, message)| message);
         let taken = Vec::from_iter(taken);
         self.unproved -= taken.iter().filter(|it| !self.is_proved(it.id)).count();
         taken
@@ -106,10 +104,13 @@ impl Sorter {
 
     /// Passes on up to `count` of the lowest that are proved, and below `limit` if there is one.
     pub fn release_proved(&mut self, count: usize, limit: Option<MessageId>) {
-        let free = self.ids().take_while(|&id| limit.is_none_or(|limit| id < limit));
-        let free = Vec::from_iter(free.take(count.min(self.len() - self.unproved)));
-        self.passing.reserve(free.len());
-        self.passing.extend(free.into_iter().filter_map(|id| self.held_back.remove(id)));
+        for _ in 0..count.min(self.len() - self.unproved) {
+            let is_free = |id: &MessageId| limit.is_none_or(|limit| *id < limit);
+            let Some(lowest) = self.held_back.first_entry().filter(|it| is_free(it.key())) else {
+                break;
+            };
+            self.passing.push(lowest.remove());
+        }
     }
 
     /// The same with no proof. Returns how many there were.

@@ -139,7 +139,6 @@ impl SubscriptionMachine {
     pub(super) fn tick(&mut self, now: Instant) {
         self.touch(now);
         self.shelves.touch(now);
-        self.sorter.shrink();
         self.settle_doubts(now);
         if matches!(self.phase, Phase::Passing | Phase::Merging) {
             let closed = self.links.shed_spares(&self.held);

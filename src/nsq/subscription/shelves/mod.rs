@@ -485,7 +485,6 @@ impl Shelves {
     }
 
     pub fn touch(&mut self, now: Instant) {
-        self.unpacked.shrink();
         self.known.values_mut().filter_map(|it| it.reader.as_mut()).for_each(|it| it.touch(now));
     }
 
@@ -493,7 +492,6 @@ impl Shelves {
     pub fn lift_if_none(&mut self, now: Instant) {
         if self.known.is_empty() && !self.writer.is_busy() && !self.is_lifted {
             self.writer.close_shelf();
-            self.unpacked.shrink();
             if self.is_listed && self.deleting.is_empty() && self.writer.unused.is_empty() {
                 self.is_lifted = true;
                 self.writer.give_up_access();

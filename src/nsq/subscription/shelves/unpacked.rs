@@ -6,7 +6,6 @@
 use std::collections::btree_map::Entry as Slot;
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::nsq::subscription::id_map::IdMap;
 use crate::nsq::{Message, MessageId};
 use crate::records::Shelf;
 use crate::records::pack::{Entry, join};
@@ -34,7 +33,7 @@ struct Unsettled {
 pub struct Unpacked {
     packs: BTreeMap<PackNumber, Pack>,
     next_pack: PackNumber,
-    messages: IdMap<Unsettled>,
+    messages: BTreeMap<MessageId, Unsettled>,
     /// The packs of a message beyond its first, once for each entry in them.
     further_packs: BTreeSet<(MessageId, PackNumber)>,
     /// Of the messages that are still incomplete.
@@ -68,17 +67,17 @@ impl Unpacked {
         packs: &[PackNumber],
     ) -> Option<Message> {
         let id = message.id;
-        let (is_new, further) = match self.messages.get(id) {
-            None => {
-                self.messages.insert(id, Unsettled { message: message.clone(), pack: packs[0] });
+        let (is_new, further) = match self.messages.entry(id) {
+            Slot::Vacant(slot) => {
+                slot.insert(Unsettled { message: message.clone(), pack: packs[0] });
                 (true, &packs[1..])
             }
             // A write that was sent twice. One copy on a shelf is enough.
-            Some(first) if self.packs[&first.pack].shelf == shelf => {
+            Slot::Occupied(slot) if self.packs[&slot.get().pack].shelf == shelf => {
                 packs.iter().for_each(|&pack| self.release(pack));
                 return None;
             }
-            Some(_) => (false, packs),
+            Slot::Occupied(_) => (false, packs),
         };
         for &pack in further {
             if !self.further_packs.insert((id, pack)) {
@@ -113,7 +112,7 @@ impl Unpacked {
 
     /// The message has been handled, or is on another shelf.
     pub fn settle(&mut self, id: MessageId) {
-        let Some(Unsettled { pack, .. }) = self.messages.remove(id) else { return };
+        let Some(Unsettled { pack, .. }) = self.messages.remove(&id) else { return };
         self.release(pack);
         if !self.further_packs.is_empty() {
             let further = self.further_packs.extract_if((id, 0)..=(id, PackNumber::MAX), |_| true);
@@ -131,16 +130,12 @@ impl Unpacked {
         }
     }
 
-    pub fn shrink(&mut self) {
-        self.messages.shrink();
-    }
-
     pub fn take_settled_packs(&mut self) -> Vec<(Shelf, MessageId)> {
         std::mem::take(&mut self.settled_packs)
     }
 
     pub fn contains(&self, id: MessageId) -> bool {
-        self.messages.get(id).is_some()
+        self.messages.contains_key(&id)
     }
 
     pub fn len(&self) -> usize {
@@ -148,11 +143,11 @@ impl Unpacked {
     }
 
     pub fn messages(&self) -> impl Iterator<Item = Message> {
-        self.messages.iter().map(|(_, it)| it.message.clone())
+        self.messages.values().map(|it| it.message.clone())
     }
 
     pub fn oldest_timestamp(&self) -> Option<i64> {
-        self.messages.iter().next().map(|(_, it)| it.message.timestamp)
+        self.messages.first_key_value().map(|(_, it)| it.message.timestamp)
     }
 
     /// A pack counts in full until its last message is settled, as it does in nsqd.
