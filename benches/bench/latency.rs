@@ -1,6 +1,7 @@
 //! A lightly loaded member: its latency, and its cost when idle.
 
 use std::io::{BufRead, BufReader};
+use std::process::Command;
 use std::thread;
 
 use serde_json::Value;
@@ -15,6 +16,8 @@ const SECONDS: usize = 10;
 
 /// The worst of nsqshard's runs stands beside the median of the peer's.
 pub fn publish_to_handler() {
+    // While the kernel writes out an earlier section's files, every process stalls for 10 to 30 ms.
+    assert!(Command::new("sync").status().unwrap().success());
     for (rate, runs) in [(100, 1), (1000, 5)] {
         let run = |_| [peers_p99(rate), our_p99(Packed, rate), our_p99(Plain, rate)];
         let runs = Vec::from_iter((0..runs).map(run));

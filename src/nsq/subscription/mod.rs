@@ -3,6 +3,7 @@
 //! It hands messages to its caller in order, keeps them alive until they are finished, reconnects
 //! for ever, and restores the order of the backlog whenever something may have disturbed it.
 
+mod burst;
 mod driver;
 mod held;
 mod link_rate;

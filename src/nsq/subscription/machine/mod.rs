@@ -25,6 +25,7 @@ use tokio::time::Instant;
 
 pub use self::reporting::{Observation, Obstacle};
 use self::unpacking::Proof;
+use super::burst::Burst;
 use super::held::Held;
 use super::links::{Link, Links};
 use super::overcount::Overcount;
@@ -43,8 +44,6 @@ use crate::records::Mark;
 use crate::records::pack::Origin;
 use crate::sys::backoff::Backoff;
 
-/// After this long with no message, nsqd is made to flush whatever it has buffered.
-const FLUSH_AFTER: Duration = Duration::from_millis(1);
 const IDLE_TICK: Duration = Duration::from_secs(1);
 
 #[derive(Debug)]
@@ -171,7 +170,7 @@ pub struct SubscriptionMachine {
     reading: Pending<OwnCounts>,
     estimator: Estimator,
     tick_at: Instant,
-    flush_at: Option<Instant>,
+    burst: Burst,
     actions: Vec<Action>,
 }
 
@@ -213,7 +212,7 @@ impl SubscriptionMachine {
             reading: Pending::Due(now),
             estimator: Estimator::default(),
             tick_at: now,
-            flush_at: None,
+            burst: Burst::default(),
             actions: Vec::new(),
         }
     }
@@ -254,7 +253,7 @@ impl SubscriptionMachine {
         if self.tick_at <= now {
             self.tick(now);
         }
-        self.flush_at.take_if(|at| *at <= now);
+        self.burst.end_if_silent(now);
         if !self.is_verifying() {
             self.send_finishes(now);
         }
@@ -274,7 +273,7 @@ impl SubscriptionMachine {
         // A pack with nothing new in it is finished as soon as it is opened.
         let finish_at = (!self.unpacker.finished.is_empty() && !self.is_verifying()).then_some(now);
         let timers =
-            requests.into_iter().chain([self.flush_at, shelves_at, handover_at, finish_at]);
+            requests.into_iter().chain([self.burst.ends_at(), shelves_at, handover_at, finish_at]);
         timers.flatten().fold(self.tick_at, Instant::min)
     }
 

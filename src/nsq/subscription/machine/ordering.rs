@@ -4,9 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{
-    Action, FLUSH_AFTER, Observation, Obstacle, Order, Pending, Phase, Proof, SubscriptionMachine,
-};
+use super::{Action, Observation, Obstacle, Order, Pending, Phase, Proof, SubscriptionMachine};
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::held::Arrival;
 use crate::nsq::subscription::links::Link;
@@ -21,7 +19,7 @@ const OVERSHOOT_PART: usize = 8;
 
 impl SubscriptionMachine {
     pub(super) fn on_message(&mut self, link: Link, message: Message, now: Instant) {
-        self.flush_at = Some(now + FLUSH_AFTER);
+        self.burst.note_arrival(now);
         self.links.note_message(link, now);
         self.overcount.note_arrival();
         let (id, limit) = (message.id, self.limits.recovering.bytes);

@@ -45,7 +45,9 @@ impl SubscriptionMachine {
         let within_reach = self.held.len() + self.links.room(self.held.mean_size(), now);
         let steady = window + self.unpacker.fragments();
         let demand = match self.phase {
-            Phase::Passing if self.flush_at.is_some() => Demand::Steady(steady.min(within_reach)),
+            Phase::Passing if self.burst.ends_at().is_some() => {
+                Demand::Steady(steady.min(within_reach))
+            }
             Phase::Passing => Demand::Flush(steady),
             // A caller that is stuck could not use the backlog, and others may need the memory.
             Phase::Recovering(_)
