@@ -22,6 +22,8 @@ pub struct Member {
     /// In place of `admin.listen`.
     pub(super) admin: Option<AdminSocket>,
     pub(super) standalone: bool,
+    /// Whether it is the `run` command, beside which no program's handler can be assumed.
+    pub(super) is_command: bool,
     pub(super) handler: Option<AnyHandler>,
     pub(super) key_function: Option<KeyFunction>,
     pub(super) on_leadership: Option<Listener>,
@@ -43,6 +45,7 @@ impl Member {
             id: None,
             admin: None,
             standalone: false,
+            is_command: false,
             handler: None,
             key_function: None,
             on_leadership: None,
@@ -57,7 +60,7 @@ impl Member {
         admin: Option<Address>,
         standalone: bool,
     ) -> Self {
-        Self { id, admin: admin.map(AdminSocket::Address), standalone, ..self }
+        Self { id, admin: admin.map(AdminSocket::Address), standalone, is_command: true, ..self }
     }
 
     pub(crate) fn live(&self) -> Live {

@@ -15,7 +15,7 @@ use super::member::{AdminSocket, Member};
 use crate::cluster::Cluster;
 use crate::handler::{self, Failure, HandlerContext, guard};
 use crate::leadership::{Listener, ServiceController};
-use crate::member::{MemberContext, Readiness};
+use crate::member::{MemberContext, Readiness, preflight};
 use crate::nsq::Http;
 use crate::records::{Report, SavedLeadership};
 use crate::stream::worker::{KeyRequests, WaitingKeys};
@@ -101,7 +101,7 @@ impl Member {
                 file.follow(self.live.clone(), Arc::clone(&self.hangup), telemetry.clone());
             tasks::spawn_on(Threads::Stream, follow)
         });
-        let monitor = self.monitor();
+        let (monitor, is_command) = (self.monitor(), self.is_command);
         let (member, listener, saved) = self.assemble(&context, telemetry, &supervisor).await?;
         let _attached = monitor.attach(&member);
         let _admin = tasks::spawn_on(Threads::Stream, admin::serve(listener, Arc::clone(&member)));
@@ -110,6 +110,7 @@ impl Member {
             tokio::select! {
                 () = supervisor.panicked() => None,
                 fault = faults.recv() => fault,
+                fault = preflight::unreadable_shards(&member), if is_command => Some(fault),
             }
         };
         let ended = tokio::select! {

@@ -114,11 +114,9 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     ensure!(members.is_empty(), "stop the cluster's members first: {}", members.join(", "));
     ensure!(*state != State::default(), "etcd has no records of a cluster {}", config.cluster);
     let backlog = match &state.layout {
-        Some(layout) => Some(
-            ShardBacklog::read(http, layout, &[], true)
-                .await?
-                .in_messages(layout, &state.pack_fill),
-        ),
+        Some(layout) => {
+            Some(ShardBacklog::read(http, layout, &[], true).await?.in_messages(layout, state))
+        }
         None => None,
     };
     let parked = backlog.as_ref().and_then(|it| it.parked().next());

@@ -96,7 +96,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
         require_empty_new_topics(&http, &from, &to, &identities).await?;
     }
     let backlog = ShardBacklog::read(&http, &from, &abandoned, outside).await?;
-    let backlog = backlog.in_messages(&from, &state.pack_fill).total();
+    let backlog = backlog.in_messages(&from, &state).total();
     // The last reshard may have been asked for by a host whose clock is ahead.
     let after_the_last = state.reshard.as_ref().map_or(0, |last| last.requested_ms + 1);
     let reshard = Reshard {
@@ -276,10 +276,9 @@ async fn follow(cluster: &Cluster, http: &Http, asked: &Reshard, outside: bool) 
             progress.set_message(
                 match ShardBacklog::read(http, &asked.from, &asked.abandoned, outside).await {
                     _ if state.leader.is_none() => "waiting for a leader".to_owned(),
-                    Ok(reading) => format!(
-                        "backlog {}",
-                        reading.in_messages(&asked.from, &state.pack_fill).total()
-                    ),
+                    Ok(reading) => {
+                        format!("backlog {}", reading.in_messages(&asked.from, &state).total())
+                    }
                     Err(error) => error.to_string(),
                 },
             );

@@ -6,7 +6,7 @@ mod first_election;
 mod key_requests;
 mod layout_notices;
 mod nsqds;
-mod preflight;
+pub mod preflight;
 mod reshard;
 mod roles;
 mod session_loop;

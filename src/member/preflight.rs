@@ -1,15 +1,17 @@
 //! Checks of the nsqds and of this process, before it takes on work.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use futures_util::future::join_all;
 use rustix::process::{Resource, getrlimit};
 use tokio::time::{Instant, sleep};
 
 use super::MemberContext;
-use crate::config::{Config, Nsqd};
+use crate::cluster::View;
+use crate::config::{Config, HandlerKind, Nsqd};
 use crate::records::Layout;
 use crate::stream::sources::find_sources;
 use crate::sys::backoff::Backoff;
@@ -101,4 +103,19 @@ pub fn open_file_shortage(config: &Config, layout: &Layout) -> Option<String> {
             layout.shard_count
         )
     })
+}
+
+/// Never returns, unless the member has no handler and finds packed shards stored when it starts.
+pub async fn unreadable_shards(context: &MemberContext) -> anyhow::Error {
+    let mut views = context.cluster.view();
+    let is_packed = |view: &View| view.state.layout.as_ref().is_some_and(Layout::is_packed);
+    if context.config().handler.kind != HandlerKind::None
+        || !views.wait_for(|view| view.state.layout.is_some()).await.is_ok_and(|it| is_packed(&it))
+    {
+        return pending().await;
+    }
+    anyhow!(
+        "the stored shards are packed, which the outside consumers of handler.type: none cannot read. \
+         While members with a handler still run, set shards.format: plain and run `nsqshard reshard N`"
+    )
 }

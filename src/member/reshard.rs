@@ -170,7 +170,7 @@ impl Supervisor<'_> {
 
     fn obstacle(&self, reading: ShardBacklog) -> anyhow::Error {
         let state = self.context.cluster.state();
-        let reading = reading.in_messages(&self.reshard.from, &state.pack_fill);
+        let reading = reading.in_messages(&self.reshard.from, &state);
         let Some(ShardReading { backlog, shard, channel, .. }) = reading.largest() else {
             return anyhow!("it ran out of time");
         };

@@ -72,7 +72,9 @@ impl Http {
 
     /// A topic that does not exist reads as empty.
     pub async fn topic(&self, nsqd: &Nsqd, topic: &str) -> Result<TopicStats, HttpError> {
-        Ok(self.stats(nsqd, &[("topic", topic)]).await?.topics.pop().unwrap_or_default())
+        let Stats { mut topics, start_time, .. } = self.stats(nsqd, &[("topic", topic)]).await?;
+        let nsqd_started_by = start_time.saturating_add(1).saturating_mul(1_000_000_000);
+        Ok(TopicStats { nsqd_started_by, ..topics.pop().unwrap_or_default() })
     }
 
     /// The topics that have `channel`, with only that channel and without client lists.

@@ -4,11 +4,14 @@ use serde::Deserialize;
 
 use crate::config::Nsqd;
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 pub struct Stats {
     /// `OK`, or why its latest write to disk failed.
     #[serde(default)]
     pub health: String,
+    /// In Unix seconds, rounded down.
+    #[serde(default)]
+    pub start_time: i64,
     #[serde(deserialize_with = "or_empty")]
     pub topics: Vec<TopicStats>,
 }
@@ -27,6 +30,9 @@ pub struct TopicStats {
     pub paused: bool,
     #[serde(deserialize_with = "or_empty")]
     pub channels: Vec<ChannelStats>,
+    /// A message from this time on, in Unix nanoseconds, is not from before a restart of nsqd.
+    #[serde(skip)]
+    pub nsqd_started_by: i64,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

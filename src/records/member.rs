@@ -166,6 +166,9 @@ pub struct StuckKey {
     /// How many of its messages are.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub parked: u64,
+    /// How many messages are done or parked, in the packs that the shard's channel still counts.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub done_in_packs: u64,
     /// Absent if `error` says it all: the key is failing, or has had no answer.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub state: Option<KeyState>,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::*;
 use crate::config::HandlerKind;
+use crate::key::Shard;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct State {
@@ -197,6 +198,14 @@ impl State {
     /// The epoch of the present or latest leader, if there was one.
     pub fn leadership_epoch(&self) -> Epoch {
         self.claims.get(&Role::Leadership).map_or(Epoch::NONE, |claim| claim.epoch)
+    }
+
+    /// About how many messages wait in a shard's channel, whose backlog nsqd gives as `depth`.
+    pub fn messages_in(&self, layout: &Layout, shard: Shard, depth: u64) -> u64 {
+        let activities = self.members.values().filter_map(|it| it.report.activity.as_ref());
+        let stuck = activities.flat_map(|it| &it.stuck_keys).find(|it| it.shard == shard);
+        let in_packs = self.pack_fill.messages(layout, shard, depth);
+        in_packs.saturating_sub(stuck.map_or(0, |it| it.done_in_packs)).max(depth.min(in_packs))
     }
 
     pub fn reshard_step(&self) -> Option<Step> {

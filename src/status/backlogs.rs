@@ -7,7 +7,7 @@ use crate::config::Nsqd;
 use crate::key::Shard;
 use crate::nsq::shelf::ShelfTopics;
 use crate::nsq::{Channel, TopicStats};
-use crate::records::{Layout, PackFill};
+use crate::records::{Layout, State};
 use crate::stream::context::shard_channel;
 
 pub struct Backlogs<'a> {
@@ -38,9 +38,9 @@ impl<'a> Backlogs<'a> {
         self.topics.contains_key(nsqd)
     }
 
-    pub fn of_shard(&mut self, layout: &Layout, shard: Shard, fill: &PackFill) -> Option<u64> {
+    pub fn of_shard(&mut self, layout: &Layout, shard: Shard, state: &State) -> Option<u64> {
         let (unparked, parked) = self.of(&shard_channel(layout, shard), TopicStats::backlog)?;
-        Some(fill.messages(layout, shard, unparked) + parked)
+        Some(state.messages_in(layout, shard, unparked) + parked)
     }
 
     pub fn of_source(&mut self, source: &Channel) -> Option<u64> {

@@ -219,7 +219,7 @@ impl Status {
                 home: home.to_string(),
                 owner: claim.map(|claim| claim.holder.id.clone()),
                 epoch: claim.map(|claim| claim.epoch),
-                backlog: backlogs.of_shard(layout, shard, &state.pack_fill),
+                backlog: backlogs.of_shard(layout, shard, state),
                 paused: state.controls.pauses(shard),
                 topic,
             });

@@ -69,7 +69,7 @@ impl StreamReading {
 
 async fn read_stats(http: &Http, nsqd: &Nsqd, detail: Detail) -> Result<Stats, HttpError> {
     match detail {
-        Detail::Backlogs => Ok(Stats { health: String::new(), topics: http.topics(nsqd).await? }),
+        Detail::Backlogs => Ok(Stats { topics: http.topics(nsqd).await?, ..Stats::default() }),
         Detail::Everything => http.everything(nsqd).await,
     }
 }

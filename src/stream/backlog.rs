@@ -11,7 +11,7 @@ use crate::key::{Keys, Shard};
 use crate::nsq::parking::{Pace, ParkingDriver};
 use crate::nsq::shelf::ShelfTopics;
 use crate::nsq::{Client, Http, HttpError, Message, TopicStats};
-use crate::records::{Layout, PackFill};
+use crate::records::{Layout, State};
 use crate::stream::context::shard_channel;
 use crate::stream::shelf_requirement::ShelfRequirement;
 
@@ -83,8 +83,10 @@ impl ShardBacklog {
     }
 
     /// For showing it. A backlog of packs becomes an estimate of their messages.
-    pub fn in_messages(mut self, layout: &Layout, fill: &PackFill) -> Self {
-        self.0.iter_mut().for_each(|it| it.backlog = fill.messages(layout, it.shard, it.backlog));
+    pub fn in_messages(mut self, layout: &Layout, state: &State) -> Self {
+        self.0
+            .iter_mut()
+            .for_each(|it| it.backlog = state.messages_in(layout, it.shard, it.backlog));
         self
     }
 

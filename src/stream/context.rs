@@ -46,7 +46,12 @@ impl RoleContext {
         inherited: Mark,
         subject: &str,
     ) -> Subscription {
-        let packs = if self.is_redrive(&channel) { self.packs() } else { Packs::Never };
+        let packs = match self.is_redrive(&channel) {
+            true if self.layout.is_packed() => Packs::Expected,
+            // A reshard does not wait for a redrive.
+            true => Packs::Possible,
+            false => Packs::Never,
+        };
         self.subscribe(channel, inherited, None, packs, subject)
     }
 
@@ -75,7 +80,7 @@ impl RoleContext {
         Subscription::start(&self.nsq, channel, inherited, (flow, packs), permit, subject, metrics)
     }
 
-    /// What the cluster's own topics hold. Packs can outlast their layout when a standalone
+    /// What the shard topics hold. Packs can outlast their layout when a standalone
     /// member's file changes, or etcd goes back. Only a key function could take one for a body.
     pub fn packs(&self) -> Packs {
         match self.key_rule.keys {

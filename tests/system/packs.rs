@@ -143,6 +143,39 @@ fn what_is_not_a_readable_pack_is_named_and_kept() {
 }
 
 #[test]
+fn a_redrive_leaves_a_pack_that_it_cannot_read() {
+    let solo = packed("{type: stdout}");
+    solo.edit_config("[in]", "[in], on_missing_key: skip");
+    let _member = printing(&solo);
+    solo.nsqd.publish("test.shard.0", "NSQP\x03 from a newer version");
+    let before = letters(&solo, 1);
+    let refusal = solo.error(&["dead-letters", "redrive"]);
+    assert!(refusal.contains("1 are packs that this version cannot read, and stay"), "{refusal}");
+    assert_eq!(letters(&solo, 1), before);
+}
+
+#[test]
+fn a_body_in_fragments_passes_windows_that_are_smaller_than_it() {
+    let solo = packed("{type: stdout}\nwindow: {bytes: 512KiB}\nrecovery: {bytes: 256KiB}");
+    let _member = printing(&solo);
+    let largest = format!(r#"{{"ID":"k","pad":"{}"}}"#, "x".repeat((1 << 20) - 19));
+    let bodies = [&largest, &largest, r#"{"ID":"k"}"#];
+    bodies.into_iter().for_each(|it| solo.nsqd.publish("in", it.to_owned()));
+    assert!(printed(&solo, 3).iter().map(|it| &it["body"]).eq(bodies));
+}
+
+#[test]
+fn run_with_no_handler_refuses_stored_shards_that_are_packed() {
+    let mut rig = Rig::new(PACKED);
+    rig.start("a");
+    rig.settle();
+    rig.switch_format();
+    rig.edit_config("type: stdout", "type: none");
+    let refusal = rig.error(&["run", "--id", "b", "--admin", "127.0.0.1:0"]);
+    assert!(refusal.contains("the stored shards are packed"), "{refusal}");
+}
+
+#[test]
 fn run_refuses_packs_for_outside_consumers_and_the_other_commands_take_the_file() {
     let solo = packed("{type: none}");
     let refusal = solo.error(&["run", "--standalone"]);
@@ -250,6 +283,18 @@ fn a_backlog_of_packs_is_shown_in_messages_even_with_no_member_left() {
     wait_until("the backlog", || shown_backlog(&rig).abs_diff(5000) <= 250);
     rig.kill("a");
     assert!(shown_backlog(&rig).abs_diff(5000) <= 250);
+}
+
+#[test]
+fn the_backlog_leaves_out_what_is_done_in_the_packs_of_a_stuck_key() {
+    let mut rig = Rig::new(Setup { shards: 1, ..PACKED });
+    rig.key_of = |n| if n % 10 == 0 { KEYS } else { n % KEYS };
+    rig.start("a");
+    rig.settle();
+    rig.trouble_keys("fail");
+    rig.publish(300);
+    wait_until("the other keys", || rig.members["a"].metric("handled_messages_total") == 270.0);
+    wait_until("the backlog", || shown_backlog(&rig).abs_diff(30) <= 10);
 }
 
 #[test]

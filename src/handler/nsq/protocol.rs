@@ -14,8 +14,6 @@ const MAX_BODY: usize = 64 << 10;
 /// go-nsq and pynsq finish a message unhandled when its count is above this.
 const MAX_ATTEMPTS_SHOWN: u32 = 5;
 
-/// The ID that a consumer sees.
-
 #[derive(Debug, PartialEq, Eq)]
 pub enum Command {
     Identify(Identity),

@@ -23,13 +23,19 @@ use crate::sys::slot::completion;
 /// With nsqd's `--mem-queue-size`.
 type Opened = (Connection, (ServerLimits, usize));
 
+/// What the caller reads of the machine.
+pub struct Counts {
+    pub window: AtomicUsize,
+    pub done_in_packs: AtomicUsize,
+}
+
 pub struct Driver {
     machine: SubscriptionMachine,
     client: Client,
     channel: Channel,
     client_id: String,
     caller: UnboundedSender<Vec<Message>>,
-    pub window: Arc<AtomicUsize>,
+    pub counts: Arc<Counts>,
     reporter: Reporter,
     links: Vec<Connection>,
     shelves: ShelfDriver,
@@ -56,7 +62,7 @@ impl Driver {
             channel,
             client_id,
             caller,
-            window: Arc::new(usize::MAX.into()),
+            counts: Arc::new(Counts { window: usize::MAX.into(), done_in_packs: 0.into() }),
             reporter,
             links,
             opening: None,
@@ -69,7 +75,8 @@ impl Driver {
         let (mut shelf_events, mut has_caller) = (Vec::new(), true);
         loop {
             let wake_at = self.machine.advance(Instant::now());
-            self.window.store(self.machine.window(), Ordering::Relaxed);
+            self.counts.window.store(self.machine.window(), Ordering::Relaxed);
+            self.counts.done_in_packs.store(self.machine.done_in_packs(), Ordering::Relaxed);
             self.reporter.metrics.set(self.machine.gauges());
             if self
                 .machine

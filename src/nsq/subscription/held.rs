@@ -33,6 +33,8 @@ pub struct Held {
     /// And after this long in any case.
     pub max_hold: Duration,
     entries: HashMap<MessageId, Entry, FixedState>,
+    /// The lowest ID. Once that is finished, a later arrival stands in until [`Self::touch`].
+    oldest: Option<MessageId>,
     /// Finished here, but nsqd may deliver them again.
     tombstones: BTreeSet<MessageId>,
     /// Beyond this the oldest are forgotten, which can only cost a duplicate.
@@ -49,6 +51,7 @@ impl Held {
             msg_timeout,
             max_hold: Duration::MAX,
             entries: HashMap::default(),
+            oldest: None,
             tombstones: BTreeSet::new(),
             max_tombstones,
             in_flight: Vec::new(),
@@ -66,6 +69,7 @@ impl Held {
         let (size, timestamp) = (message.body.len(), message.timestamp);
         let entry = Entry { link: Some(link), size, timestamp, delivered: now, touched: now };
         self.bytes += size;
+        self.oldest = Some(self.oldest.map_or(message.id, |it| it.min(message.id)));
         let Some(replaced) = self.entries.insert(message.id, entry) else {
             self.last_size = size;
             return Arrival::New;
@@ -95,6 +99,7 @@ impl Held {
     ) -> Option<Link> {
         let entry = self.entries.remove(&id)?;
         self.bytes -= entry.size;
+        self.oldest.take_if(|it| *it == id);
         let may_be_redelivered = entry.link.is_none()
             || Some(entry.touched) <= touched
             || Some(entry.delivered) <= delivered;
@@ -142,6 +147,7 @@ impl Held {
         now: Instant,
     ) -> impl Iterator<Item = (Link, MessageId)> {
         self.entries.shrink_to(4 * self.entries.len());
+        self.oldest = self.entries.keys().min().copied();
         let age = self.msg_timeout * if is_verifying { 3 } else { 2 } / 4;
         in_order(self.entries.iter_mut().filter_map(move |(&id, entry)| {
             let link = entry.link.filter(|_| entry.touched + age <= now)?;
@@ -184,7 +190,11 @@ impl Held {
     }
 
     pub fn oldest_timestamp(&self) -> Option<i64> {
-        self.entries.iter().next().map(|(_, entry)| entry.timestamp)
+        Some(self.entries.get(&self.oldest?)?.timestamp)
+    }
+
+    pub fn highest(&self) -> Option<MessageId> {
+        self.entries.keys().max().copied()
     }
 }
 
@@ -200,7 +210,7 @@ fn in_order(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::testing::id;
+    use crate::testing::{id, message};
 
     const TIMEOUT: Duration = Duration::from_mins(1);
 
@@ -243,5 +253,17 @@ mod tests {
         held.lose_links();
         assert_eq!(finish(&mut held, 3, Instant::now()), None);
         (1..=3).for_each(|n| assert_eq!(arrive(&mut held, n, 0), Arrival::AlreadyFinished));
+    }
+
+    #[test]
+    fn the_oldest_stays_known_among_any_number_of_newer_ones() {
+        let (mut held, now) = (Held::new(Duration::from_secs(3), 9), Instant::now());
+        for n in (1..100).rev() {
+            held.arrive(&Message { timestamp: n as i64, ..message(n) }, 0, now);
+        }
+        assert_eq!(held.oldest_timestamp(), Some(1));
+        assert_eq!(held.finish([id(1), id(50)], now).count(), 2);
+        assert_eq!(held.touch(false, now).count(), 0);
+        assert_eq!(held.oldest_timestamp(), Some(2));
     }
 }

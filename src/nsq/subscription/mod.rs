@@ -23,12 +23,12 @@ mod unpacker;
 
 use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::time::Instant;
 
-use self::driver::Driver;
+use self::driver::{Counts, Driver};
 use self::machine::{Event, SubscriptionMachine};
 use self::reporter::Reporter;
 pub use self::shelves::{ShelfFailure, ShelfPermit};
@@ -40,7 +40,7 @@ use crate::telemetry::SubscriptionMetrics;
 
 pub struct Subscription {
     batches: UnboundedReceiver<Vec<Message>>,
-    window: Arc<AtomicUsize>,
+    counts: Arc<Counts>,
     requests: UnboundedSender<Event>,
     task: Task<Mark>,
 }
@@ -68,9 +68,9 @@ impl Subscription {
         );
         let reporter = Reporter::new(subject.to_string(), &client.telemetry.notices, metrics);
         let driver = Driver::new(machine, client, channel, permit, caller, reporter);
-        let window = Arc::clone(&driver.window);
+        let counts = Arc::clone(&driver.counts);
         let task = tasks::spawn(driver.run(inbox));
-        Self { batches, window, requests, task }
+        Self { batches, counts, requests, task }
     }
 
     /// The next messages, or `None` when a drain has ended. Safe to cancel.
@@ -80,7 +80,12 @@ impl Subscription {
 
     /// A caller that has this many unfinished gets no more.
     pub fn window(&self) -> usize {
-        self.window.load(Ordering::Relaxed)
+        self.counts.window.load(Ordering::Relaxed)
+    }
+
+    /// How many messages the caller has finished, of the packs that are still in flight.
+    pub fn done_in_packs(&self) -> usize {
+        self.counts.done_in_packs.load(Ordering::Relaxed)
     }
 
     pub fn finish(&self, ids: Vec<MessageId>) {

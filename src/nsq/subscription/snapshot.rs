@@ -17,6 +17,7 @@ pub struct ChannelSnapshot {
     pub on_disk: bool,
     /// nsqd has restarted under this backlog, which puts what was in flight at its tail.
     pub older_than_nsqd: bool,
+    pub nsqd_started_by: i64,
     pub paused: bool,
     pub in_flight: usize,
     /// Requeues and timeouts since nsqd started.
@@ -42,6 +43,7 @@ impl ChannelSnapshot {
             channel_count: channel.message_count,
             on_disk: topic.backend_depth + channel.backend_depth > 0,
             older_than_nsqd: channel.depth > channel.message_count,
+            nsqd_started_by: topic.nsqd_started_by,
             paused: topic.paused || channel.paused,
             in_flight: channel.in_flight_count,
             returned: channel.requeue_count + channel.timeout_count,

@@ -186,7 +186,10 @@ impl Nsqd {
                 self.output.push((connection, Reply::Identified(limits)));
             }
             (Request::Stats { topic }, _) => match self.find_topic(&topic) {
-                Some(topic) => self.stats_requests.push(StatsRequest::new(connection, topic)),
+                Some(topic) => {
+                    let started = self.started.expect("it has answered");
+                    self.stats_requests.push(StatsRequest::new(connection, topic, started))
+                }
                 None => self.output.push((connection, Reply::Stats(TopicStats::default()))),
             },
             (Request::TopicsWith { channel }, _) => {

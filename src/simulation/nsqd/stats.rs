@@ -7,6 +7,7 @@ use super::topic::Topic;
 use super::{ConnectionId, Reply};
 use crate::nsq::stats::depth;
 use crate::nsq::{ChannelStats, ClientStats, TopicStats};
+use crate::simulation::clock::Time;
 
 pub struct StatsRequest {
     pub connection: ConnectionId,
@@ -24,14 +25,14 @@ enum Figure {
 }
 
 impl StatsRequest {
-    pub fn new(connection: ConnectionId, topic: usize) -> Self {
-        let stats = TopicStats::default();
+    pub fn new(connection: ConnectionId, topic: usize, started: Time) -> Self {
+        let stats = TopicStats { nsqd_started_by: started as i64, ..TopicStats::default() };
         Self { connection, topic, next: Figure::Clients, stats }
     }
 
     /// With nothing moving meanwhile.
     pub fn at_once(index: usize, topic: &Topic, clients: &[Client]) -> TopicStats {
-        let mut request = Self::new(0, index);
+        let mut request = Self::new(0, index, 0);
         loop {
             if let Some(Reply::Stats(stats)) = request.step(topic, clients) {
                 return stats;

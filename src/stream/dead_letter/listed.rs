@@ -5,6 +5,7 @@ use serde_json::json;
 
 use crate::config::Nsqd;
 use crate::nsq::Message;
+use crate::records::pack::{self, BadPack};
 use crate::records::{Layout, Note};
 
 pub struct ListedLetter {
@@ -31,6 +32,12 @@ impl ListedLetter {
 
     pub fn has_key(&self, wanted: Option<&str>) -> bool {
         wanted.is_none() || self.key.as_deref() == wanted
+    }
+
+    /// A router would find no key in it, and might skip all the messages that it holds.
+    pub fn is_bad_pack(&self) -> bool {
+        self.key.is_none()
+            && pack::unpack_numbered(&self.message.body).is_err_and(|it| it != BadPack::NotAPack)
     }
 
     pub fn as_json(&self) -> serde_json::Value {

@@ -91,7 +91,7 @@ impl DeadLetterReader<'_> {
         let Channel { nsqd: home, topic, name } =
             as_recorded(&self.state, redrive_channel(self.config, &self.layout));
         let publisher = Publisher::start(&self.client, &home, vec![(topic.clone(), name)]);
-        let (topic, mut too_large) = (topic.into(), 0);
+        let (topic, mut too_large, mut bad_packs) = (topic.into(), 0, 0);
         let origin =
             Origin { nsqd: nsqd.tcp.to_string(), topic: self.layout.dead_letter_topic.clone() };
         // Redrives may run side by side, so all have the same epoch.
@@ -99,7 +99,11 @@ impl DeadLetterReader<'_> {
         let mut letters = copy.sorted(&self.layout).await?;
         while let Some(batch) = letters.next_batch().await? {
             let chosen = batch.into_iter().filter(|(letter, _)| letter.has_key(key));
-            let outgoing = chosen.map(|(letter, note)| Outgoing { message: letter.message, note });
+            let (left, chosen): (Vec<_>, Vec<_>) =
+                chosen.partition(|(letter, _)| letter.is_bad_pack());
+            bad_packs += left.len();
+            let outgoing =
+                chosen.into_iter().map(|(letter, note)| Outgoing { message: letter.message, note });
             let (receipts, mut inbox) = unbounded_channel();
             publisher.publish_as(packing.as_ref(), &topic, outgoing.collect(), &receipts);
             drop(receipts);
@@ -122,6 +126,7 @@ impl DeadLetterReader<'_> {
             too_large == 0,
             "{too_large} are above the --max-msg-size of nsqd {home}, and stay"
         );
+        ensure!(bad_packs == 0, "{bad_packs} are packs that this version cannot read, and stay");
         Ok(())
     }
 

@@ -190,7 +190,7 @@ impl<'a> Driver<'a> {
                 unproved.with_label_values(&Hop::Worker.label()).inc_by(count as u64);
             }
             Action::ShowWaiting(keys) => {
-                self.waiting.set(keys);
+                self.waiting.set(keys, self.subscription.done_in_packs() as u64);
                 self.misplaced.clear_after(MISPLACED_SHOWN);
             }
             Action::Peeked(ticket, oldest) => {

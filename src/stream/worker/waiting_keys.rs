@@ -11,18 +11,25 @@ use crate::records::{KeyState, Role, StuckKey, WaitingKey};
 use crate::telemetry::{NoticeKind, NoticeSlot, Notices, shortened};
 
 #[derive(Clone, Default)]
-pub struct WaitingKeys(Arc<DashMap<Shard, Arc<[WaitingKey]>>>);
+pub struct WaitingKeys(Arc<DashMap<Shard, OfShard>>);
+
+struct OfShard {
+    keys: Arc<[WaitingKey]>,
+    worst: StuckKey,
+}
 
 impl WaitingKeys {
     /// One list for each shard that has any, in the order of the shards and then of the keys.
     pub fn by_shard(&self) -> Vec<Arc<[WaitingKey]>> {
-        let mut lists = Vec::from_iter(self.0.iter().map(|entry| Arc::clone(&entry)));
+        let mut lists = Vec::from_iter(self.0.iter().map(|entry| Arc::clone(&entry.keys)));
         lists.sort_by_key(|keys| keys[0].shard);
         lists
     }
 
     pub fn worst_of_each_shard(&self) -> Vec<StuckKey> {
-        self.by_shard().iter().filter_map(|keys| worst(keys)).collect()
+        let mut worst = Vec::from_iter(self.0.iter().map(|entry| entry.worst.clone()));
+        worst.sort_by_key(|it| it.shard);
+        worst
     }
 
     pub(super) fn slot(&self, shard: Shard, notices: &Notices) -> WaitingKeysSlot {
@@ -39,13 +46,13 @@ pub(super) struct WaitingKeysSlot {
 }
 
 impl WaitingKeysSlot {
-    pub fn set(&self, keys: Vec<WaitingKey>) {
-        let Some(worst) = worst(&keys) else {
+    pub fn set(&self, keys: Vec<WaitingKey>, done_in_packs: u64) {
+        let Some(worst) = worst(&keys, done_in_packs) else {
             self.table.0.remove(&self.shard);
             return self.notice.clear();
         };
         self.notice.warn_with_detail(worst.headline(), &format!(" {}", worst.detail()));
-        self.table.0.insert(self.shard, keys.into());
+        self.table.0.insert(self.shard, OfShard { keys: keys.into(), worst });
     }
 }
 
@@ -56,7 +63,7 @@ impl Drop for WaitingKeysSlot {
 }
 
 /// The key that has waited longest, with those that fail before those that are only slow.
-fn worst(keys: &[WaitingKey]) -> Option<StuckKey> {
+fn worst(keys: &[WaitingKey], done_in_packs: u64) -> Option<StuckKey> {
     let worst = keys.iter().min_by_key(|it| {
         (
             it.error.is_none(),
@@ -72,6 +79,7 @@ fn worst(keys: &[WaitingKey]) -> Option<StuckKey> {
         error: worst.error.clone(),
         keys: keys.len() as u64,
         parked: if worst.parked { worst.messages } else { 0 },
+        done_in_packs,
         state: Some(worst.state)
             .filter(|it| !matches!(it, KeyState::Failing | KeyState::Unanswered)),
     })

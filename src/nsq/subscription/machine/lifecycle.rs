@@ -57,6 +57,7 @@ impl SubscriptionMachine {
         self.actions.push(Action::Disconnect);
         self.links.lose_all();
         self.held.lose_links();
+        self.unpacker.note_stranded(self.held.highest());
         (self.overcount, self.opening) = (Default::default(), Pending::Idle);
         (self.failure, self.tick_at) = (Some(Obstacle::NoConnection(error)), now);
         let retry_at = now + self.backoff.next_pause();

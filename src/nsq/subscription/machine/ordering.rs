@@ -23,9 +23,9 @@ impl SubscriptionMachine {
         self.links.note_message(link, now);
         self.overcount.note_arrival();
         let (id, limit) = (message.id, self.limits.recovering.bytes);
-        if self.held.load().bytes > limit.saturating_add(limit / OVERSHOOT_PART)
-            && !self.held.contains(id)
-        {
+        // Only the rest of its message can free a fragment.
+        let bytes = self.held.load().bytes.saturating_sub(self.unpacker.awaited_bytes());
+        if bytes > limit.saturating_add(limit / OVERSHOOT_PART) && !self.held.contains(id) {
             self.actions.push(Action::Send(link, Command::Req(id)));
             return self.disturb(now);
         }
@@ -92,6 +92,7 @@ impl SubscriptionMachine {
             self.returned = snapshot.returned;
         }
         self.watch.observe(&snapshot);
+        self.unpacker.nsqd_started_by = snapshot.nsqd_started_by;
         self.latest = snapshot;
         match &mut self.phase {
             &mut Phase::Inspecting { inherited } => {

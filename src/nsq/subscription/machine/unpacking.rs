@@ -30,6 +30,10 @@ impl SubscriptionMachine {
         }
     }
 
+    pub fn done_in_packs(&self) -> usize {
+        self.unpacker.done()
+    }
+
     /// How many messages of the channel wait for the caller.
     pub(super) fn with_caller(&self) -> usize {
         self.unpacker.with_caller()

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Doubt;
-use crate::nsq::MessageId;
+use crate::nsq::{Message, MessageId};
 use crate::records::pack::{self, Entry, Origin, Stamp};
 
 /// The parts of a message follow each other on one connection, which nsqd ends after two silent
@@ -18,6 +18,7 @@ pub struct Fragments(Vec<Fragment>);
 
 struct Fragment {
     pack: MessageId,
+    pack_size: usize,
     origin: Arc<Origin>,
     stamp: Stamp,
     entry: Entry,
@@ -29,10 +30,15 @@ impl Fragments {
         self.0.len()
     }
 
+    /// Of their packs.
+    pub fn bytes(&self) -> usize {
+        self.0.iter().map(|it| it.pack_size).sum()
+    }
+
     /// If that completes a message, returns it with the packs of its other parts.
     pub fn add(
         &mut self,
-        pack: MessageId,
+        pack: &Message,
         origin: &Arc<Origin>,
         stamp: Stamp,
         entry: Entry,
@@ -46,7 +52,8 @@ impl Fragments {
         parts.sort_by_key(|it| it.offset);
         let Some(bytes) = pack::join(parts.into_iter(), entry.size) else {
             let (origin, doubt) = (Arc::clone(origin), Doubt { after: None, due: now + PATIENCE });
-            self.0.push(Fragment { pack, origin, stamp, entry, doubt });
+            let (pack, pack_size) = (pack.id, pack.body.len());
+            self.0.push(Fragment { pack, pack_size, origin, stamp, entry, doubt });
             return None;
         };
         let others = self.0.extract_if(.., |it| is_sibling(it)).map(|it| it.pack).collect();

@@ -27,12 +27,21 @@ struct Gap {
 }
 
 impl Losses {
+    /// Whether the beginning of a series is known, so that no older pack can leave a gap in it.
+    pub fn follows(&self, series: Series) -> bool {
+        self.series.contains_key(&series) || self.began_here(series)
+    }
+
+    /// Otherwise an earlier consumer may have had its beginning.
+    fn began_here(&self, series: Series) -> bool {
+        self.series.keys().any(|earlier| earlier.epoch < series.epoch)
+    }
+
     /// Notes a pack that no earlier consumer can have seen, and which completes `count` messages.
     pub fn note(&mut self, stamp: Stamp, count: usize, doubt: Doubt) {
         let Stamp { series, first, confirmed, .. } = stamp;
-        // Otherwise an earlier consumer may have had its beginning.
-        let began_here = self.series.keys().any(|earlier| earlier.epoch < series.epoch);
-        let start = Progress { next: if began_here { 0 } else { first }, gaps: Vec::new() };
+        let start =
+            Progress { next: if self.began_here(series) { 0 } else { first }, gaps: Vec::new() };
         let Progress { next, gaps } = self.series.entry(series).or_insert(start);
         let end = first + count as u64;
         gaps.extend((first > *next).then_some(Gap { numbers: *next..first, doubt: None }));

@@ -49,7 +49,7 @@ pub struct Doubt {
 /// A message of the channel that the caller has yet to finish all of.
 struct Open {
     message: Message,
-    /// By index. It is empty if the message is passed on in one piece.
+    /// By index.
     is_finished: Vec<bool>,
     unfinished: usize,
     /// The packs with the other fragments of its one entry.
@@ -60,7 +60,8 @@ pub struct Unpacker {
     packs: Packs,
     /// By [`first_number`].
     open: BTreeMap<u64, Open>,
-    /// The sums of `unfinished` and of the `other_parts` of those.
+    /// The sums of the entries, of `unfinished` and of the `other_parts` of those.
+    entries: usize,
     unfinished: usize,
     other_parts: usize,
     /// How many the caller has under nsqd's own IDs.
@@ -72,6 +73,9 @@ pub struct Unpacker {
     losses: Losses,
     /// Up to this ID, a gap in the numbers may be what another consumer has finished.
     shared_through: Option<MessageId>,
+    /// Up to this ID, a pack may be in nsqd no longer, and so a second copy is the only safe one.
+    stranded_through: Option<MessageId>,
+    pub nsqd_started_by: i64,
     duplicates: usize,
     /// Messages of the channel that nothing more is needed of.
     pub finished: Vec<MessageId>,
@@ -83,6 +87,7 @@ impl Unpacker {
         Self {
             packs,
             open: BTreeMap::new(),
+            entries: 0,
             unfinished: 0,
             other_parts: 0,
             unchanged: 0,
@@ -91,6 +96,8 @@ impl Unpacker {
             fragments: Fragments::default(),
             losses: Losses::default(),
             shared_through: None,
+            stranded_through: None,
+            nsqd_started_by: 0,
             duplicates: 0,
             finished: Vec::new(),
             observations: Vec::new(),
@@ -112,9 +119,19 @@ impl Unpacker {
         self.unfinished + self.unchanged
     }
 
+    /// How many messages the caller has finished, of the packs that it has not.
+    pub fn done(&self) -> usize {
+        self.entries - self.unfinished
+    }
+
     /// How many messages of the channel are held as fragments, beyond [`Self::with_caller`].
     pub fn fragments(&self) -> usize {
         self.fragments.len() + self.other_parts
+    }
+
+    /// Of the fragments whose message is incomplete.
+    pub fn awaited_bytes(&self) -> usize {
+        self.fragments.bytes()
     }
 
     pub fn awaits_fragment(&self) -> bool {
@@ -180,7 +197,7 @@ impl Unpacker {
         let whole = Message { id, ..message.clone() };
         self.keep(Open {
             message,
-            is_finished: Vec::new(),
+            is_finished: vec![false],
             unfinished: 1,
             other_parts: Vec::new(),
         });
@@ -199,21 +216,27 @@ impl Unpacker {
         self.fragments.note(stamp, doubt);
         let (recent, mut other_parts) = (self.recent.of(&origin), Vec::new());
         if let Some(part) = entries.pop_if(|it| it.is_fragment() && !recent.contains(it)) {
-            let Some(whole) = self.fragments.add(message.id, &origin, stamp, part, now) else {
+            let Some(whole) = self.fragments.add(&message, &origin, stamp, part, now) else {
                 return;
             };
             entries.push(whole.0);
             other_parts = whole.1;
         }
-        if Some(message.id) > self.shared_through {
+        // After a crash nsqd repeats what it had read from disk, but not what lay between in memory.
+        let may_be_repeated = message.timestamp < self.nsqd_started_by;
+        if Some(message.id) > self.shared_through
+            && (!may_be_repeated || self.losses.follows(stamp.series))
+        {
             self.losses.note(stamp, entries.len(), doubt);
         }
         let count = entries.len().max(1) as f32;
         self.mean_entries =
             Some(self.mean_entries.map_or(count, |it| it + (count - it) / MEAN_PART));
+        let is_stranded = Some(message.id) <= self.stranded_through;
         let (before, mut is_finished) = (messages.len(), Vec::with_capacity(entries.len()));
         for (number, entry) in (first_number(message.id)..).zip(entries) {
-            let (is_new, is_handled) = (recent.insert(&entry), entry.size == 0);
+            let is_new = if is_stranded { !recent.contains(&entry) } else { recent.insert(&entry) };
+            let is_handled = entry.size == 0;
             self.duplicates += usize::from(!is_new && !is_handled && entry.offset == 0);
             is_finished.push(!is_new || is_handled);
             if is_new && !is_handled {
@@ -231,6 +254,7 @@ impl Unpacker {
         if open.unfinished == 0 {
             return self.finished.extend(open.other_parts.into_iter().chain([open.message.id]));
         }
+        self.entries += open.is_finished.len();
         self.unfinished += open.unfinished;
         self.other_parts += open.other_parts.len();
         self.open.insert(first_number(open.message.id), open);
@@ -255,6 +279,7 @@ impl Unpacker {
         (open.unfinished, self.unfinished) = (open.unfinished - 1, self.unfinished - 1);
         if open.unfinished == 0 {
             let open = self.open.remove(&(number - index)).expect("it was just found");
+            self.entries -= open.is_finished.len();
             self.other_parts -= open.other_parts.len();
             self.keep(open);
         }
@@ -263,7 +288,7 @@ impl Unpacker {
 
     /// For when the caller has gone. Returns the packs that it has finished a part of, less that.
     pub fn take_remainders(&mut self) -> Vec<Message> {
-        (self.unfinished, self.other_parts, self.unchanged) = (0, 0, 0);
+        (self.entries, self.unfinished, self.other_parts, self.unchanged) = (0, 0, 0, 0);
         let remainder = |Open { message, is_finished, .. }| {
             let pack = pack::unpack(&message.body).ok().filter(|_| is_finished.contains(&true))?;
             Some(Message { body: pack.without(|index| is_finished[index]), ..message })
@@ -274,6 +299,19 @@ impl Unpacker {
     /// Another consumer may have finished packs that lie between those up to this one.
     pub fn note_shared(&mut self, id: MessageId) {
         self.shared_through = self.shared_through.max(Some(id));
+    }
+
+    /// For a lost connection, on which packs up to `highest` had come. If nsqd has crashed, the
+    /// router's second copy of an unfinished message must stay there until it is handled.
+    pub fn note_stranded(&mut self, highest: Option<MessageId>) {
+        let earlier = self.stranded_through;
+        self.stranded_through = earlier.max(highest);
+        for open in self.open.values().filter(|it| Some(it.message.id) > earlier) {
+            if let Ok(Pack { origin, entries, .. }) = pack::unpack(&open.message.body) {
+                let unfinished = entries.iter().zip(&open.is_finished).filter(|(_, done)| !**done);
+                unfinished.for_each(|(entry, _)| self.recent.of(&origin).remove(entry));
+            }
+        }
     }
 
     /// For when any pack may be missing for another cause than a loss.

@@ -41,6 +41,12 @@ impl RecentOfOrigin {
         self.0.binary_search(&identity(entry)).is_ok()
     }
 
+    pub fn remove(&mut self, entry: &Entry) {
+        if let Ok(index) = self.0.binary_search(&identity(entry)) {
+            self.0.remove(index);
+        }
+    }
+
     /// Returns whether it is new.
     pub fn insert(&mut self, entry: &Entry) -> bool {
         let identity = identity(entry);

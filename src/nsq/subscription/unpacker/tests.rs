@@ -96,3 +96,29 @@ fn a_gap_among_the_packs_of_an_earlier_consumer_is_no_loss() {
     };
     assert_eq!([0, 1, 2].map(lost), [Some(Observation::Lost(6)), Some(Observation::Lost(2)), None]);
 }
+
+#[test]
+fn packs_from_before_a_restart_of_nsqd_show_a_loss_only_in_a_series_that_was_followed() {
+    let lost = |before_restart: usize| {
+        let arrived = [packs(0, 0, &[1], b"x"), packs(1, 5, &[6], b"x"), packs(2, 8, &[9], b"x")];
+        let mut unpacker = Unpacker::new(Packs::Expected);
+        unpacker.unpack(arrived[..before_restart].concat(), Instant::now());
+        unpacker.nsqd_started_by = 10;
+        unpacker.unpack(arrived[before_restart..].concat(), Instant::now());
+        unpacker.settle_doubts(|_| true);
+        unpacker.observations.pop()
+    };
+    assert_eq!([0, 1].map(lost), [None, Some(Observation::Lost(6))]);
+}
+
+#[test]
+fn a_second_copy_is_kept_if_the_first_is_unfinished_and_may_be_gone_from_nsqd() {
+    let (mut unpacker, now) = (Unpacker::new(Packs::Expected), Instant::now());
+    let (opened, held_back) = (packs(0, 0, &[1, 2], b"x"), packs(1, 2, &[3], b"x"));
+    let messages = unpacker.unpack(opened, now);
+    unpacker.finish(ids(&messages[..1]));
+    unpacker.note_stranded(Some(held_back[0].id));
+    assert_eq!(sources(&unpacker.unpack(held_back, now)), [3]);
+    assert_eq!(sources(&unpacker.unpack(packs(2, 0, &[1, 2, 3], b"x"), now)), [2, 3]);
+    assert_eq!(unpacker.unpack(packs(3, 0, &[1, 2, 3], b"x"), now), []);
+}

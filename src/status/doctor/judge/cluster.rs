@@ -235,6 +235,7 @@ mod tests {
                 error: None,
                 keys: 1,
                 parked: 0,
+                done_in_packs: 0,
                 state: None,
             };
             stuck(&config(1), &key).severity
