@@ -88,7 +88,7 @@ impl Delivery {
     pub fn with_source(mut self, topic: impl Into<String>, id: u64, published: i64) -> Self {
         let origin = Origin { nsqd: "localhost:4150".to_owned(), topic: topic.into() }.into();
         let id = MessageId::from_number(id).digits();
-        self.message.source = Some(Source { origin, id, published });
+        self.message.source = Some(Arc::new(Source { origin, id, published }));
         self
     }
 
@@ -135,7 +135,7 @@ impl Delivery {
 
     /// Names the message that was published. It is the same on a duplicate, and after a redrive.
     pub fn source_id(&self) -> Option<String> {
-        self.message.source.as_ref().map(Source::name)
+        self.message.source.as_deref().map(Source::name)
     }
 
     /// The body, byte for byte as it was published.

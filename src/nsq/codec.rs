@@ -1,6 +1,7 @@
 //! nsqd's wire format. Decoding is zero-copy: a body is a slice of the read buffer.
 
 use std::fmt;
+use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
@@ -73,8 +74,8 @@ pub struct Message {
     /// When nsqd received it, in Unix nanoseconds.
     pub timestamp: i64,
     pub body: Bytes,
-    /// Known if it has come out of a pack.
-    pub source: Option<Source>,
+    /// Known if it has come out of a pack. Inline, it would make every message half as large again.
+    pub source: Option<Arc<Source>>,
 }
 
 impl Message {
@@ -83,7 +84,7 @@ impl Message {
     }
 
     pub fn pack_into(&self, packer: &mut Packer) {
-        packer.push(self.id.digits(), self.timestamp, &self.body, self.source.as_ref());
+        packer.push(self.id.digits(), self.timestamp, &self.body, self.source.as_deref());
     }
 }
 

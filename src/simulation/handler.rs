@@ -53,7 +53,7 @@ impl Handler {
     fn check_names(&mut self, grant: Grant, message: &Message) {
         assert_eq!(message.source.is_some(), self.is_packed);
         let n = number_of(&message.body).expect("only a message with a key is handled");
-        let source = message.source.as_ref().map(Source::name);
+        let source = message.source.as_deref().map(Source::name);
         for name in source.into_iter().chain([format!("{} {}", grant.shard, message.id)]) {
             assert_eq!(*self.names.entry(name).or_insert(n), n, "two messages have one name");
         }

@@ -1,5 +1,7 @@
 //! A dead letter as it is shown.
 
+use std::sync::Arc;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
@@ -23,7 +25,7 @@ impl ListedLetter {
         mut note: Option<Note>,
         layout: &Layout,
     ) -> Self {
-        message.source = note.as_mut().and_then(|it| it.source.take()?.read());
+        message.source = note.as_mut().and_then(|it| it.source.take()?.read()).map(Arc::new);
         let (key, why) = note.map_or((None, None), |note| (note.key, Some(note.why)));
         let key = key.map_or_else(|| layout.key.extract(&message.body).map(String::from), Ok);
         let why = why.or(key.as_ref().err().map(ToString::to_string));

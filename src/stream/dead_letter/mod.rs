@@ -87,7 +87,7 @@ impl Letter {
         let Message { id, timestamp, source, .. } = &self.message;
         let own =
             |origin| Source { origin: Arc::clone(origin), id: id.digits(), published: *timestamp };
-        let source = source.clone().or_else(|| source_topic.map(own));
+        let source = source.as_deref().cloned().or_else(|| source_topic.map(own));
         if matches!(self.reason, Reason::NoKey(_)) && source.is_none() {
             return None;
         }

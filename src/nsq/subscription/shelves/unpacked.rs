@@ -5,10 +5,13 @@
 
 use std::collections::btree_map::Entry as Slot;
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use bytes::Bytes;
 
 use crate::nsq::{Message, MessageId};
 use crate::records::Shelf;
-use crate::records::pack::{Entry, join};
+use crate::records::pack::{Entry, Source, join};
 
 /// The memory that a message takes beyond its body: here, in the sorter and in its pack.
 pub const MESSAGE_OVERHEAD: usize = 350;
@@ -24,8 +27,11 @@ struct Pack {
     memory: usize,
 }
 
+/// A message less its ID, since a merge keeps some 200,000 of these.
 struct Unsettled {
-    message: Message,
+    timestamp: i64,
+    body: Bytes,
+    source: Option<Arc<Source>>,
     pack: PackNumber,
 }
 
@@ -69,7 +75,8 @@ impl Unpacked {
         let id = message.id;
         let (is_new, further) = match self.messages.entry(id) {
             Slot::Vacant(slot) => {
-                slot.insert(Unsettled { message: message.clone(), pack: packs[0] });
+                let Message { timestamp, body, source, .. } = message.clone();
+                slot.insert(Unsettled { timestamp, body, source, pack: packs[0] });
                 (true, &packs[1..])
             }
             // A write that was sent twice. One copy on a shelf is enough.
@@ -143,11 +150,16 @@ impl Unpacked {
     }
 
     pub fn messages(&self) -> impl Iterator<Item = Message> {
-        self.messages.values().map(|it| it.message.clone())
+        self.messages.iter().map(|(&id, it)| Message {
+            id,
+            timestamp: it.timestamp,
+            body: it.body.clone(),
+            source: it.source.clone(),
+        })
     }
 
     pub fn oldest_timestamp(&self) -> Option<i64> {
-        self.messages.first_key_value().map(|(_, it)| it.message.timestamp)
+        self.messages.first_key_value().map(|(_, it)| it.timestamp)
     }
 
     /// A pack counts in full until its last message is settled, as it does in nsqd.
@@ -157,13 +169,11 @@ impl Unpacked {
 }
 
 fn message_of(Entry { id, timestamp, bytes, source, .. }: Entry) -> Message {
-    Message { id: id.into(), timestamp, body: bytes, source }
+    Message { id: id.into(), timestamp, body: bytes, source: source.map(Arc::new) }
 }
 
 #[cfg(test)]
 mod tests {
-    use bytes::Bytes;
-
     use super::*;
     use crate::testing::id;
 
