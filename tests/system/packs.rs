@@ -285,27 +285,28 @@ fn a_backlog_of_packs_is_shown_in_messages_even_with_no_member_left() {
     assert!(shown_backlog(&rig).abs_diff(5000) <= 250);
 }
 
-#[test]
-fn the_backlog_leaves_out_what_is_done_in_the_packs_of_a_stuck_key() {
+/// Every tenth of 300 messages fails, and the others have been handled.
+fn with_begun_packs() -> Rig {
     let mut rig = Rig::new(Setup { shards: 1, ..PACKED });
+    rig.handler = None;
     rig.key_of = |n| if n % 10 == 0 { KEYS } else { n % KEYS };
     rig.start("a");
     rig.settle();
     rig.trouble_keys("fail");
     rig.publish(300);
     wait_until("the other keys", || rig.members["a"].metric("handled_messages_total") == 270.0);
+    rig
+}
+
+#[test]
+fn the_backlog_leaves_out_what_is_done_in_the_packs_of_a_stuck_key() {
+    let rig = with_begun_packs();
     wait_until("the backlog", || shown_backlog(&rig).abs_diff(30) <= 10);
 }
 
 #[test]
 fn a_shard_that_moves_under_a_pause_repeats_nothing_of_a_pack_that_was_begun() {
-    let mut rig = Rig::new(Setup { shards: 1, ..PACKED });
-    rig.key_of = |n| if n % 10 == 0 { KEYS } else { n % KEYS };
-    rig.start("a");
-    rig.settle();
-    rig.trouble_keys("fail");
-    rig.publish(300);
-    wait_until("the other keys", || rig.members["a"].metric("handled_messages_total") == 270.0);
+    let mut rig = with_begun_packs();
     rig.output(&["pause"]);
     rig.start("b");
     rig.stop("a");
@@ -321,6 +322,7 @@ fn a_failing_key_that_is_in_every_pack_holds_up_no_other() {
         settings: "window: {bytes: 64KiB}\nhandler.max_backoff: 1s",
         ..PACKED
     });
+    rig.handler = None;
     rig.key_of = |n| if n % 20 == 0 { KEYS } else { n % KEYS };
     rig.start("a");
     rig.settle();
@@ -335,6 +337,7 @@ fn a_failing_key_that_is_in_every_pack_holds_up_no_other() {
 fn the_format_changes_both_ways_under_load_unless_another_channel_would_see_it() {
     let mut rig =
         Rig::new(Setup { is_packed: false, settings: "handler.max_backoff: 1s", ..PACKED });
+    rig.handler = None;
     rig.key_of = |n| if n % 10 == 0 { KEYS } else { n % KEYS };
     rig.run(3);
     rig.trouble_keys("fail");
