@@ -285,17 +285,20 @@ fn a_backlog_of_packs_is_shown_in_messages_even_with_no_member_left() {
     assert!(shown_backlog(&rig).abs_diff(5000) <= 250);
 }
 
-/// Every tenth of 300 messages fails, and the others have been handled.
-fn with_begun_packs() -> Rig {
-    let mut rig = Rig::new(Setup { shards: 1, ..PACKED });
-    rig.handler = None;
-    rig.key_of = |n| if n % 10 == 0 { KEYS } else { n % KEYS };
+/// On one shard, with the messages of [`KEYS`] failing. It returns once `handled` others have been.
+fn with_failing_key(setup: Setup, key_of: fn(u64) -> u64, published: u64, handled: f64) -> Rig {
+    let mut rig = Rig::new(Setup { shards: 1, ..setup });
+    (rig.handler, rig.key_of) = (None, key_of);
     rig.start("a");
     rig.settle();
     rig.trouble_keys("fail");
-    rig.publish(300);
-    wait_until("the other keys", || rig.members["a"].metric("handled_messages_total") == 270.0);
+    rig.publish(published);
+    wait_until("the other keys", || rig.members["a"].metric("handled_messages_total") == handled);
     rig
+}
+
+fn with_begun_packs() -> Rig {
+    with_failing_key(PACKED, |n| if n % 10 == 0 { KEYS } else { n % KEYS }, 300, 270.0)
 }
 
 #[test]
@@ -317,18 +320,9 @@ fn a_shard_that_moves_under_a_pause_repeats_nothing_of_a_pack_that_was_begun() {
 
 #[test]
 fn a_failing_key_that_is_in_every_pack_holds_up_no_other() {
-    let mut rig = Rig::new(Setup {
-        shards: 1,
-        settings: "window: {bytes: 64KiB}\nhandler.max_backoff: 1s",
-        ..PACKED
-    });
-    rig.handler = None;
-    rig.key_of = |n| if n % 20 == 0 { KEYS } else { n % KEYS };
-    rig.start("a");
-    rig.settle();
-    rig.trouble_keys("fail");
-    rig.publish(20_000);
-    wait_until("the other keys", || rig.members["a"].metric("handled_messages_total") == 19_000.0);
+    let setup = Setup { settings: "window: {bytes: 64KiB}\nhandler.max_backoff: 1s", ..PACKED };
+    let key_of = |n| if n % 20 == 0 { KEYS } else { n % KEYS };
+    let mut rig = with_failing_key(setup, key_of, 20_000, 19_000.0);
     rig.heal_keys();
     rig.verify();
 }
