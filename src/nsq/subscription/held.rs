@@ -186,7 +186,7 @@ impl Held {
 
     /// Rounded up, so that what is over a limit in bytes is also over it as a count of messages.
     pub fn mean_size(&self) -> usize {
-        if self.len() == 0 { self.last_size } else { self.bytes.div_ceil(self.len()) }
+        if self.entries.is_empty() { self.last_size } else { self.bytes.div_ceil(self.len()) }
     }
 
     pub fn oldest_timestamp(&self) -> Option<i64> {
