@@ -59,8 +59,7 @@ fn one_change(crowd: &mut Crowd, verb: &str, change: impl FnOnce(&mut Crowd)) {
 pub fn new_source() {
     let rig = Rig::running(Setup::STEADY, 1);
     let until_read = |n| {
-        let flags = ["--lookupd-tcp-address", &rig.lookupd.tcp];
-        let source = servers::nsqd(&rig.scratch, &format!("new{n}"), &flags);
+        let source = servers::listed_nsqd(&rig.scratch, &format!("new{n}"), &rig.lookupd);
         seconds(|| {
             source.order("/topic/create?topic=in");
             wait_until("a reader", || source.total("in", "client_count") == 1);

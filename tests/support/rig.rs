@@ -123,7 +123,8 @@ impl Rig {
             &scratch,
             "source",
             &[&["--lookupd-tcp-address", &lookupd.tcp], setup.source_flags].concat(),
-        );
+        )
+        .once_linked_to(&lookupd);
         let home = servers::nsqd_of(setup.nsqd, &scratch, "home", setup.home_flags);
         let home_proxy = Proxy::to(&home.tcp);
         let config = format!(
@@ -198,8 +199,7 @@ impl Rig {
     /// Starts an nsqd with an empty source topic, which lookupd lists.
     pub fn add_source(&mut self) {
         let name = format!("source{}", self.more_sources.len() + 1);
-        let source =
-            servers::nsqd(&self.scratch, &name, &["--lookupd-tcp-address", &self.lookupd.tcp]);
+        let source = servers::listed_nsqd(&self.scratch, &name, &self.lookupd);
         source.order("/topic/create?topic=in");
         self.more_sources.push(source);
     }

@@ -59,6 +59,11 @@ pub fn nsqd(scratch: &Scratch, name: &str, flags: &[&str]) -> Server {
     nsqd_of("nsqd", scratch, name, flags)
 }
 
+/// An nsqd on its default flags that `lookupd` lists.
+pub fn listed_nsqd(scratch: &Scratch, name: &str, lookupd: &Server) -> Server {
+    nsqd(scratch, name, &["--lookupd-tcp-address", &lookupd.tcp]).once_linked_to(lookupd)
+}
+
 /// `program` is as for [`tool`].
 pub fn nsqd_of(program: &'static str, scratch: &Scratch, name: &str, flags: &[&str]) -> Server {
     let data = format!("--data-path={}", scratch.path(name).display());
@@ -86,6 +91,17 @@ fn nsq_server(program: &'static str, data: PathBuf, flags: &[&str]) -> Server {
 impl Server {
     pub fn as_yaml(&self) -> String {
         format!("{{tcp: '{}', http: '{}'}}", self.tcp, self.http)
+    }
+
+    /// nsqd answers before it has reached lookupd, and a topic created meanwhile gets none of the
+    /// channels that lookupd knows. It reports a deletion only once it is past that point.
+    pub fn once_linked_to(self, lookupd: &Server) -> Self {
+        let is_listed = || get(&lookupd.http, "/topics").map(|topics| topics.contains("linked#"));
+        self.order("/topic/create?topic=linked%23ephemeral");
+        wait_until("lookupd to hear of a topic", || is_listed() == Some(true));
+        self.order("/topic/delete?topic=linked%23ephemeral");
+        wait_until("lookupd to hear of its deletion", || is_listed() == Some(false));
+        self
     }
 
     #[track_caller]

@@ -18,7 +18,7 @@ use crate::support::{let_pass, post, wait_for, wait_until};
 const BEHIND_A_PROXY: Setup = Setup { proxied_home: true, ttl: 20, ..Setup::STEADY };
 
 fn new_source(rig: &Rig, name: &str) -> Server {
-    let source = servers::nsqd(&rig.scratch, name, &["--lookupd-tcp-address", &rig.lookupd.tcp]);
+    let source = servers::listed_nsqd(&rig.scratch, name, &rig.lookupd);
     source.order("/topic/create?topic=in");
     source
 }

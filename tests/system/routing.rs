@@ -84,7 +84,7 @@ fn new_topics_and_new_nsqds_are_found_with_one_lookupd_of_two_dead() {
     router.wait_for_log(&dead);
     rig.source.publish("in", r#"{"ID":1}"#);
     wait_until("the first message", || metric(&admin, "routed_messages_total") == 1.0);
-    let later = servers::nsqd(&rig.scratch, "later", &["--lookupd-tcp-address", &rig.lookupd.tcp]);
+    let later = servers::listed_nsqd(&rig.scratch, "later", &rig.lookupd);
     ["in", "more"].into_iter().for_each(|topic| later.publish(topic, r#"{"ID":2}"#));
     wait_until("the later nsqd's messages", || metric(&admin, "shard_backlog_messages") == 3.0);
 }
