@@ -91,6 +91,25 @@ fn a_backlog_behind_a_paused_shard_stays_in_order() {
     verify_proved(&mut rig);
 }
 
+/// The flag stands in for a member that is too busy to touch all that it holds.
+#[test]
+fn a_backlog_that_keeps_timing_out_in_memory_goes_onto_shelves() {
+    let mut rig = Rig::new(Setup { source_flags: &["--max-msg-timeout=1s"], ..Setup::PLANNED });
+    rig.source.create("in", "test.router");
+    rig.publish(9500);
+    wait_until("the channel to have it", || rig.source.total("in", "depth") == 9500);
+    // No recovery ends while a message waits in the topic.
+    rig.source.order("/topic/pause?topic=in");
+    rig.publish(1);
+    rig.start("a");
+    let in_channel = |counter: &str| rig.source.topics("in")[0]["channels"][0][counter].as_u64();
+    wait_until("most to be shelved", || {
+        !rig.source.shelves().is_empty() && in_channel("in_flight_count") < Some(2500)
+    });
+    rig.source.order("/topic/unpause?topic=in");
+    verify_proved(&mut rig);
+}
+
 #[test]
 fn order_holds_at_any_size_of_the_memory_queue() {
     let sizes: [&[&str]; _] = [

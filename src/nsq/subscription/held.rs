@@ -40,6 +40,8 @@ pub struct Held {
     /// Beyond this the oldest are forgotten, which can only cost a duplicate.
     max_tombstones: usize,
     in_flight: Vec<usize>,
+    /// How often a held message has timed out since the last [`Self::forget_redeliveries`].
+    timeouts: usize,
     bytes: usize,
     /// Stands in for the mean size while nothing is held. At first it is nsqd's default maximum.
     last_size: usize,
@@ -55,6 +57,7 @@ impl Held {
             tombstones: BTreeSet::new(),
             max_tombstones,
             in_flight: Vec::new(),
+            timeouts: 0,
             bytes: 0,
             last_size: 1 << 20,
         }
@@ -75,7 +78,9 @@ impl Held {
             return Arrival::New;
         };
         self.bytes -= replaced.size;
-        replaced.link.inspect(|&link| self.in_flight[link] -= 1);
+        if let Some(link) = replaced.link {
+            self.note_timeout(link);
+        }
         Arrival::Redelivery
     }
 
@@ -114,11 +119,20 @@ impl Held {
         match self.entries.get_mut(&id) {
             Some(entry) if entry.link == Some(link) => {
                 entry.link = None;
-                self.in_flight[link] -= 1;
+                self.note_timeout(link);
             }
             Some(_) => {}
             None => self.remember_finished(id),
         }
+    }
+
+    fn note_timeout(&mut self, link: Link) {
+        self.in_flight[link] -= 1;
+        self.timeouts += 1;
+    }
+
+    pub fn timeouts(&self) -> usize {
+        self.timeouts
     }
 
     fn remember_finished(&mut self, id: MessageId) {
@@ -129,8 +143,9 @@ impl Held {
     }
 
     /// For when nsqd is known to have nothing left to redeliver.
-    pub fn forget_finished(&mut self) {
+    pub fn forget_redeliveries(&mut self) {
         self.tombstones.clear();
+        self.timeouts = 0;
     }
 
     pub fn lose_links(&mut self) {

@@ -150,7 +150,7 @@ impl SubscriptionMachine {
                     exact,
                     after_fault,
                 });
-                self.held.forget_finished();
+                self.held.forget_redeliveries();
                 // With no spill since the channel was empty, what came after that is in order too.
                 let proved = if self.watch.is_clear() { self.sorter.highest() } else { proved };
                 let through = proved.max(self.sorter.highest_passed());

@@ -51,7 +51,9 @@ impl SubscriptionMachine {
     /// Whether the backlog is too large to be sorted among the `limit` messages that can be held.
     pub(super) fn must_gather(&self, limit: usize) -> bool {
         let backlog = self.latest.queued.saturating_add(self.latest.in_flight as u64);
-        self.shelves.any() || self.held.len() >= limit || backlog > limit as u64
+        // Touching more than there is time for would never end, since every timeout adds work.
+        let keeps_timing_out = self.held.timeouts() > GATHER_WINDOW.messages;
+        self.shelves.any() || keeps_timing_out || self.held.len() >= limit || backlog > limit as u64
     }
 
     /// How many unproved messages a gather holds at most.
