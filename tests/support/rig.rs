@@ -197,10 +197,15 @@ impl Rig {
     }
 
     /// Starts an nsqd with an empty source topic, which lookupd lists.
-    pub fn add_source(&mut self) {
-        let name = format!("source{}", self.more_sources.len() + 1);
-        let source = servers::listed_nsqd(&self.scratch, &name, &self.lookupd);
+    pub fn new_source(&self, name: &str) -> Server {
+        let source = servers::listed_nsqd(&self.scratch, name, &self.lookupd);
         source.order("/topic/create?topic=in");
+        source
+    }
+
+    /// The same, kept in [`Self::more_sources`].
+    pub fn add_source(&mut self) {
+        let source = self.new_source(&format!("source{}", self.more_sources.len() + 1));
         self.more_sources.push(source);
     }
 

@@ -12,16 +12,10 @@ use crate::support::process::{NSQSHARD, Process, Scratch, example, free_address,
 use crate::support::producer::KEYS;
 use crate::support::proxy::Link;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
-use crate::support::servers::{self, Server};
+use crate::support::servers::Server;
 use crate::support::{let_pass, post, wait_for, wait_until};
 
 const BEHIND_A_PROXY: Setup = Setup { proxied_home: true, ttl: 20, ..Setup::STEADY };
-
-fn new_source(rig: &Rig, name: &str) -> Server {
-    let source = servers::listed_nsqd(&rig.scratch, name, &rig.lookupd);
-    source.order("/topic/create?topic=in");
-    source
-}
 
 fn key(n: u64) -> String {
     format!("k{}", n % KEYS)
@@ -55,7 +49,7 @@ fn ten_sources_feed_three_homes_and_one_that_is_down_is_named() {
     let mut rig =
         Rig::new(Setup { shards: 8, settings: "window: {messages: 1100}", ..Setup::STEADY });
     (0..2).for_each(|_| rig.add_home());
-    let sources = Vec::from_iter((0..10).map(|n| new_source(&rig, &format!("source{n}"))));
+    let sources = Vec::from_iter((0..10).map(|n| rig.new_source(&format!("source{n}"))));
     ["a", "b", "c"].iter().for_each(|id| rig.start(id));
     rig.settle();
     publish(&sources, 0..5000);
@@ -94,13 +88,13 @@ fn a_source_that_lookupd_drops_is_read_until_its_topic_is_deleted() {
     let mut rig = Rig::new(BEHIND_A_PROXY);
     rig.start("a");
     rig.settle();
-    let retiring = [new_source(&rig, "retiring")];
+    let retiring = [rig.new_source("retiring")];
     wait_until("it to be found", || readers(&retiring[0]) == 1);
     rig.home_proxy.set(Link::Cut);
     publish(&retiring, 0..6000);
     rig.lookupd.order(&format!("/topic/tombstone?topic=in&node={}", retiring[0].http));
     // The answer that lists this one lacks the other.
-    let later = [new_source(&rig, "later")];
+    let later = [rig.new_source("later")];
     wait_until("the later one to be found", || readers(&later[0]) == 1);
 
     rig.home_proxy.set(Link::Open);
@@ -112,7 +106,7 @@ fn a_source_that_lookupd_drops_is_read_until_its_topic_is_deleted() {
     wait_until("it to be let go", || !is_listed());
     assert!(retiring[0].topics("in").is_empty());
     drop(later);
-    let last = [new_source(&rig, "last")];
+    let last = [rig.new_source("last")];
     publish(&last, 6000..7000);
     verify(&rig, 7000);
 }
@@ -122,7 +116,7 @@ fn a_source_that_lookupd_drops_is_read_until_its_topic_is_deleted() {
 fn a_source_that_is_gone_is_given_up_after_a_minute() {
     let mut rig = Rig::new(Setup::STEADY);
     rig.start("a");
-    let gone = new_source(&rig, "gone");
+    let gone = rig.new_source("gone");
     wait_until("it to be found", || readers(&gone) == 1);
     let notice = format!("waiting for nsqd {}", gone.tcp);
     drop(gone);
@@ -135,7 +129,7 @@ fn a_source_that_is_gone_is_given_up_after_a_minute() {
 #[test]
 fn a_busy_source_does_not_starve_a_quiet_one() {
     let mut rig = Rig::new(BEHIND_A_PROXY);
-    let quiet = new_source(&rig, "quiet");
+    let quiet = rig.new_source("quiet");
     rig.edit_config("type: stdout", "type: none");
     rig.publish(40_000);
     // The link to the home is the narrowest place, and both sources share it.
