@@ -48,7 +48,7 @@ impl SubscriptionMachine {
         }
     }
 
-    /// Whether the backlog is too large to be sorted among the `limit` messages that can be held.
+    /// Whether the backlog cannot be sorted in memory, where `limit` messages can be held.
     pub(super) fn must_gather(&self, limit: usize) -> bool {
         let backlog = self.latest.queued.saturating_add(self.latest.in_flight as u64);
         // Touching more than there is time for would never end, since every timeout adds work.
