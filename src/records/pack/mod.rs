@@ -19,9 +19,11 @@ const UNNUMBERED: u8 = 1;
 const NUMBERED: u8 = 2;
 /// Where a numbered pack says how many entries it has, and then the number of its first.
 const COUNT_AT: usize = MAGIC.len() + 1;
-/// An entry's flags: it holds only a part of its message, and it names its source.
+/// An entry's flags: it holds only a part of its message, it names its source, and it names the
+/// source topic that it was read from.
 const FRAGMENT: u8 = 1;
 const HAS_SOURCE: u8 = 2;
+const HAS_ORIGIN: u8 = 4;
 /// Flags, ID, timestamp and length.
 const ENTRY_HEADER: usize = 1 + 16 + 8 + 4;
 /// The size of the whole message, and where this part starts.
@@ -32,7 +34,7 @@ const CHECKSUM: usize = 4;
 pub const MAX_ENTRIES: usize = 1 << 10;
 
 /// A topic on one nsqd.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Origin {
     pub nsqd: String,
     pub topic: String,
@@ -52,6 +54,11 @@ impl Source {
     pub fn name(&self) -> String {
         let Origin { nsqd, topic } = &*self.origin;
         format!("{nsqd}/{topic}/{}", String::from_utf8_lossy(&self.id))
+    }
+
+    /// Whether the message with this ID and timestamp is the producer's own, and not a later copy.
+    fn is(&self, id: [u8; 16], timestamp: i64) -> bool {
+        (self.id, self.published) == (id, timestamp)
     }
 }
 
@@ -83,7 +90,7 @@ pub struct Stamp {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pack {
-    /// Where its messages were read.
+    /// Where its messages were read. It is empty if each entry says so itself.
     pub origin: Arc<Origin>,
     pub stamp: Option<Stamp>,
     pub entries: Vec<Entry>,
@@ -92,20 +99,26 @@ pub struct Pack {
 /// A message, or a part of one that was too large for a pack.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
-    /// This and the timestamp are those that it had in the pack's origin.
+    /// This and the timestamp are those that it had in its origin.
     pub id: [u8; 16],
     pub timestamp: i64,
     /// Of the whole message. It is 0 in place of one that has been handled.
     pub size: usize,
     pub offset: usize,
     pub bytes: Bytes,
-    /// If it had come from elsewhere to the pack's origin.
+    /// If that is not the pack's origin.
     pub source: Option<Source>,
 }
 
 impl Entry {
     pub fn is_fragment(&self) -> bool {
         self.bytes.len() < self.size
+    }
+
+    /// Where it was read.
+    pub fn origin<'a>(&'a self, of_pack: &'a Arc<Origin>) -> &'a Arc<Origin> {
+        let own = self.source.as_ref().filter(|it| it.is(self.id, self.timestamp));
+        own.map_or(of_pack, |it| &it.origin)
     }
 }
 

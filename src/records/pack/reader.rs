@@ -4,6 +4,8 @@ use bytes::{Buf, TryGetError};
 
 use super::*;
 
+const LOOK_BACK: usize = 8;
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum BadPack {
     #[error("it is not a pack")]
@@ -34,10 +36,10 @@ pub fn unpack(pack: &Bytes) -> Result<Pack, BadPack> {
     }
     let rest = &mut content.get(COUNT_AT..).ok_or(BadPack::Damaged)?;
     let numbering = (version == NUMBERED).then(|| numbering(rest)).transpose()?;
-    let origin = read_origin(rest, None)?;
+    let origin = read_origin(rest, &[])?;
     let mut entries = Vec::with_capacity(numbering.map_or(0, |(count, _)| count));
     while !rest.is_empty() {
-        entries.push(entry(pack, rest, entries.last())?);
+        entries.push(entry(pack, rest, &entries)?);
     }
     if let Some((count, _)) = numbering
         && (count != entries.len() || (count > 1 && entries.iter().any(Entry::is_fragment)))
@@ -69,10 +71,10 @@ fn numbering(rest: &mut &[u8]) -> Result<(usize, Stamp), BadPack> {
     Ok((count.into(), Stamp { series, first, confirmed, is_from_source: flags == 1 }))
 }
 
-fn entry(pack: &Bytes, rest: &mut &[u8], last: Option<&Entry>) -> Result<Entry, BadPack> {
+fn entry(pack: &Bytes, rest: &mut &[u8], earlier: &[Entry]) -> Result<Entry, BadPack> {
     let (flags, id) = (rest.try_get_u8()?, rest.try_get_u128()?.to_be_bytes());
     let (timestamp, length) = (rest.try_get_i64()?, rest.try_get_u32()? as usize);
-    let (size, offset) = match flags & !HAS_SOURCE {
+    let (size, offset) = match flags & !(HAS_SOURCE | HAS_ORIGIN) {
         0 => (length, 0),
         FRAGMENT => (rest.try_get_u32()? as usize, rest.try_get_u32()? as usize),
         _ => return Err(BadPack::Damaged),
@@ -80,21 +82,26 @@ fn entry(pack: &Bytes, rest: &mut &[u8], last: Option<&Entry>) -> Result<Entry, 
     if offset + length > size {
         return Err(BadPack::Damaged);
     }
-    let source = match flags & HAS_SOURCE {
+    let source = match flags & !FRAGMENT {
         0 => None,
-        _ => Some(Source {
-            origin: read_origin(rest, last.and_then(|it| Some(&it.source.as_ref()?.origin)))?,
+        HAS_ORIGIN => {
+            Some(Source { origin: read_origin(rest, earlier)?, id, published: timestamp })
+        }
+        HAS_SOURCE => Some(Source {
+            origin: read_origin(rest, earlier)?,
             id: rest.try_get_u128()?.to_be_bytes(),
             published: rest.try_get_i64()?,
         }),
+        _ => return Err(BadPack::Damaged),
     };
     Ok(Entry { id, timestamp, size, offset, bytes: pack.slice_ref(take(rest, length)?), source })
 }
 
-/// Shares `likely` if it is the same.
-fn read_origin(rest: &mut &[u8], likely: Option<&Arc<Origin>>) -> Result<Arc<Origin>, BadPack> {
+/// Shares that of one of the last `earlier` entries, if it is the same.
+fn read_origin(rest: &mut &[u8], earlier: &[Entry]) -> Result<Arc<Origin>, BadPack> {
     let (nsqd, topic) = (text(rest)?, text(rest)?);
-    Ok(match likely.filter(|it| it.nsqd == nsqd && it.topic == topic) {
+    let sources = earlier.iter().rev().take(LOOK_BACK).filter_map(|it| it.source.as_ref());
+    Ok(match sources.map(|it| &it.origin).find(|it| it.nsqd == nsqd && it.topic == topic) {
         Some(same) => Arc::clone(same),
         None => Arc::new(Origin { nsqd: nsqd.to_owned(), topic: topic.to_owned() }),
     })

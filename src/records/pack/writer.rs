@@ -56,9 +56,13 @@ impl Packer {
     /// The source is left out if it would leave no room for the body.
     pub fn push(&mut self, id: [u8; 16], timestamp: i64, body: &[u8], source: Option<&Source>) {
         let room = self.max_size - self.header.len() - ENTRY_HEADER - CHECKSUM;
+        let form = |it: &Source| match it.is(id, timestamp) {
+            true => (size_of(&it.origin), HAS_ORIGIN),
+            false => (size_of(&it.origin) + 16 + 8, HAS_SOURCE),
+        };
         let source =
-            source.filter(|it| is_writable(&it.origin) && size_of(it) + FRAGMENT_HEADER < room);
-        let (source_size, flags) = source.map_or((0, 0), |it| (size_of(it), HAS_SOURCE));
+            source.filter(|it| is_writable(&it.origin) && form(it).0 + FRAGMENT_HEADER < room);
+        let (source_size, flags) = source.map_or((0, 0), form);
         let put = |out: &mut BytesMut, flags, part: &[u8], offset: usize| {
             out.put_u8(flags);
             out.put_slice(&id);
@@ -70,8 +74,10 @@ impl Packer {
             }
             if let Some(source) = source {
                 put_origin(out, &source.origin);
-                out.put_slice(&source.id);
-                out.put_i64(source.published);
+                if flags & HAS_SOURCE != 0 {
+                    out.put_slice(&source.id);
+                    out.put_i64(source.published);
+                }
             }
             out.put_slice(part);
         };
@@ -148,10 +154,8 @@ impl Pack {
         let packer = Packer::new(&self.origin, self.stamp, usize::MAX, usize::MAX);
         let mut packer = packer.expect("its origin was read from a pack");
         for (index, Entry { id, timestamp, bytes, source, .. }) in self.entries.iter().enumerate() {
-            match is_left_out(index) {
-                true => packer.push(*id, *timestamp, &[], None),
-                false => packer.push(*id, *timestamp, bytes, source.as_ref()),
-            }
+            let body = if is_left_out(index) { &[] } else { &bytes[..] };
+            packer.push(*id, *timestamp, body, source.as_ref());
         }
         packer.finish_one()
     }
@@ -168,6 +172,6 @@ fn put_origin(out: &mut impl BufMut, origin: &Origin) {
     }
 }
 
-fn size_of(source: &Source) -> usize {
-    2 + source.origin.nsqd.len() + 2 + source.origin.topic.len() + 16 + 8
+fn size_of(Origin { nsqd, topic }: &Origin) -> usize {
+    2 + nsqd.len() + 2 + topic.len()
 }

@@ -214,8 +214,11 @@ impl Unpacker {
     ) {
         let doubt = Doubt { after: Some(message.id), due: now + GRACE };
         self.fragments.note(stamp, doubt);
-        let (recent, mut other_parts) = (self.recent.of(&origin), Vec::new());
-        if let Some(part) = entries.pop_if(|it| it.is_fragment() && !recent.contains(it)) {
+        let mut other_parts = Vec::new();
+        if let Some(part) = entries
+            .pop_if(|it| it.is_fragment() && !self.recent.of(it.origin(&origin)).contains(it))
+        {
+            let origin = Arc::clone(part.origin(&origin));
             let Some(whole) = self.fragments.add(&message, &origin, stamp, part, now) else {
                 return;
             };
@@ -235,6 +238,7 @@ impl Unpacker {
         let is_stranded = Some(message.id) <= self.stranded_through;
         let (before, mut is_finished) = (messages.len(), Vec::with_capacity(entries.len()));
         for (number, entry) in (first_number(message.id)..).zip(entries) {
+            let recent = self.recent.of(entry.origin(&origin));
             let is_new = if is_stranded { !recent.contains(&entry) } else { recent.insert(&entry) };
             let is_handled = entry.size == 0;
             self.duplicates += usize::from(!is_new && !is_handled && entry.offset == 0);
@@ -309,7 +313,8 @@ impl Unpacker {
         for open in self.open.values().filter(|it| Some(it.message.id) > earlier) {
             if let Ok(Pack { origin, entries, .. }) = pack::unpack(&open.message.body) {
                 let unfinished = entries.iter().zip(&open.is_finished).filter(|(_, done)| !**done);
-                unfinished.for_each(|(entry, _)| self.recent.of(&origin).remove(entry));
+                unfinished
+                    .for_each(|(entry, _)| self.recent.of(entry.origin(&origin)).remove(entry));
             }
         }
     }

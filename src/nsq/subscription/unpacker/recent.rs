@@ -2,7 +2,7 @@
 //!
 //! It is an exact set. A rule such as "no higher than the last" would drop a deferred message.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::nsq::MessageId;
@@ -12,7 +12,12 @@ use crate::records::pack::{Entry, Origin};
 type Identity = (u64, i64);
 
 #[derive(Default)]
-pub struct Recent(BTreeMap<Arc<Origin>, RecentOfOrigin>);
+pub struct Recent {
+    /// In the order of their origins.
+    all: Vec<(Arc<Origin>, RecentOfOrigin)>,
+    /// Where the last lookup ended, as the next mostly does.
+    last: usize,
+}
 
 /// In rising order, as they nearly always come.
 #[derive(Default)]
@@ -20,19 +25,26 @@ pub struct RecentOfOrigin(VecDeque<Identity>);
 
 impl Recent {
     pub fn of(&mut self, origin: &Arc<Origin>) -> &mut RecentOfOrigin {
-        self.0.entry(Arc::clone(origin)).or_default()
+        if self.all.get(self.last).is_none_or(|(it, _)| it != origin) {
+            self.last = self.all.binary_search_by(|(it, _)| it.cmp(origin)).unwrap_or_else(|at| {
+                self.all.insert(at, (Arc::clone(origin), RecentOfOrigin::default()));
+                at
+            });
+        }
+        &mut self.all[self.last].1
     }
 
     /// Forgets the oldest of the busiest origins, so that a quiet one keeps its own.
     pub fn keep_at_most(&mut self, limit: usize) {
-        let mut count: usize = self.0.values().map(|it| it.0.len()).sum();
+        let mut count: usize = self.all.iter().map(|(_, it)| it.0.len()).sum();
         while count > limit
-            && let Some(RecentOfOrigin(most)) = self.0.values_mut().max_by_key(|it| it.0.len())
+            && let Some((_, RecentOfOrigin(most))) =
+                self.all.iter_mut().max_by_key(|(_, it)| it.0.len())
         {
             count -= most.drain(..most.len().div_ceil(4)).len();
             most.shrink_to(2 * most.len());
         }
-        self.0.retain(|_, it| !it.0.is_empty());
+        self.all.retain(|(_, it)| !it.0.is_empty());
     }
 }
 
