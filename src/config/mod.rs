@@ -129,7 +129,7 @@ pub struct Nsq {
     pub auth_secret: Option<Secret>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Source {
     #[serde(deserialize_with = "values::list")]
@@ -139,6 +139,28 @@ pub struct Source {
     key: KeyPath,
     #[serde(default)]
     pub on_missing_key: OnMissingKey,
+    #[serde(default)]
+    pub order: SourceOrder,
+    #[serde(default = "default_max_wait", deserialize_with = "values::duration")]
+    pub max_wait: Duration,
+}
+
+impl Default for Source {
+    fn default() -> Self {
+        let (topics, channel, key, on_missing_key, order) = Default::default();
+        Self { topics, channel, key, on_missing_key, order, max_wait: default_max_wait() }
+    }
+}
+
+/// Which messages of a key keep their order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SourceOrder {
+    /// Those of one topic on one nsqd.
+    #[default]
+    Connection,
+    /// All of them, by nsqd's timestamps.
+    Time,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -245,6 +267,10 @@ pub enum LogFormat {
 
 fn default_lease_ttl() -> Duration {
     seconds::<5>()
+}
+
+fn default_max_wait() -> Duration {
+    seconds::<10>()
 }
 
 fn seconds<const N: u64>() -> Duration {

@@ -46,6 +46,7 @@ impl Config {
         require("recovery.bytes", self.recovery.bytes >= 1 << 10, "must be at least 1KiB")?;
         for (setting, duration) in [
             ("drain_timeout", self.drain_timeout),
+            ("source.max_wait", self.source.max_wait),
             ("handler.backoff", self.handler.backoff),
             ("handler.max_backoff", self.handler.max_backoff),
             ("handler.timeout", self.handler.timeout),

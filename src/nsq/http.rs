@@ -2,9 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use parking_lot::Mutex;
+use reqwest::header::DATE;
 use reqwest::{Method, Response, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -72,9 +73,9 @@ impl Http {
 
     /// A topic that does not exist reads as empty.
     pub async fn topic(&self, nsqd: &Nsqd, topic: &str) -> Result<TopicStats, HttpError> {
-        let Stats { mut topics, start_time, .. } = self.stats(nsqd, &[("topic", topic)]).await?;
-        let nsqd_started_by = start_time.saturating_add(1).saturating_mul(1_000_000_000);
-        Ok(TopicStats { nsqd_started_by, ..topics.pop().unwrap_or_default() })
+        let mut stats = self.stats(nsqd, &[("topic", topic)]).await?;
+        let absent = TopicStats { nsqd_started_by: stats.started_by(), ..TopicStats::default() };
+        Ok(stats.topics.pop().unwrap_or(absent))
     }
 
     /// The topics that have `channel`, with only that channel and without client lists.
@@ -88,7 +89,17 @@ impl Http {
 
     async fn stats(&self, nsqd: &Nsqd, filters: &[(&str, &str)]) -> Result<Stats, HttpError> {
         let query = [&[("format", "json"), ("include_mem", "false")], filters].concat();
-        self.get(&nsqd.http, "/stats", &query).await
+        let mut stats: Stats = self.get(&nsqd.http, "/stats", &query).await?;
+        let started_by = stats.started_by();
+        stats.topics.iter_mut().for_each(|topic| topic.nsqd_started_by = started_by);
+        Ok(stats)
+    }
+
+    /// The whole second that nsqd's clock shows, if the answer has a `Date`.
+    pub async fn date(&self, nsqd: &Nsqd) -> Result<Option<SystemTime>, HttpError> {
+        let answer = self.request(Method::GET, &nsqd.http, "/info", &[]).await?;
+        let date = answer.headers().get(DATE).and_then(|it| it.to_str().ok());
+        Ok(date.and_then(|it| httpdate::parse_http_date(it).ok()))
     }
 
     /// The same for one nsqd under any of its names, and different for any other.

@@ -1,6 +1,7 @@
 //! An NSQ client that ties each acknowledgement to its publish, and can drain and recover order.
 
 mod budget;
+pub mod clocks;
 pub mod codec;
 mod connection;
 pub mod http;

@@ -83,6 +83,13 @@ pub struct Lookup {
     pub channels: Vec<String>,
 }
 
+impl Stats {
+    /// In Unix nanoseconds, rounded up.
+    pub(super) fn started_by(&self) -> i64 {
+        self.start_time.saturating_add(1).saturating_mul(1_000_000_000)
+    }
+}
+
 impl Info {
     /// Before 1.2.1, `--mem-queue-size=0` is not one queue, and before 1.2.0 `/stats` lacks counts
     /// that the proof of order needs.

@@ -39,6 +39,12 @@ pub enum Fault {
         exit: Exit,
         down_for: Time,
     },
+    /// Across a clean restart, since a running nsqd takes no message while its clock is behind.
+    StepClock {
+        nsqd: usize,
+        by: i64,
+        down_for: Time,
+    },
 }
 
 /// The end of a fault.
@@ -146,6 +152,11 @@ impl World {
                     env.network.damage(connection, damage, &mut env.clock);
                 }
                 return None;
+            }
+            Fault::StepClock { nsqd, by, down_for } => {
+                self.nsqds[nsqd].skew += by;
+                self.stepped_back_at = (by < 0).then_some(env.clock.now);
+                return self.inflict(Fault::StopNsqd { nsqd, exit: Exit::Clean, down_for });
             }
             Fault::StopNsqd { nsqd, .. } if !self.nsqds[nsqd].is_up() => return None,
             Fault::StopNsqd { nsqd, exit, down_for } => {

@@ -34,6 +34,8 @@ use self::world::{Outcome, RunFailure, Totals, World};
 
 /// The odd ones have packed shards.
 const SEEDS: u64 = 4000;
+/// Every so many pairs of seeds have several sources.
+const SEVERAL_SOURCES: u64 = 4;
 /// Within this many seeds, the simulation must notice a safeguard that has been taken out.
 const SEEDS_TO_NOTICE: u64 = 100;
 
@@ -48,6 +50,15 @@ enum Sabotage {
     NoSpillWatch,
     /// The router and the workers are told that their windows have no end.
     NoParking,
+    /// Each reading that the order by time asks for shows that nothing was ever published.
+    NoProofOfEmptiness,
+}
+
+fn scenario_of(seed: u64) -> Scenario {
+    match (seed / 2).is_multiple_of(SEVERAL_SOURCES) {
+        true => Scenario::with_several_sources(seed),
+        false => Scenario::new(seed),
+    }
 }
 
 fn run(scenario: Scenario, sabotage: Option<Sabotage>) -> Outcome {
@@ -64,7 +75,7 @@ fn check_seeds(first: u64, go_on: impl Fn(u64) -> bool + Sync) -> Totals {
             if !go_on(seed) || failed.get().is_some() {
                 break;
             }
-            match catch_unwind(|| run(Scenario::new(seed), None)) {
+            match catch_unwind(|| run(scenario_of(seed), None)) {
                 Ok(Outcome { failure: None, totals: of_run, .. }) => totals += of_run,
                 Ok(Outcome { failure: Some(failure), .. }) => {
                     _ = failed.set((seed, format!("{failure:?}")))
@@ -87,7 +98,7 @@ fn check_seeds(first: u64, go_on: impl Fn(u64) -> bool + Sync) -> Totals {
 
 /// Whether one of the first seeds ends in a violation that `is_expected`.
 fn finds(sabotage: Sabotage, is_expected: fn(&Violation) -> bool) -> bool {
-    (0..SEEDS_TO_NOTICE).any(|seed| match run(Scenario::new(seed), Some(sabotage)).failure {
+    (0..SEEDS_TO_NOTICE).any(|seed| match run(scenario_of(seed), Some(sabotage)).failure {
         Some(RunFailure::Violations(found)) => found.iter().any(is_expected),
         _ => false,
     })
@@ -109,12 +120,15 @@ fn nothing_is_lost_or_reordered_under_any_seed() {
         totals.reported_lost.min(totals.dropped_duplicates) > SEEDS as usize / 20,
         "{totals:?}"
     );
+    assert!(totals.interleaved > 10 * SEEDS as usize, "{totals:?}");
+    let Totals { given_back, passed_over, counted_late, .. } = totals;
+    assert!(given_back.min(passed_over).min(counted_late) > SEEDS as usize / 400, "{totals:?}");
     assert!(totals.clean_marks_with_shelves > SEEDS as usize / 300, "{totals:?}");
 }
 
 #[test]
 fn a_seed_repeats_its_run_exactly() {
-    let calls = |seed| run(Scenario::new(seed), None).calls;
+    let calls = |seed| run(scenario_of(seed), None).calls;
     for seed in 0..20 {
         assert_eq!(calls(seed), calls(seed));
         assert_ne!(calls(seed), calls(seed + 1));
@@ -137,6 +151,11 @@ fn without_watching_for_a_spill_a_key_is_reordered() {
 }
 
 #[test]
+fn without_a_proof_that_a_quiet_source_is_empty_a_key_is_reordered() {
+    assert!(finds(Sabotage::NoProofOfEmptiness, |it| matches!(it, Violation::Overtook(_))));
+}
+
+#[test]
 fn without_parking_a_failing_key_or_home_holds_up_the_others() {
     let lone =
         (0..).map(Scenario::new).filter(|it| it.has_lone_fault).take(SEEDS_TO_NOTICE as usize);
@@ -151,7 +170,7 @@ fn until_told() {
         env::var(name).ok().filter(|it| !it.is_empty()).map(|it| it.parse::<u64>().expect(name))
     };
     if let Some(seed) = number("SEED") {
-        return assert_eq!(World::new(Scenario::new(seed), None, true).run().failure, None);
+        return assert_eq!(World::new(scenario_of(seed), None, true).run().failure, None);
     }
     let (started, limit) =
         (Instant::now(), number("SIMULATE_SECONDS").map_or(Duration::MAX, Duration::from_secs));

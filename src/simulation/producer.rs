@@ -1,17 +1,19 @@
-//! Publishes the scenario's bursts to the source topic, over one connection.
+//! Publishes the scenario's bursts over one connection, or else a few messages at a time
+//! to any of the sources, each time once the last are confirmed.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::clock::{Actor, NEVER, Time, Timer};
+use super::history::Publish;
+use super::nsqd::Nsqd;
 use super::publisher::Publisher;
-use super::scenario::Scenario;
+use super::scenario::{Scenario, up_to};
+use super::subscriber::ChannelAddress;
 use super::world::Environment;
 use crate::key::Keyed;
 use crate::nsq::{Body, Receipt};
-
-pub const SOURCE_TOPIC: &str = "source";
 
 impl Body for Bytes {}
 
@@ -39,53 +41,87 @@ fn split(body: &[u8]) -> Option<(&str, &str)> {
 }
 
 pub struct Producer {
-    publisher: Publisher<Bytes>,
+    /// One for each source.
+    publishers: Vec<(Arc<str>, Publisher<Bytes>)>,
     timer: Timer,
-    topic: Arc<str>,
     keys: u64,
     /// The latest first.
     bursts: Vec<(Time, u64)>,
+    /// How many of the bursts so far have yet to be sent.
+    due: u64,
     unconfirmed: usize,
-    /// How many numbered messages there are so far.
-    pub published: u64,
+    /// One for each numbered message so far.
+    pub publishes: Vec<Publish>,
     /// The others, which have no key.
     pub keyless: Vec<Bytes>,
 }
 
 impl Producer {
     pub fn new(scenario: &Scenario) -> Self {
+        let publisher = |it: ChannelAddress| (it.topic, Publisher::new(Actor::Producer, it.nsqd));
         Self {
-            publisher: Publisher::new(Actor::Producer, 0),
+            publishers: scenario.source_places().into_iter().map(publisher).collect(),
             timer: Timer::new(Actor::Producer),
-            topic: SOURCE_TOPIC.into(),
             keys: scenario.keys,
             bursts: scenario.bursts.iter().rev().copied().collect(),
+            due: 0,
             unconfirmed: 0,
-            published: 0,
+            publishes: Vec::new(),
             keyless: Vec::new(),
         }
     }
 
-    pub fn is_done(&self) -> bool {
-        self.bursts.is_empty() && self.unconfirmed == 0
+    pub fn published(&self) -> u64 {
+        self.publishes.len() as u64
     }
 
-    pub fn poll(&mut self, env: &mut Environment) {
-        for Receipt::Confirmed(bodies) | Receipt::TooLarge(bodies) in self.publisher.receipts(env) {
-            self.unconfirmed -= bodies.len();
+    pub fn is_done(&self) -> bool {
+        self.bursts.is_empty() && self.due == 0 && self.unconfirmed == 0
+    }
+
+    pub fn poll(&mut self, nsqds: &[Nsqd], env: &mut Environment) {
+        for (_, publisher) in &mut self.publishers {
+            for Receipt::Confirmed(bodies) | Receipt::TooLarge(bodies) in publisher.receipts(env) {
+                self.unconfirmed -= bodies.len();
+                for n in bodies.iter().filter_map(|it| number_of(it)) {
+                    let publish = &mut self.publishes[n as usize];
+                    publish.confirmed = env.clock.now;
+                    // It may have been sent again, to an nsqd whose clock has stepped meanwhile.
+                    if publish.skew != nsqds[publisher.nsqd].skew {
+                        (publish.sent, publish.confirmed) = (0, NEVER);
+                    }
+                }
+            }
         }
         while let Some((_, count)) = self.bursts.pop_if(|(at, _)| *at <= env.clock.now) {
-            let numbers = self.published..self.published + count;
-            let mut bodies = Vec::from_iter(numbers.map(|n| body(n, self.keys)));
-            self.published += count;
-            if env.rng.u8(..8) == 0 {
-                self.keyless.push(format!("keyless-{}", self.keyless.len()).into());
-                bodies.extend(self.keyless.last().cloned());
+            self.due += count;
+            if self.publishers.len() == 1 {
+                self.send(0, self.due, nsqds, env);
             }
-            self.unconfirmed += bodies.len();
-            self.publisher.publish(&self.topic, bodies, None);
+        }
+        if self.due > 0 && self.unconfirmed == 0 {
+            let source = env.rng.usize(..self.publishers.len());
+            let count = 1 + up_to(&mut env.rng, &[1, self.due.min(12)]);
+            self.send(source, count, nsqds, env);
         }
         let next_burst = self.bursts.last().map_or(NEVER, |(at, _)| *at);
-        self.timer.set(self.publisher.flush(env).min(next_burst), &mut env.clock);
+        let wake_at =
+            self.publishers.iter_mut().map(|(_, it)| it.flush(env)).fold(next_burst, Time::min);
+        self.timer.set(wake_at, &mut env.clock);
+    }
+
+    fn send(&mut self, source: usize, count: u64, nsqds: &[Nsqd], env: &mut Environment) {
+        let numbers = self.published()..self.published() + count;
+        let (topic, publisher) = &mut self.publishers[source];
+        let (skew, sent) = (nsqds[publisher.nsqd].skew, env.clock.now);
+        self.publishes
+            .resize(numbers.end as usize, Publish { source, skew, sent, confirmed: NEVER });
+        let mut bodies = Vec::from_iter(numbers.map(|n| body(n, self.keys)));
+        if env.rng.u8(..8) == 0 {
+            self.keyless.push(format!("keyless-{}", self.keyless.len()).into());
+            bodies.extend(self.keyless.last().cloned());
+        }
+        (self.due, self.unconfirmed) = (self.due - count, self.unconfirmed + bodies.len());
+        publisher.publish(topic, bodies, None);
     }
 }

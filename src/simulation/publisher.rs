@@ -18,7 +18,7 @@ const PACK_SIZE: usize = 300;
 
 pub struct Publisher<T> {
     owner: Actor,
-    nsqd: usize,
+    pub nsqd: usize,
     outbox: Outbox<T, ()>,
     /// With whether nsqd has answered its `IDENTIFY`.
     socket: Option<(Socket, bool)>,

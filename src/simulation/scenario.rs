@@ -6,6 +6,8 @@ use super::clock::{MILLISECOND, SECOND, Time};
 use super::faults::Fault;
 use super::handler::KeyTrouble;
 use super::nsqd::{Exit, Flags};
+use super::role::SOURCE_CHANNEL;
+use super::subscriber::ChannelAddress;
 use crate::key::shard_of;
 use crate::nsq::Load;
 
@@ -14,14 +16,20 @@ const ROOMY: Load = Load { messages: 150_000, bytes: 256 << 20 };
 const FRAGMENTING_SIZE: usize = 115;
 /// How long a lone fault lasts: far longer than the messages that it does not touch can take.
 pub const LONE_FAULT: Time = 40 * SECOND;
+pub const OUTLASTS_FAULTS: Time = 50 * SECOND;
 
 #[derive(Debug)]
 pub struct Scenario {
     pub seed: u64,
     pub members: usize,
     pub shards: u32,
-    /// The nsqd of each home. The source topic is on nsqd 0.
+    /// The nsqd of each home.
     pub homes: Vec<usize>,
+    /// The nsqd and the topic of each source. With several, they are ordered by time.
+    pub sources: Vec<(usize, &'static str)>,
+    /// How far the clock of each nsqd is ahead, until it steps.
+    pub skews: [i64; 3],
+    pub max_wait: Time,
     pub is_packed: bool,
     pub flags: Flags,
     pub lease_ttl: Time,
@@ -86,6 +94,36 @@ impl Scenario {
         }
         scenario.bursts.sort_unstable();
         scenario
+    }
+
+    /// The same with several sources, and with clocks that may differ and step.
+    pub fn with_several_sources(seed: u64) -> Self {
+        let (mut scenario, rng) = (Self::new(seed), &mut Rng::with_seed(!seed));
+        let on_one = &[(0, "a"), (0, "b"), (0, "c")][..];
+        let sources = [on_one, &[(0, "a"), (1, "a")], &[(0, "a"), (0, "b"), (1, "b"), (2, "a")]];
+        let is_lone = scenario.has_lone_fault || scenario.has_lone_crash;
+        // A lone fault of nsqd 1 is that of a home.
+        scenario.sources = if is_lone { on_one } else { one_of(rng, &sources) }.to_vec();
+        let spread = one_of(rng, &[0, 0, MILLISECOND, 50 * MILLISECOND, 3600 * SECOND]) as i64;
+        scenario.skews = [(); 3].map(|()| rng.i64(0..=spread));
+        if rng.u8(..6) == 0 && !is_lone {
+            let (at, down_for) = (rng.u64(..3 * SECOND), rng.u64(..3 * SECOND));
+            let by = one_of(rng, &[-3600, -1, 3600]) * SECOND as i64;
+            scenario.max_wait = one_of(rng, &[SECOND, scenario.max_wait]);
+            scenario.faults.push((at, Fault::StepClock { nsqd: 0, by, down_for }));
+            scenario.bursts.extend((0..5).map(|n| (at + n * SECOND, 5)));
+            scenario.bursts.sort_unstable();
+        }
+        scenario
+    }
+
+    pub fn source_places(&self) -> Vec<ChannelAddress> {
+        let place = |&(nsqd, topic): &(usize, &str)| ChannelAddress {
+            nsqd,
+            topic: topic.into(),
+            channel: SOURCE_CHANNEL.into(),
+        };
+        self.sources.iter().map(place).collect()
     }
 
     /// Adds a fault of some keys, a home or a member, with more messages than fit the window. Returns a
@@ -169,6 +207,9 @@ impl Scenario {
             members: rng.usize(1..=3),
             shards: rng.u32(1..=3),
             homes: one_of(rng, &[&[0][..], &[1], &[1], &[1, 2]]).to_vec(),
+            sources: vec![(0, "source")],
+            skews: [0; 3],
+            max_wait: OUTLASTS_FAULTS,
             flags: Flags {
                 mem_queue_size: one_of(rng, &[0, defaults.mem_queue_size, defaults.mem_queue_size]),
                 max_rdy_count: one_of(rng, &[8, defaults.max_rdy_count]),
@@ -193,7 +234,8 @@ impl Scenario {
     }
 
     pub fn nsqds(&self) -> usize {
-        self.homes.iter().max().expect("there is a home") + 1
+        let sources = self.sources.iter().map(|(nsqd, _)| nsqd);
+        self.homes.iter().chain(sources).max().expect("there is a home") + 1
     }
 
     /// Planned moves cause none, unless a message is held for longer than nsqd allows.

@@ -10,12 +10,15 @@ use super::opening::{Opened, Opening, client_id};
 use super::shelves::ShelfDriver;
 use super::socket::{Socket, SocketError};
 use super::world::Environment;
+use crate::config::{Address, Nsqd};
 use crate::nsq::codec::Frame;
-use crate::nsq::subscription::machine::{Action, Event, Observation, SubscriptionMachine};
+use crate::nsq::subscription::machine::{
+    Action, Event, Observation, Standing, SubscriptionMachine,
+};
 use crate::nsq::subscription::recovery::Risk;
 use crate::nsq::subscription::shelves::{ShelfAction, ShelfFault};
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
-use crate::nsq::{Budget, Flow, Message, Packs, ServerLimits};
+use crate::nsq::{Budget, Channel, Flow, Message, Packs, ServerLimits};
 use crate::records::pack::Origin;
 use crate::records::{Mark, ShelfNames};
 
@@ -31,7 +34,14 @@ pub struct ChannelAddress {
 
 impl ChannelAddress {
     pub fn origin(&self) -> Origin {
-        Origin { nsqd: self.nsqd.to_string(), topic: self.topic.to_string() }
+        self.as_channel().origin()
+    }
+
+    /// With a short address, whose port is the nsqd's index.
+    pub fn as_channel(&self) -> Channel {
+        let address = Address::new("", self.nsqd as u16);
+        let nsqd = Nsqd { tcp: address.clone(), http: address };
+        Channel { nsqd, topic: self.topic.to_string(), name: self.channel.to_string() }
     }
 }
 
@@ -51,6 +61,8 @@ pub struct Subscriber {
     hides_first_snapshot: bool,
     /// For the caller to take.
     pub delivered: Vec<Message>,
+    /// As of the last of those.
+    pub standing: Standing,
     /// Whether it has shelved anything since it was told to drain.
     has_handed_over: Option<bool>,
     /// Set once it has closed.
@@ -90,6 +102,7 @@ impl Subscriber {
             was_told: false,
             hides_first_snapshot: skips_recovery,
             delivered: Vec::new(),
+            standing: Standing::default(),
             has_handed_over: None,
             final_mark: None,
         }
@@ -206,6 +219,7 @@ impl Subscriber {
         let (owner, nsqd) = (self.owner, self.place.nsqd);
         match action {
             Action::Deliver(mut messages) => self.delivered.append(&mut messages),
+            Action::Stand(standing) => self.standing = standing,
             Action::Send(link, command) => self.links[link].send(Request::Command(command), env),
             Action::Open => {
                 env.totals.spare_links += usize::from(!self.links.is_empty());

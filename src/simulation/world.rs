@@ -13,12 +13,12 @@ use super::clock::{Actor, Clock, MICROSECOND, MILLISECOND, NEVER, SECOND, Time, 
 use super::cluster::Cluster;
 use super::faults::{Fault, Repair};
 use super::handler::{Handler, is_rejected};
-use super::history::{self, Allowed, Call, Violation};
+use super::history::{self, Allowed, Call, Publish, Violation};
 use super::network::Network;
 use super::nsqd::{ConnectionId, Nsqd};
 use super::producer::{Producer, body, is_long, number_of};
-use super::role::{DEAD_LETTER_TOPIC, shard_place, source_place};
-use super::scenario::{LONE_FAULT, Scenario};
+use super::role::{DEAD_LETTER_TOPIC, shard_place};
+use super::scenario::{LONE_FAULT, OUTLASTS_FAULTS, Scenario};
 use crate::config::Config;
 use crate::key::Shard;
 use crate::records::ShelfNames;
@@ -80,6 +80,11 @@ pub struct Totals {
     /// Both by the owners of packed shards.
     pub reported_lost: usize,
     pub dropped_duplicates: usize,
+    /// These four are of the order by time.
+    pub interleaved: usize,
+    pub given_back: usize,
+    pub passed_over: usize,
+    pub counted_late: usize,
 }
 
 impl AddAssign for Totals {
@@ -102,6 +107,10 @@ impl AddAssign for Totals {
         self.destroyed += other.destroyed;
         self.reported_lost += other.reported_lost;
         self.dropped_duplicates += other.dropped_duplicates;
+        self.interleaved += other.interleaved;
+        self.given_back += other.given_back;
+        self.passed_over += other.passed_over;
+        self.counted_late += other.counted_late;
     }
 }
 
@@ -141,6 +150,7 @@ pub struct World {
     destroyed_in_packs: usize,
     /// When a crash of nsqd first left a depth too low.
     pub(super) undercounted_at: Time,
+    pub(super) stepped_back_at: Option<Time>,
     nsqd_timers: Vec<Timer>,
     producer: Producer,
     /// Still to come.
@@ -154,10 +164,11 @@ impl World {
         fastrand::seed(scenario.seed);
         let (mut rng, config) = (fastrand::Rng::with_seed(fastrand::u64(..)), config_of(&scenario));
         let shards = Shard::all(scenario.shards).map(|shard| shard_place(shard, &scenario));
-        let places = Vec::from_iter(shards.chain([source_place()]));
+        let places = Vec::from_iter(shards.chain(scenario.source_places()));
         let start_nsqd = |index| {
             let here = places.iter().filter(|place| place.nsqd == index);
             let mut nsqd = Nsqd::new(scenario.flags, here.map(|it| (&*it.topic, &*it.channel)));
+            nsqd.skew = scenario.skews[index];
             nsqd.start(0);
             nsqd
         };
@@ -181,6 +192,7 @@ impl World {
             destroyed: BTreeSet::new(),
             destroyed_in_packs: 0,
             undercounted_at: NEVER,
+            stepped_back_at: None,
             nsqd_timers: (0..scenario.nsqds()).map(|it| Timer::new(Actor::Nsqd(it))).collect(),
             producer: Producer::new(&scenario),
             faults: scenario.faults.clone(),
@@ -206,7 +218,7 @@ impl World {
                     }
                     self.env.clock.wake(Actor::Faults, now + CHECK_INTERVAL);
                 }
-                Actor::Producer => self.producer.poll(&mut self.env),
+                Actor::Producer => self.producer.poll(&self.nsqds, &mut self.env),
                 Actor::Cluster => self.cluster.poll(&self.scenario, &mut self.env),
                 Actor::Role(index) => self.cluster.poll_role(index, &mut self.env),
                 Actor::Nsqd(index) => self.run_nsqd(index),
@@ -240,7 +252,7 @@ impl World {
         // A fragment does not say what it belongs to: a long message, or on a shelf any pack.
         if entries.iter().any(Entry::is_fragment) {
             let is_of_pack = self.scenario.is_packed && stamp.is_none();
-            let possible = (0..self.producer.published).filter(|&n| is_long(n) || is_of_pack);
+            let possible = (0..self.producer.published()).filter(|&n| is_long(n) || is_of_pack);
             self.destroyed.extend(possible.map(|n| body(n, self.scenario.keys)));
             self.destroyed_in_packs += usize::from(is_of_pack) * MAX_ENTRIES;
         }
@@ -279,7 +291,7 @@ impl World {
         let letters = BTreeSet::from_iter(letters.map(|letter| &letter.body));
         let handled = Vec::from_iter(calls.iter().filter(|it| it.end.is_some()).map(|it| it.n));
         let totals = Totals {
-            messages: self.producer.published as usize,
+            messages: self.producer.published() as usize,
             duplicates: handled.len() - BTreeSet::from_iter(&handled).len(),
             dead_letters: letters.len(),
             destroyed: self.destroyed.len(),
@@ -301,12 +313,13 @@ impl World {
             Some(RunFailure::UnreportedLoss(missing))
         } else if let Some(n) = self.held_up(&calls) {
             Some(RunFailure::HeldUp(n))
-        } else if totals.dirty_marks > totals.interrupted_recoveries
+        } else if totals.dirty_marks > totals.interrupted_recoveries + totals.given_back
             && self.had_time_for_each_move()
         {
             Some(RunFailure::DirtyMove)
         } else {
-            (totals.risks > 0).then_some(RunFailure::OrderAtRisk)
+            let gave_up = totals.passed_over > 0 && self.scenario.max_wait == OUTLASTS_FAULTS;
+            (totals.risks > 0 || gave_up).then_some(RunFailure::OrderAtRisk)
         };
         Outcome { failure, calls, totals }
     }
@@ -330,9 +343,10 @@ impl World {
         let destroyed = BTreeSet::from_iter(self.destroyed.iter().filter_map(|it| number_of(it)));
         let calls = Vec::from_iter(calls.iter().filter(|it| !destroyed.contains(&it.n)).copied());
         let duplicates = self.scenario.allows_duplicates() || self.env.totals.drain_timeouts > 0;
-        let allowed = Allowed { duplicates, ..Allowed::default() };
+        let allowed =
+            Allowed { duplicates, publishes: self.publishes(&calls), ..Allowed::default() };
         let key_of = |n| n % self.scenario.keys;
-        let mut found = history::check(self.producer.published, &key_of, &calls, &allowed);
+        let mut found = history::check(self.producer.published(), &key_of, &calls, &allowed);
         found.retain(|violation| match violation {
             Violation::Lost(n) => !destroyed.contains(n),
             Violation::Overtook(n) => {
@@ -343,8 +357,23 @@ impl World {
         found
     }
 
+    /// Only each source's own order is kept once one has been passed over, and while messages are
+    /// left from before a clock stepped back.
+    fn publishes(&self, calls: &[Call]) -> Vec<Publish> {
+        let mut publishes = self.producer.publishes.clone();
+        let is_from_before =
+            |call: &&Call| Some(publishes[call.n as usize].sent) < self.stepped_back_at;
+        let unordered_until = match self.env.totals.passed_over {
+            0 => calls.iter().filter(is_from_before).map(|call| call.start).max(),
+            _ => Some(NEVER),
+        };
+        let unordered = publishes.iter_mut().filter(|it| Some(it.sent) < unordered_until);
+        unordered.for_each(|it| it.confirmed = NEVER);
+        publishes
+    }
+
     fn due_letters(&self) -> impl Iterator<Item = Bytes> {
-        let rejected = (0..self.producer.published).filter(|&n| is_rejected(n));
+        let rejected = (0..self.producer.published()).filter(|&n| is_rejected(n));
         rejected.map(|n| body(n, self.scenario.keys)).chain(self.producer.keyless.iter().cloned())
     }
 }

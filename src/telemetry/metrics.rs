@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use prometheus::core::Collector;
 use prometheus::{
-    GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
+    Gauge, GaugeVec, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge,
     IntGaugeVec, Opts, Registry, TextEncoder,
 };
 
@@ -45,10 +45,12 @@ pub enum Unproved {
     ForeignClient,
     Stranded,
     Shelf,
+    SilentSource,
 }
 
 impl Unproved {
-    const ALL: [Self; 4] = [Self::WindowFull, Self::ForeignClient, Self::Stranded, Self::Shelf];
+    const ALL: [Self; 5] =
+        [Self::WindowFull, Self::ForeignClient, Self::Stranded, Self::Shelf, Self::SilentSource];
 
     pub fn label(self) -> &'static str {
         match self {
@@ -56,6 +58,7 @@ impl Unproved {
             Self::ForeignClient => "foreign_client",
             Self::Stranded => "stranded",
             Self::Shelf => "shelf",
+            Self::SilentSource => "silent_source",
         }
     }
 }
@@ -69,6 +72,7 @@ pub struct Metrics {
     pub skipped: IntCounter,
     pub out_of_order: IntCounterVec,
     pub unproved: IntCounterVec,
+    pub split_keys: IntCounter,
     pub duplicates: IntCounter,
     pub lost: IntCounterVec,
     pub route_latency: Histogram,
@@ -79,6 +83,9 @@ pub struct Metrics {
     pub oldest_held_age: GaugeVec,
     pub recovering: IntGaugeVec,
     pub order_at_risk: IntGaugeVec,
+    pub awaited_sources: IntGauge,
+    pub clock_skew: GaugeVec,
+    pub clock_spread: Gauge,
     pub shelving: IntGaugeVec,
     pub shelving_left: IntGaugeVec,
     pub shelving_time_left: GaugeVec,
@@ -195,7 +202,7 @@ impl Default for Metrics {
             skipped: counter("skipped_messages_total", "Messages with no key that were dropped."),
             out_of_order: counters(
                 "out_of_order_messages_total",
-                "Messages passed on after one with a higher nsqd ID.",
+                "Messages passed on after a later one.",
                 "stage",
                 hops,
             ),
@@ -204,6 +211,10 @@ impl Default for Metrics {
                 "Messages passed on while their order was at risk.",
                 "stage",
                 hops,
+            ),
+            split_keys: counter(
+                "split_key_samples_total",
+                "Sampled messages whose key last came from another source, with no order by time.",
             ),
             duplicates: counter(
                 "dropped_duplicates_total",
@@ -240,6 +251,27 @@ impl Default for Metrics {
                 "order_at_risk_subscriptions",
                 "Delivering now without a proof of order.",
                 "stage",
+            ),
+            awaited_sources: gauge(
+                "awaited_sources",
+                "Sources that have held the others up for 1 s.",
+            ),
+            clock_skew: add(
+                &registry,
+                GaugeVec::new(
+                    opts(
+                        "source_clock_skew_seconds",
+                        "How far an nsqd's clock is ahead of the leader's.",
+                    ),
+                    &["nsqd"],
+                ),
+            ),
+            clock_spread: add(
+                &registry,
+                Gauge::with_opts(opts(
+                    "source_clock_spread_seconds",
+                    "How far apart those clocks are, at the least.",
+                )),
             ),
             shelving: by_phase("shelving_subscriptions", "Gathering or merging a backlog now."),
             shelving_left: by_phase(

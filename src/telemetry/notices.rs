@@ -30,6 +30,10 @@ pub enum NoticeKind {
     Publishing,
     /// Order is being recovered, or cannot be proved.
     Order,
+    /// A key comes from several sources, whose order is not kept.
+    SplitKey,
+    /// The clocks of the source nsqds disagree.
+    Clocks,
     DeadLetter,
     Handler,
     StuckKey {
@@ -142,10 +146,13 @@ impl NoticeSlot {
         problem.map_or_else(|| self.clear(), |problem| self.warn(problem));
     }
 
-    /// For a fault that comes and goes: clears it once it has not recurred for `calm`.
-    pub fn clear_after(&self, calm: Duration) {
-        if self.0.lock().warned_at.elapsed() > calm {
+    /// For a fault that comes and goes: clears it once it has not recurred for `calm`. Returns whether
+    /// that is so.
+    pub fn clear_after(&self, calm: Duration) -> bool {
+        let is_over = self.0.lock().warned_at.elapsed() > calm;
+        if is_over {
             self.clear();
         }
+        is_over
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Times are in nanoseconds. The file depends on `std` alone, so that unit tests can include it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 
 /// How long after a thaw a call that was about to start may take to do so, on a busy machine.
@@ -42,6 +42,28 @@ pub struct Allowed {
     /// Messages that nsqd itself may have destroyed.
     pub missing: Range<u64>,
     pub freezes: Vec<Freeze>,
+    /// One for each message, if their nsqds' clocks differ. Two may then change places, if they
+    /// come from two sources and are closer in time than the clocks.
+    pub publishes: Vec<Publish>,
+}
+
+/// How a message was published, with the true times.
+#[derive(Clone, Copy, Debug)]
+pub struct Publish {
+    /// The same number for the same topic on the same nsqd.
+    pub source: usize,
+    /// How far its nsqd's clock was ahead.
+    pub skew: i64,
+    pub sent: u64,
+    pub confirmed: u64,
+}
+
+impl Publish {
+    /// Whether `later`, which has a higher number, must be handled after this.
+    fn binds(&self, later: &Self) -> bool {
+        let gap = later.sent.saturating_sub(self.confirmed);
+        self.source == later.source || self.skew.abs_diff(later.skew) < gap
+    }
 }
 
 /// A process can be frozen between its check of the fence and a call. That call then starts just
@@ -97,18 +119,23 @@ fn each_message(
 ) -> Vec<Violation> {
     let mut by_message = vec![Vec::new(); published as usize];
     calls.iter().for_each(|call| by_message[call.n as usize].push(call));
-    let (mut violations, mut key_free_at) = (Vec::new(), HashMap::new());
+    let (mut violations, mut keys_handled) = (Vec::new(), HashMap::new());
+    let binds = |earlier: u64, later: u64| match &allowed.publishes[..] {
+        [] => true,
+        all => all[earlier as usize].binds(&all[later as usize]),
+    };
     for (n, calls) in (0..).zip(by_message) {
         let ends = || calls.iter().filter_map(|call| call.end);
         let Some(handled_at) = ends().min() else {
             violations.extend((!allowed.missing.contains(&n)).then_some(Violation::Lost(n)));
             continue;
         };
-        let free_at = key_free_at.entry(keys(n)).or_insert(0);
-        violations.extend((calls[0].start < *free_at).then_some(Violation::Overtook(n)));
+        let handled: &mut BTreeSet<(u64, u64)> = keys_handled.entry(keys(n)).or_default();
+        let mut overtaken = handled.range((calls[0].start + 1, 0)..);
+        violations.extend(overtaken.any(|&(_, it)| binds(it, n)).then_some(Violation::Overtook(n)));
         violations
             .extend((ends().count() > 1 && !allowed.duplicates).then_some(Violation::Duplicate(n)));
-        *free_at = handled_at.max(*free_at);
+        handled.insert((handled_at, n));
     }
     violations
 }

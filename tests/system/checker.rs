@@ -1,7 +1,7 @@
 //! The history checker can fail, in each way that it claims to.
 
 use crate::support::history::Violation::*;
-use crate::support::history::{Allowed, Call, Freeze, THAW_WINDOW, Violation, check};
+use crate::support::history::{Allowed, Call, Freeze, Publish, THAW_WINDOW, Violation, check};
 
 const KEYS: u64 = 8;
 
@@ -69,4 +69,19 @@ fn a_freeze_excuses_only_a_few_calls_of_that_process_just_after_its_thaw() {
     // What one freeze leaves unused does not pass to the next.
     let later = Freeze { thawed: 2 * last_moment, calls: 1, ..freeze };
     assert_eq!(stale(&[freeze, later], &[(1, later.thawed); 2]), [StaleOwner(1)]);
+}
+
+#[test]
+fn skew_excuses_only_messages_of_two_sources_that_are_closer_in_time() {
+    // Message `KEYS + 3` is sent 70 after message 3 was confirmed, and is handled before it.
+    let swapped = |source, skew| {
+        let publish = |n| Publish { source: 0, skew: 0, sent: 10 * n, confirmed: 10 * n + 10 };
+        let mut publishes = Vec::from_iter((0..2 * KEYS).map(publish));
+        publishes[3] = Publish { source, skew, ..publishes[3] };
+        let allowed = Allowed { publishes, ..Allowed::default() };
+        judge(allowed, |calls| calls[3] = again_at_the_end(calls[3]))
+    };
+    assert_eq!(swapped(1, 70), []);
+    assert_eq!(swapped(1, 69), [Overtook(KEYS + 3)]);
+    assert_eq!(swapped(0, 70), [Overtook(KEYS + 3)]);
 }

@@ -11,7 +11,7 @@ use futures_util::future::{BoxFuture, join_all};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 use tokio::time::{Instant, sleep_until, timeout};
 
-use super::machine::{Action, Event, SubscriptionMachine};
+use super::machine::{Action, Event, Standing, SubscriptionMachine};
 use super::reporter::Reporter;
 use super::shelves::{ShelfDriver, ShelfEvent, ShelfPermit};
 use super::snapshot::ChannelSnapshot;
@@ -29,12 +29,20 @@ pub struct Counts {
     pub done_in_packs: AtomicUsize,
 }
 
+/// What one turn of the machine has for the caller.
+#[derive(Default)]
+pub struct Delivered {
+    pub messages: Vec<Message>,
+    pub standing: Option<Standing>,
+}
+
 pub struct Driver {
     machine: SubscriptionMachine,
     client: Client,
     channel: Channel,
     client_id: String,
-    caller: UnboundedSender<Vec<Message>>,
+    caller: UnboundedSender<Delivered>,
+    delivered: Option<Delivered>,
     pub counts: Arc<Counts>,
     reporter: Reporter,
     links: Vec<Connection>,
@@ -49,7 +57,7 @@ impl Driver {
         client: &Client,
         channel: Channel,
         permit: Option<Box<dyn ShelfPermit>>,
-        caller: UnboundedSender<Vec<Message>>,
+        caller: UnboundedSender<Delivered>,
         reporter: Reporter,
     ) -> Self {
         let client_id = client.new_client_id();
@@ -62,6 +70,7 @@ impl Driver {
             channel,
             client_id,
             caller,
+            delivered: None,
             counts: Arc::new(Counts { window: usize::MAX.into(), done_in_packs: 0.into() }),
             reporter,
             links,
@@ -78,13 +87,11 @@ impl Driver {
             self.counts.window.store(self.machine.window(), Ordering::Relaxed);
             self.counts.done_in_packs.store(self.machine.done_in_packs(), Ordering::Relaxed);
             self.reporter.metrics.set(self.machine.gauges());
-            if self
-                .machine
-                .take_actions()
-                .into_iter()
-                .try_for_each(|it| self.perform(it))
-                .is_break()
-            {
+            let flow = self.machine.take_actions().into_iter().try_for_each(|it| self.perform(it));
+            if let Some(delivered) = self.delivered.take() {
+                let _ = self.caller.send(delivered);
+            }
+            if flow.is_break() {
                 break;
             }
             // A deadline that has moved later only costs one early wake, which is cheaper.
@@ -156,7 +163,11 @@ impl Driver {
     fn perform(&mut self, action: Action) -> ControlFlow<()> {
         match action {
             Action::Send(link, command) => self.links[link].send(command),
-            Action::Deliver(messages) => _ = self.caller.send(messages),
+            Action::Deliver(mut messages) => match &mut self.delivered {
+                Some(earlier) => earlier.messages.append(&mut messages),
+                None => self.delivered = Some(Delivered { messages, standing: None }),
+            },
+            Action::Stand(it) => self.delivered.get_or_insert_default().standing = Some(it),
             Action::Open => self.opening = Some(self.open()),
             Action::CancelOpen => self.opening = None,
             Action::CloseSpare => {

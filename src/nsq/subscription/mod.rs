@@ -12,6 +12,7 @@ pub mod machine;
 mod overcount;
 pub mod parking;
 mod pending;
+pub mod position;
 mod progress;
 pub mod recovery;
 mod reporter;
@@ -25,11 +26,13 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{
+    UnboundedReceiver, UnboundedSender, WeakUnboundedSender, unbounded_channel,
+};
 use tokio::time::Instant;
 
-use self::driver::{Counts, Driver};
-use self::machine::{Event, SubscriptionMachine};
+use self::driver::{Counts, Delivered, Driver};
+use self::machine::{Event, Standing, SubscriptionMachine};
 use self::reporter::Reporter;
 pub use self::shelves::{ShelfFailure, ShelfPermit};
 pub use self::unpacker::Packs;
@@ -39,7 +42,8 @@ use crate::sys::tasks::{self, Task};
 use crate::telemetry::SubscriptionMetrics;
 
 pub struct Subscription {
-    batches: UnboundedReceiver<Vec<Message>>,
+    batches: UnboundedReceiver<Delivered>,
+    standing: Standing,
     counts: Arc<Counts>,
     requests: UnboundedSender<Event>,
     task: Task<Mark>,
@@ -70,12 +74,24 @@ impl Subscription {
         let driver = Driver::new(machine, client, channel, permit, caller, reporter);
         let counts = Arc::clone(&driver.counts);
         let task = tasks::spawn(driver.run(inbox));
-        Self { batches, counts, requests, task }
+        Self { batches, standing: Standing::default(), counts, requests, task }
     }
 
-    /// The next messages, or `None` when a drain has ended. Safe to cancel.
+    /// The next messages, or `None` when a drain has ended. Safe to cancel. There are none if only
+    /// the standing has changed.
     pub async fn next(&mut self) -> Option<Vec<Message>> {
-        self.batches.recv().await
+        let Delivered { messages, standing } = self.batches.recv().await?;
+        self.standing = standing.unwrap_or(self.standing);
+        Some(messages)
+    }
+
+    /// It is kept up once it has been [asked for](Prompter::locate).
+    pub fn standing(&self) -> Standing {
+        self.standing
+    }
+
+    pub fn prompter(&self) -> Prompter {
+        Prompter(self.requests.downgrade())
     }
 
     /// A caller that has this many unfinished gets no more.
@@ -99,10 +115,25 @@ impl Subscription {
         let _ = self.requests.send(Event::Drain);
     }
 
+    /// Lets a drain end with this many unfinished, and so with a dirty mark.
+    pub fn give_back(&self, count: usize) {
+        let _ = self.requests.send(Event::GiveBack(count));
+    }
+
     /// Gives what is unfinished back to nsqd. Returns the mark for the next consumer.
     pub async fn close(self) -> Mark {
         drop(self.requests);
         // After a panic, or when the runtime shuts down, nothing is known.
         self.task.await.unwrap_or(Mark::Dirty)
+    }
+}
+
+/// Reaches a subscription from another task, and does not keep it open.
+pub struct Prompter(WeakUnboundedSender<Event>);
+
+impl Prompter {
+    /// Has it read `/stats` now, and keep its standing up from then on.
+    pub fn locate(&self) {
+        self.0.upgrade().inspect(|requests| _ = requests.send(Event::Locate));
     }
 }

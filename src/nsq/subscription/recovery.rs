@@ -29,7 +29,7 @@ const EXPLAIN_AFTER: Duration = Duration::from_secs(2);
 const POLL_PART: u32 = 20;
 const POLL_PAUSE: Range<Duration> = Duration::from_millis(2)..Duration::from_millis(200);
 /// Between the two empty readings, for a message that nsqd was moving from topic to channel.
-const SETTLING: Duration = Duration::from_millis(5);
+pub const SETTLING: Duration = Duration::from_millis(5);
 
 /// Why messages are passed on with no proof of their order.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

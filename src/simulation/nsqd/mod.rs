@@ -106,6 +106,8 @@ pub enum Exit {
 
 pub struct Nsqd {
     flags: Flags,
+    /// How far its clock is ahead. It may change only while it is down.
+    pub skew: i64,
     /// `None` while it is down.
     started: Option<Time>,
     topics: Vec<Topic>,
@@ -119,8 +121,16 @@ impl Nsqd {
     /// One that is down, with these (topic, channel) pairs in its metadata file.
     pub fn new<'a>(flags: Flags, channels: impl IntoIterator<Item = (&'a str, &'a str)>) -> Self {
         let (topics, clients, stats_requests, output) = Default::default();
-        let mut nsqd =
-            Self { flags, started: None, topics, clients, stats_requests, sync_at: NEVER, output };
+        let mut nsqd = Self {
+            flags,
+            skew: 0,
+            started: None,
+            topics,
+            clients,
+            stats_requests,
+            sync_at: NEVER,
+            output,
+        };
         channels.into_iter().for_each(|(topic, channel)| _ = nsqd.channel(topic, channel, 0));
         nsqd
     }
@@ -311,7 +321,7 @@ impl Nsqd {
             "a body that is too large is fatal"
         );
         let topic = self.topic(topic);
-        bodies.into_iter().for_each(|body| self.topics[topic].publish(body, now));
+        bodies.into_iter().for_each(|body| self.topics[topic].publish(body, now, self.skew));
     }
 
     /// It keeps its index, with no name.
@@ -327,7 +337,10 @@ impl Nsqd {
     fn topics_with(&self, channel: &str) -> Vec<TopicStats> {
         let topics = self.topics.iter().enumerate();
         let chosen = topics.filter(|(_, topic)| topic.channels.iter().any(|it| it.name == channel));
-        chosen.map(|(index, topic)| StatsRequest::at_once(index, topic, &self.clients)).collect()
+        let started = self.started.expect("it has answered");
+        let read =
+            |(index, topic)| StatsRequest::new(0, index, started).at_once(topic, &self.clients);
+        chosen.map(read).collect()
     }
 
     /// What the client has in flight stays there until it times out.

@@ -31,10 +31,9 @@ impl StatsRequest {
     }
 
     /// With nothing moving meanwhile.
-    pub fn at_once(index: usize, topic: &Topic, clients: &[Client]) -> TopicStats {
-        let mut request = Self::new(0, index, 0);
+    pub fn at_once(mut self, topic: &Topic, clients: &[Client]) -> TopicStats {
         loop {
-            if let Some(Reply::Stats(stats)) = request.step(topic, clients) {
+            if let Some(Reply::Stats(stats)) = self.step(topic, clients) {
                 return stats;
             }
         }

@@ -66,10 +66,11 @@ impl Topic {
         }
     }
 
-    /// No run publishes more in one tick than an ID can count.
-    pub fn publish(&mut self, body: Bytes, now: Time) {
+    /// No run publishes more in one tick than an ID can count. The IDs leave the skew out, so they
+    /// rise even when the clock steps back.
+    pub fn publish(&mut self, body: Bytes, now: Time, skew: i64) {
         self.last_id = (self.last_id + 1).max(((now >> 20) + 1) << TICK_SHIFT);
-        self.queue.put(Message::new(id(self.last_id), now as i64, body));
+        self.queue.put(Message::new(id(self.last_id), now as i64 + skew, body));
         self.message_count += 1;
     }
 

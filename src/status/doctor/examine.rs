@@ -6,8 +6,9 @@ use anyhow::Result;
 use futures_util::future::join_all;
 
 use crate::cluster::{self, EndpointReader, EndpointStatus, RecordReader};
-use crate::config::{Config, Nsqd};
+use crate::config::{Config, Nsqd, SourceOrder};
 use crate::key::Shard;
+use crate::nsq::clocks::Clocks;
 use crate::nsq::{Channel, Client, Http, HttpError, IdleConnection, Info, Stats};
 use crate::records::{Layout, Role, State};
 use crate::status::Status;
@@ -40,6 +41,8 @@ pub struct Stream {
     pub nsqds: BTreeMap<Nsqd, Result<NsqdFacts>>,
     /// Not looked for during a reshard, when two layouts have topics.
     pub strays: Option<Strays>,
+    /// Of the source nsqds, if their messages are ordered by time and there are several.
+    pub clocks: Clocks,
 }
 
 pub struct NsqdFacts {
@@ -143,8 +146,15 @@ async fn read_nodes(
         let node = read_node(config, client, &nsqd, stats).await;
         (nsqd, node)
     };
-    let nsqds = join_all(stats.into_iter().map(read)).await.into_iter().collect();
-    Stream { layout, sources, lookupd_failures, nsqds, strays: None }
+    let nsqds = BTreeMap::from_iter(join_all(stats.into_iter().map(read)).await);
+    let of_sources = sources.iter().filter(|it| config.source.topics.contains(&it.topic));
+    let answering = of_sources.filter(|it| nsqds.get(&it.nsqd).is_some_and(Result::is_ok));
+    let timed = BTreeSet::from_iter(answering.map(|it| it.nsqd.clone()));
+    let clocks = match config.source.order {
+        SourceOrder::Time if timed.len() > 1 => Clocks::measure(&client.http, &timed).await,
+        _ => Clocks::default(),
+    };
+    Stream { layout, sources, lookupd_failures, nsqds, strays: None, clocks }
 }
 
 async fn read_node(

@@ -53,6 +53,8 @@ pub enum Code {
     ForeignClient,
     NoConsumer,
     StuckKey,
+    ClockSkew,
+    SplitKey,
     Spilled,
     BeyondRecovery,
     LayoutDiffers,

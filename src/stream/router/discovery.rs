@@ -3,7 +3,7 @@
 //! lookupd only adds sources. It forgets all when it restarts, and an nsqd takes up to 15 s to tell
 //! it again, so a source is given up only on its own nsqd's evidence.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +22,8 @@ use crate::telemetry::NoticeKind;
 /// How long a source that is not on record can take to be listed by a restarted lookupd.
 pub const REGISTRATION_LAG: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
+/// Sources tend to appear together, so an answer with a new one is soon followed by another.
+const FOLLOW_UP: Duration = Duration::from_millis(50);
 /// How long an nsqd that no lookupd lists is still dialled: long enough for it to restart.
 const UNREACHABLE_PATIENCE: Duration = Duration::from_secs(60);
 
@@ -31,12 +33,31 @@ struct Findings {
     sources: Sources,
     /// What a change of homes has left behind, by poller.
     leftovers: BTreeMap<usize, Sources>,
+    /// The pollers that have yet to end a try with nothing new.
+    searching: BTreeSet<Poller>,
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Poller {
+    Lookupd(usize),
+    Leftovers(usize),
+}
+
+/// Adds a source that has been seen on its nsqd, before any lookupd lists it.
+pub struct Tips(Option<watch::Sender<Findings>>);
+
+impl Tips {
+    pub fn give(&self, source: Channel) {
+        self.0
+            .iter()
+            .for_each(|it| _ = it.send_if_modified(|it| it.sources.insert(source.clone())));
+    }
 }
 
 pub struct Discovery {
     found: watch::Receiver<Findings>,
     _pollers: Vec<Task>,
-    _shared: Arc<Shared>,
+    shared: Arc<Shared>,
 }
 
 struct Shared {
@@ -55,7 +76,15 @@ impl Discovery {
             0 => on_each(config, &layout.homes),
             _ => still_wanted(config, known.borrow().records()),
         };
-        let (findings, mut found) = watch::channel(Findings { sources, ..Findings::default() });
+        let leftovers =
+            Vec::from_iter(possible_leftovers(config, layout).into_values().enumerate());
+        let with_sources = leftovers
+            .iter()
+            .filter(|(_, it)| !it.iter().all(|channel| context.is_redrive(channel)));
+        let searching = with_sources.map(|&(index, _)| Poller::Leftovers(index));
+        let searching = searching.chain((0..lookupds).map(Poller::Lookupd)).collect();
+        let (findings, mut found) =
+            watch::channel(Findings { sources, searching, ..Findings::default() });
         found.mark_changed();
         let shared = Arc::new(Shared {
             context: context.clone(),
@@ -68,20 +97,29 @@ impl Discovery {
             (0..lookupds).map(|index| tasks::spawn(shared.clone().poll_lookupd(index))),
         );
         pollers.extend((lookupds > 0).then(|| tasks::spawn(shared.clone().poll_unlisted())));
-        let leftovers = possible_leftovers(config, layout).into_values().enumerate();
         pollers.extend(
-            leftovers.map(|(index, channels)| {
+            leftovers.into_iter().map(|(index, channels)| {
                 tasks::spawn(shared.clone().poll_leftovers(index, channels))
             }),
         );
-        Self { found, _pollers: pollers, _shared: shared }
+        Self { found, _pollers: pollers, shared }
     }
 
-    /// Every source, with the file's channel: at once, and then after each answer. Safe to cancel.
-    pub async fn next(&mut self) -> Sources {
+    /// Every source, with the file's channel: at once, and then after each answer. With whether more
+    /// may be about to follow. Safe to cancel.
+    pub async fn next(&mut self) -> (Sources, bool) {
         self.found.changed().await.expect("this holds the sender");
-        let Findings { sources, leftovers } = &*self.found.borrow_and_update();
-        sources.iter().chain(leftovers.values().flatten()).cloned().collect()
+        let Findings { sources, leftovers, searching } = &*self.found.borrow_and_update();
+        (
+            sources.iter().chain(leftovers.values().flatten()).cloned().collect(),
+            !searching.is_empty(),
+        )
+    }
+
+    /// With no lookupd, nothing would ever take such a source away again.
+    pub fn tips(&self) -> Tips {
+        let has_lookupd = !self.shared.context.config.nsq.lookupd.is_empty();
+        Tips(has_lookupd.then(|| self.shared.findings.clone()))
     }
 }
 
@@ -91,11 +129,19 @@ impl Shared {
         let (lookupd, channel) = (&config.nsq.lookupd[index], config.source_channel());
         let notice = nsq.telemetry.notices.slot(NoticeKind::Sources, "finding sources");
         loop {
-            match ask(config, lookupd, &nsq.http).await {
+            let (answer, mut has_news) = (ask(config, lookupd, &nsq.http).await, false);
+            self.findings.send_modify(|it| {
+                let listed = answer.iter().flat_map(|listing| &listing.sources);
+                listed.for_each(|source| has_news |= it.sources.insert(source.clone()));
+                match has_news {
+                    true => it.searching.insert(Poller::Lookupd(index)),
+                    false => it.searching.remove(&Poller::Lookupd(index)),
+                };
+            });
+            match answer {
                 Err(error) => notice.warn(format_args!("waiting: {error}")),
                 Ok(listing) => {
-                    self.listings.lock().insert(index, listing.sources.clone());
-                    self.findings.send_modify(|it| it.sources.extend(listing.sources));
+                    self.listings.lock().insert(index, listing.sources);
                     let mut problem = self.findings.borrow().sources.is_empty().then(|| {
                         format!("lookupd {lookupd} knows no nsqd with a source topic yet")
                     });
@@ -113,7 +159,7 @@ impl Shared {
                     notice.set(problem);
                 }
             }
-            sleep(POLL_INTERVAL).await;
+            sleep(if has_news { FOLLOW_UP } else { POLL_INTERVAL }).await;
         }
     }
 
@@ -156,7 +202,9 @@ impl Shared {
                 .filter(|(_, topic)| topic.as_ref().is_ok_and(|it| it.exists()));
             let sources: Sources = present.map(|(channel, _)| channel.clone()).collect();
             self.findings.send_if_modified(|all| {
+                let is_first = all.searching.remove(&Poller::Leftovers(index));
                 all.leftovers.insert(index, sources.clone()).unwrap_or_default() != sources
+                    || is_first
                     || !sources.is_empty()
             });
             sleep(POLL_INTERVAL).await;

@@ -4,11 +4,14 @@ mod discovery;
 mod fill_history;
 mod fill_meter;
 mod halt;
+mod homes;
 mod known_sources;
 pub mod machine;
 mod parked_homes;
 mod source;
 mod source_records;
+mod split_keys;
+pub mod time_order;
 mod unconfirmed;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,13 +29,16 @@ use tokio_util::sync::CancellationToken;
 use self::discovery::Discovery;
 pub use self::discovery::REGISTRATION_LAG;
 use self::fill_meter::{FillMeter, Published};
+use self::homes::Homes;
 use self::known_sources::KnownSources;
+use self::source::Order;
 use self::source_records::{SourceRecords, channel_to_read, infer_earlier_channel};
+use self::split_keys::SplitKeys;
+use self::time_order::Interleaver;
 use crate::cluster::Cluster;
-use crate::config::Nsqd;
-use crate::nsq::{Channel, Message, Publisher};
+use crate::config::SourceOrder;
+use crate::nsq::Channel;
 use crate::plan::RoleHolder;
-use crate::records::pack::Series;
 use crate::records::{Epoch, Mark, source_name};
 use crate::stream::context::RoleContext;
 use crate::stream::sources::redrive_channel;
@@ -40,42 +46,6 @@ use crate::sys::tasks;
 
 /// A handover waits no longer for the router's records.
 const LAST_STORE_TIMEOUT: Duration = Duration::from_secs(1);
-
-/// One publisher per home. Each shard is written over one connection, which keeps its order.
-struct Homes {
-    publishers: Vec<Publisher<Message>>,
-    topics: Vec<Arc<str>>,
-    /// Of the packs, if the shards are packed.
-    series: Series,
-    published: Arc<Published>,
-}
-
-impl Homes {
-    /// Nothing is published to one of `unsearched` until it is known to have no stray backlog.
-    fn connect(
-        context: &RoleContext,
-        Epoch(epoch): Epoch,
-        published: Arc<Published>,
-        unsearched: &BTreeSet<Nsqd>,
-    ) -> Self {
-        let (client, layout) = (&context.nsq, &context.layout);
-        let publisher = |home| match unsearched.contains(home) {
-            true => Publisher::start_after(
-                halt::search_late(context.clone(), home.clone()),
-                client,
-                home,
-                layout.channels_on(home),
-            ),
-            false => Publisher::start(client, home, layout.channels_on(home)),
-        };
-        Self {
-            publishers: layout.homes.iter().map(publisher).collect(),
-            topics: layout.shards().map(|shard| layout.topic(shard).into()).collect(),
-            series: Series::new(epoch),
-            published,
-        }
-    }
-}
 
 /// Routes until it is drained or fenced. Returns the mark for the next router.
 pub async fn run(
@@ -129,6 +99,9 @@ pub async fn run(
 /// Returns once every source has ended.
 async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>, homes: Arc<Homes>) {
     let mut discovery = Discovery::start(context, known.subscribe());
+    let interleaver = (context.config.source.order == SourceOrder::Time)
+        .then(|| Interleaver::start(context, Arc::clone(&homes), discovery.tips()));
+    let split_keys = SplitKeys::new(&context.nsq.telemetry);
     let redrive = redrive_channel(&context.config, &context.layout);
     let (mut reading, mut tasks) =
         (BTreeMap::<Channel, CancellationToken>::new(), FuturesUnordered::new());
@@ -143,7 +116,7 @@ async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>, homes
                 }
                 known.send_modify(|known| known.forget(&source));
             }
-            mut sources = discovery.next() => {
+            (mut sources, is_searching) = discovery.next() => {
                 sources.insert(redrive.clone());
                 let gone = reading.iter().filter(|(source, _)| !sources.contains(source));
                 gone.for_each(|(_, drain)| drain.cancel());
@@ -152,10 +125,17 @@ async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>, homes
                     let drain = context.drain.child_token();
                     reading.insert(source.clone(), drain.clone());
                     let context = RoleContext { drain, ..context.clone() };
-                    let read = read(context, source.clone(), known.clone(), homes.clone());
+                    let order = match &interleaver {
+                        _ if context.is_redrive(&source) => Order::None,
+                        Some(it) => it.add(&source).map_or(Order::None, Order::ByTime),
+                        None => Order::Own(split_keys.watch(&source)),
+                    };
+                    let read = read(context, source.clone(), known.clone(), homes.clone(), order);
                     tasks.push(tasks::spawn(read).map(|_| source));
                 }
+                interleaver.iter().for_each(|it| it.set_searching(is_searching));
             }
+            () = split_keys.forget_in_time() => {}
             _ = &mut ended => break,
         }
     }
@@ -167,6 +147,7 @@ async fn read(
     source: Channel,
     known: watch::Sender<KnownSources>,
     homes: Arc<Homes>,
+    order: Order,
 ) {
     // A topic that lookupd led to is its producers' to create, so that a tombstone can retire it.
     context.nsq.creates_topics =
@@ -178,7 +159,7 @@ async fn read(
         return;
     };
     known.send_modify(|known| inherited = known.start(&channel));
-    let mark = source::run(&context, &channel, inherited, &homes).await;
+    let mark = source::run(&context, &channel, inherited, &homes, order).await;
     known.send_modify(|known| known.ended(&channel, mark));
 }
 

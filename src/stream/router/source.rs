@@ -2,18 +2,21 @@
 //! says.
 
 use std::future::pending;
+use std::ops::ControlFlow;
 use std::pin::pin;
-use std::sync::Arc;
 
 use futures_util::FutureExt;
-use tokio::sync::mpsc::unbounded_channel;
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 
-use super::Homes;
+use super::homes::{Homes, Sender};
 use super::machine::{Action, Event, SourceMachine};
 use super::parked_homes::ParkedHomes;
+use super::split_keys::SplitKeyWatch;
+use super::time_order::Inlet;
+use super::time_order::machine::Offer;
 use crate::nsq::parking::ParkingDriver;
-use crate::nsq::{Channel, Message, Packing, Receipt, Subscription};
+use crate::nsq::{Channel, Message, Receipt, Subscription};
 use crate::records::Mark;
 use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::DeadLetters;
@@ -21,6 +24,15 @@ use crate::telemetry::{Metrics, NoticeKind, observe_ages};
 
 /// No layout has it, so the shelves of any count as holding every lane.
 const NO_GENERATION: u64 = 0;
+
+/// How a source's messages stand to those of the others.
+pub(super) enum Order {
+    ByTime(Inlet),
+    /// They go their own way, so a key that other sources have too loses its order.
+    Own(SplitKeyWatch),
+    /// As for redriven letters, which are late in any case.
+    None,
+}
 
 enum Input<'a> {
     Channel(&'a mut Subscription),
@@ -32,7 +44,10 @@ struct Driver<'a> {
     context: &'a RoleContext,
     homes: &'a Homes,
     machine: SourceMachine,
-    packing: Option<Arc<Packing<Message>>>,
+    sender: Sender,
+    inbox: UnboundedReceiver<Receipt<Message>>,
+    inlet: Option<Inlet>,
+    split_keys: Option<SplitKeyWatch>,
     parking: ParkingDriver,
     parked_homes: ParkedHomes,
     dead_letters: DeadLetters,
@@ -44,6 +59,7 @@ pub(super) async fn run(
     channel: &Channel,
     inherited: Mark,
     homes: &Homes,
+    order: Order,
 ) -> Mark {
     let subject = format!("source {} on {}", channel.topic, channel.nsqd);
     if context.layout.writes_to(&channel.topic) {
@@ -56,6 +72,14 @@ pub(super) async fn run(
     let is_source = !context.is_redrive(channel);
     let mut driver =
         Driver::new(context, homes, channel, context.layout.generation, is_source, &subject);
+    match order {
+        Order::ByTime(inlet) => {
+            inlet.connect(channel, driver.sender.clone(), subscription.prompter());
+            driver.inlet = Some(inlet);
+        }
+        Order::Own(watch) => driver.split_keys = Some(watch),
+        Order::None => {}
+    }
     driver.serve(Input::Channel(&mut subscription)).await;
     tokio::join!(subscription.close(), driver.parking.close()).0
 }
@@ -82,8 +106,12 @@ impl<'a> Driver<'a> {
         let (parked, parking) = context.parking(channel, generation, subject);
         let origin = channel.origin();
         let source = (is_source && layout.is_packed()).then(|| origin.clone().into());
+        let (sender, inbox) = homes.sender(origin, is_source);
         Self {
-            packing: layout.is_packed().then(|| Packing::new(homes.series, origin, is_source)),
+            sender,
+            inbox,
+            inlet: None,
+            split_keys: None,
             context,
             homes,
             machine: SourceMachine::new(rule, layout.shard_count, layout.homes.len(), parked),
@@ -95,22 +123,25 @@ impl<'a> Driver<'a> {
     }
 
     async fn serve(&mut self, mut input: Input<'_>) {
-        let Self { context, homes, machine, packing, parking, parked_homes, dead_letters, subject } =
-            self;
-        let (layout, telemetry) = (&context.layout, &context.nsq.telemetry);
+        let context = self.context;
         let (mut lapsed, mut drain) =
             (pin!(context.nsq.fence.lapsed()), pin!(context.drain_deadline()));
-        let ((reply_to, mut inbox), mut receipts) = (unbounded_channel(), Vec::new());
-        let mut alarm = pin!(sleep_until(Instant::now()));
+        let (mut alarm, mut receipts) = (pin!(sleep_until(Instant::now())), Vec::new());
         loop {
+            let Self { machine, inbox, inlet, parking, dead_letters, .. } = self;
             let mut shelf_events = Vec::new();
             let event = tokio::select! {
                 biased;
                 () = &mut lapsed => Some(Event::Stop),
-                deadline = &mut drain => Some(Event::Drain { deadline }),
+                deadline = &mut drain => {
+                    if let Some(counts) = inlet.as_ref().and_then(Inlet::withheld) {
+                        machine.handle(Event::Withheld(counts), Instant::now());
+                    }
+                    Some(Event::Drain { deadline })
+                }
                 () = &mut alarm => None,
                 _ = inbox.recv_many(&mut receipts, usize::MAX) => {
-                    input.tell(|_| count_routed(&telemetry.metrics, &receipts));
+                    input.tell(|_| count_routed(&context.nsq.telemetry.metrics, &receipts));
                     Some(Event::Receipts(std::mem::take(&mut receipts)))
                 }
                 letters = dead_letters.confirmed() => Some(Event::LettersConfirmed(letters)),
@@ -123,8 +154,13 @@ impl<'a> Driver<'a> {
             // A busy stream would starve the last branch.
             shelf_events.extend(parking.next().now_or_never().into_iter().flatten());
             let now = Instant::now();
-            let events = event.into_iter().chain(shelf_events.into_iter().map(Event::Shelf));
-            events.for_each(|event| machine.handle(event, now));
+            let waiting = inlet.as_ref().map(|it| Event::Waiting(it.waiting()));
+            let shelf_events = shelf_events.into_iter().map(Event::Shelf);
+            waiting
+                .into_iter()
+                .chain(event)
+                .chain(shelf_events)
+                .for_each(|it| machine.handle(it, now));
             input.tell(|it| machine.handle(Event::Window(it.window()), now));
             if matches!(input, Input::Parked) && machine.has_nothing_parked() {
                 machine.handle(Event::Stop, now);
@@ -135,31 +171,46 @@ impl<'a> Driver<'a> {
             {
                 alarm.as_mut().reset(at);
             }
-            parked_homes.show(machine, now);
-            for action in machine.take_actions() {
-                match action {
-                    Action::Publish(shard, batch) => {
-                        homes.published.add(shard, batch.len());
-                        let publisher = &homes.publishers[layout.home_index(shard)];
-                        let topic = &homes.topics[shard.index()];
-                        publisher.publish_as(packing.as_ref(), topic, batch, &reply_to);
-                    }
-                    Action::DeadLetter(letters) => dead_letters.send(letters),
-                    Action::Finish(ids) => input.tell(|it| it.finish(ids)),
-                    Action::CountKeyless(count) => telemetry.metrics.skipped.inc_by(count as u64),
-                    Action::Sample(key, weight) => telemetry.key_sampler.count(&key, weight),
-                    Action::Parking(action) => {
-                        let shelved = parking.perform(action);
-                        input.tell(|it| it.finish(shelved));
-                    }
-                    Action::DrainSubscription => input.tell(Subscription::drain),
-                    Action::ReportDrainTimeout => {
-                        tracing::warn!("{subject}: the drain ran out of time")
-                    }
-                    Action::CloseSubscription => return,
-                }
+            self.parked_homes.show(machine, now);
+            if self.perform_all(&input, now).is_break() {
+                return;
             }
         }
+    }
+
+    fn perform_all(&mut self, input: &Input<'_>, now: Instant) -> ControlFlow<()> {
+        let (telemetry, mut batches) = (&self.context.nsq.telemetry, Vec::new());
+        for action in self.machine.take_actions() {
+            match action {
+                Action::Publish(shard, batch) if self.inlet.is_some() => {
+                    batches.push((shard, batch))
+                }
+                Action::Publish(shard, batch) => self.homes.publish(&self.sender, shard, batch),
+                Action::DeadLetter(letters) => self.dead_letters.send(letters),
+                Action::Finish(ids) => input.tell(|it| it.finish(ids)),
+                Action::CountKeyless(count) => telemetry.metrics.skipped.inc_by(count as u64),
+                Action::Sample(key, weight) => {
+                    telemetry.key_sampler.count(&key, weight);
+                    self.split_keys.iter().for_each(|watch| watch.note(&key));
+                }
+                Action::Parking(action) => {
+                    let shelved = self.parking.perform(action);
+                    input.tell(|it| it.finish(shelved));
+                }
+                Action::DrainSubscription => input.tell(Subscription::drain),
+                Action::GiveBack(count) => input.tell(|it| it.give_back(count)),
+                Action::ReportDrainTimeout => {
+                    tracing::warn!("{}: the drain ran out of time", self.subject)
+                }
+                Action::CloseSubscription => return ControlFlow::Break(()),
+            }
+        }
+        if let (Some(inlet), Input::Channel(subscription)) = (&self.inlet, input) {
+            let (standing, progress) = (subscription.standing(), self.machine.progress());
+            let waiting = inlet.offer(Offer { batches, standing, progress });
+            self.machine.handle(Event::Waiting(waiting), now);
+        }
+        ControlFlow::Continue(())
     }
 }
 

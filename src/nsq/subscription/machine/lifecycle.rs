@@ -58,7 +58,8 @@ impl SubscriptionMachine {
         self.links.lose_all();
         self.held.lose_links();
         self.unpacker.note_stranded(self.held.highest());
-        (self.overcount, self.opening) = (Default::default(), Pending::Idle);
+        (self.overcount, self.locator) = Default::default();
+        self.opening = Pending::Idle;
         (self.failure, self.tick_at) = (Some(Obstacle::NoConnection(error)), now);
         let retry_at = now + self.backoff.next_pause();
         if let Phase::Inspecting { inherited } | Phase::Subscribing { inherited } = self.phase {
@@ -108,7 +109,7 @@ impl SubscriptionMachine {
         self.deliver(now);
         let (Phase::Draining { order, .. }, snapshot) = (&self.phase, &self.latest) else { return };
         let has_all = snapshot.my_in_flight <= own.in_flight.min(self.held.in_flight()) as i64;
-        if !has_all || self.with_caller() > 0 || self.watch.waiting() > 0 {
+        if !has_all || self.with_caller() > self.given_back || self.watch.waiting() > 0 {
             return;
         }
         // If nsqd has dropped us, or has counted a new timeout or requeue, a message that we never
@@ -124,7 +125,7 @@ impl SubscriptionMachine {
         }
         // A fragment goes back behind the rest of its message.
         let in_order = in_order && self.sorter.is_all_proved() && !self.unpacker.awaits_fragment();
-        let is_clean = all_finished && in_order && self.risk.is_none();
+        let is_clean = all_finished && in_order && self.risk.is_none() && self.with_caller() == 0;
         self.hand_over(if is_clean { Mark::Clean } else { Mark::Dirty }, now);
     }
 

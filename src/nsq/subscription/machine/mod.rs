@@ -15,6 +15,7 @@ mod ordering;
 mod pacing;
 mod reporting;
 mod shelving;
+mod standing;
 #[cfg(test)]
 mod tests;
 mod unpacking;
@@ -24,12 +25,15 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 pub use self::reporting::{Observation, Obstacle};
+use self::standing::Recovered;
+pub use self::standing::{Condition, Standing};
 use self::unpacking::Proof;
 use super::burst::Burst;
 use super::held::Held;
 use super::links::{Link, Links};
 use super::overcount::Overcount;
 use super::pending::Pending;
+use super::position::Locator;
 use super::progress::Estimator;
 use super::recovery::{OwnCounts, Recovery, Risk};
 use super::shelves::{ShelfAction, ShelfEvent, Shelves};
@@ -52,6 +56,10 @@ pub enum Event {
     Finish(Vec<MessageId>),
     /// The caller wants no more messages, and will finish those that it has.
     Drain,
+    /// The drain need not wait for this many of them, which go back to nsqd.
+    GiveBack(usize),
+    /// The caller wants to know its [`Standing`] from now on, and by a new reading.
+    Locate,
     /// The caller has gone. What it has not finished goes back to nsqd.
     Close,
     /// The same, once the lease has ended and so nothing can be shelved.
@@ -69,6 +77,7 @@ pub enum Event {
 pub enum Action {
     /// Gives these to the caller, in this order.
     Deliver(Vec<Message>),
+    Stand(Standing),
     Send(Link, Command<'static>),
     /// Connects and subscribes, at `RDY 0`.
     Open,
@@ -152,6 +161,11 @@ pub struct SubscriptionMachine {
     overcount: Overcount,
     unpacker: Unpacker,
     proof: Option<Proof>,
+    locator: Locator,
+    recovered: Option<Recovered>,
+    /// What the caller was last told, if it has asked.
+    standing: Option<Standing>,
+    given_back: usize,
     /// Whether what arrives may be what is left of an earlier consumer's messages.
     is_inheriting: bool,
     /// The highest of the packs that a caller which has gone left in part.
@@ -200,6 +214,10 @@ impl SubscriptionMachine {
             overcount: Overcount::default(),
             unpacker: Unpacker::new(packs),
             proof: None,
+            locator: Locator::default(),
+            recovered: None,
+            standing: None,
+            given_back: 0,
             is_inheriting: true,
             last_remainder: None,
             risk: None,
@@ -225,6 +243,8 @@ impl SubscriptionMachine {
         match event {
             Event::Finish(ids) => self.unpacker.finish(ids),
             Event::Drain => self.drain(now),
+            Event::GiveBack(count) => self.given_back = count,
+            Event::Locate => self.locate(now),
             Event::Close => self.on_caller_gone(now),
             Event::Fenced => self.close(Mark::Dirty, now),
             Event::Frame(link, Frame::Message(message)) => self.on_message(link, message, now),
@@ -264,6 +284,7 @@ impl SubscriptionMachine {
         self.control_flow(window, now);
         let shelves_at = self.tend_shelves(window, now);
         self.deliver(now);
+        self.report_standing();
         self.send_requests(now);
         let handover_at = self.end_handover_if_done(now);
         if self.held.len() > 0 || self.shelves.any() {

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Action, Observation, Obstacle, Order, Pending, Phase, Proof, SubscriptionMachine};
+use super::{
+    Action, Observation, Obstacle, Order, Pending, Phase, Proof, Recovered, SubscriptionMachine,
+};
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::held::Arrival;
 use crate::nsq::subscription::links::Link;
@@ -22,6 +24,7 @@ impl SubscriptionMachine {
         self.burst.note_arrival(now);
         self.links.note_message(link, now);
         self.overcount.note_arrival();
+        self.locator.note_arrival();
         let (id, limit) = (message.id, self.limits.recovering.bytes);
         // Only the rest of its message can free a fragment.
         let bytes = self.held.load().bytes.saturating_sub(self.unpacker.awaited_bytes());
@@ -87,6 +90,7 @@ impl SubscriptionMachine {
                 return self
                     .reconnect("it counts messages in flight that it does not have".into(), now);
             }
+            self.locator.observe(&snapshot, self.links.received(), now);
         }
         if matches!(self.phase, Phase::Inspecting { .. } | Phase::Recovering(_)) {
             self.returned = snapshot.returned;
@@ -151,6 +155,8 @@ impl SubscriptionMachine {
                     after_fault,
                 });
                 self.held.forget_redeliveries();
+                let highest = self.sorter.highest();
+                self.recovered.get_or_insert(Recovered { began: now - took, highest });
                 // With no spill since the channel was empty, what came after that is in order too.
                 let proved = if self.watch.is_clear() { self.sorter.highest() } else { proved };
                 let through = proved.max(self.sorter.highest_passed());

@@ -9,7 +9,7 @@ use super::{Action, IDLE_TICK, Pending, Phase, SubscriptionMachine};
 use crate::nsq::Load;
 use crate::nsq::codec::Command;
 use crate::nsq::subscription::links::Demand;
-use crate::nsq::subscription::recovery::{OwnCounts, Risk};
+use crate::nsq::subscription::recovery::{OwnCounts, Risk, SETTLING};
 use crate::nsq::subscription::spill::Pauses;
 
 /// While nothing waits for them, readings look for a foreign client or an overcount.
@@ -125,6 +125,9 @@ impl SubscriptionMachine {
 
     fn pause_before_reading(&self, now: Instant) -> Option<Duration> {
         match &self.phase {
+            Phase::Passing if self.standing.is_some() && self.locator.is_settling() => {
+                Some(SETTLING)
+            }
             Phase::Passing => Some(STEADY_POLL),
             Phase::Merging => Some(MERGE_POLL),
             Phase::Recovering(recovery) if !self.links.awaits_barrier() => {
@@ -132,7 +135,8 @@ impl SubscriptionMachine {
             }
             // Before `CLOSE_WAIT`, a `RDY` that is still on its way could bring more messages.
             Phase::Draining { unanswered: 0, .. } => {
-                (self.with_caller() == 0 || self.watch.waiting() > 0).then_some(DRAIN_POLL)
+                let is_done = self.with_caller() <= self.given_back;
+                (is_done || self.watch.waiting() > 0).then_some(DRAIN_POLL)
             }
             _ => None,
         }

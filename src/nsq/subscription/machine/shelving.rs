@@ -20,6 +20,9 @@ impl SubscriptionMachine {
                 if let Some(last) = messages.last() {
                     if is_inherited {
                         self.unpacker.note_shared(last.id);
+                        if let Some(recovered) = &mut self.recovered {
+                            recovered.highest = recovered.highest.max(Some(last.id));
+                        }
                     }
                     self.held.expect_size(last.body.len());
                     self.sorter.prove_through(are_proved.then_some(last.id));

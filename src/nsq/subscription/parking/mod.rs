@@ -310,7 +310,11 @@ impl Parking {
 
     /// Whether nsqd fails or refuses, so that a handover should not wait for the shelves.
     pub fn is_obstructed(&self) -> bool {
-        self.shelves.failure().is_some() || self.shelves.refusal().is_some()
+        self.is_failing() || self.shelves.refusal().is_some()
+    }
+
+    pub fn is_failing(&self) -> bool {
+        self.shelves.failure().is_some()
     }
 
     /// Does whatever is due, and returns when something will be due next.

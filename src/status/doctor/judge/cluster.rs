@@ -26,6 +26,7 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
         findings.extend(cut_off(status, member));
         findings.extend(member_role(config, status, member));
         findings.extend(member.activity.stuck_keys.iter().map(|it| stuck(config, it)));
+        findings.extend(split_key(member));
         findings.extend(notices(member));
     }
     findings
@@ -191,10 +192,18 @@ fn stuck(config: &Config, it: &StuckKey) -> Finding {
     .only_warning_if(it.seconds < patience || !it.is_stuck())
 }
 
+fn split_key(member: &MemberStatus) -> Option<Finding> {
+    let (_, problem) = member.notices.iter().find(|(kind, _)| *kind == NoticeKind::SplitKey)?;
+    let remedy =
+        "Set it in the file, and restart the members. Or publish each key to one topic on one nsqd";
+    Some(Finding::warning(Code::SplitKey, problem, remedy))
+}
+
 fn notices(member: &MemberStatus) -> Option<Finding> {
     let has_own_finding = |kind| {
         let mut stuck = member.activity.stuck_keys.iter();
-        stuck.any(|it| kind == NoticeKind::StuckKey { shard: it.shard })
+        matches!(kind, NoticeKind::SplitKey | NoticeKind::Clocks)
+            || stuck.any(|it| kind == NoticeKind::StuckKey { shard: it.shard })
     };
     let others = member.notices.iter().filter(|(kind, _)| !has_own_finding(*kind));
     let notices = listed(others.map(|(_, text)| text.clone()), " | ")?;

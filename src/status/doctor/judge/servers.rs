@@ -15,7 +15,14 @@ pub fn judge(config: &Config, stream: &Stream) -> Vec<Finding> {
     });
     let nsqds = (stream.nsqds.iter())
         .filter_map(|(nsqd, node)| trouble(nsqd, node, stream.layout.homes.contains(nsqd)));
-    lookupds.chain(nsqds).collect()
+    let skew = stream.clocks.disagreement().map(|problem| {
+        Finding::warning(
+            Code::ClockSkew,
+            problem,
+            "Keep the clocks of those hosts in step, as with NTP",
+        )
+    });
+    lookupds.chain(nsqds).chain(skew).collect()
 }
 
 fn trouble(nsqd: &Nsqd, node: &Result<NsqdFacts>, is_home: bool) -> Option<Finding> {

@@ -6,6 +6,7 @@
 //! ```
 
 mod parking;
+mod progress;
 #[cfg(test)]
 mod tests;
 
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub use self::progress::{HomeProgress, Progress, Supply};
 use super::unconfirmed::Unconfirmed;
 use crate::key::{Shard, shard_of};
 use crate::nsq::parking::{LaneName, Parking, ParkingAction};
@@ -31,6 +33,10 @@ pub enum Event {
     Delivered(Vec<Message>),
     /// How many unfinished messages the subscription allows now.
     Window(usize),
+    /// For each home, how many of the published messages wait for other sources.
+    Waiting(Vec<usize>),
+    /// The same for a handover: those will never reach their home, and nor will any that follow.
+    Withheld(Vec<usize>),
     /// From the shards' homes.
     Receipts(Vec<Receipt<Message>>),
     LettersConfirmed(Vec<Letter>),
@@ -55,6 +61,8 @@ pub enum Action {
     Sample(String, usize),
     Parking(ParkingAction),
     DrainSubscription,
+    /// This many will not be finished, and go back to the source.
+    GiveBack(usize),
     ReportDrainTimeout,
     /// The last action. What is unfinished goes back to the source.
     CloseSubscription,
@@ -95,6 +103,8 @@ pub struct SourceMachine {
     /// Arrived before it was known which homes have parked messages.
     early: Vec<Message>,
     window: usize,
+    /// Set once it withholds all that it would publish.
+    given_back: Option<usize>,
     /// Empty between events.
     by_shard: Vec<Vec<Message>>,
     finished: Vec<MessageId>,
@@ -116,6 +126,7 @@ impl SourceMachine {
             parking,
             early: Vec::new(),
             window: usize::MAX,
+            given_back: None,
             by_shard: vec![Vec::new(); shard_count.get() as usize],
             finished: Vec::new(),
             actions: Vec::new(),
@@ -128,6 +139,8 @@ impl SourceMachine {
         match (event, self.phase) {
             (_, Phase::Stopped) => {}
             (Event::Delivered(messages), _) => self.accept(messages, now),
+            (Event::Waiting(counts), _) => self.set_waiting(counts, now),
+            (Event::Withheld(counts), _) => self.withhold(counts, now),
             (Event::Window(window), _) => self.window = window,
             (Event::Receipts(receipts), _) => self.on_receipts(receipts, now),
             (Event::LettersConfirmed(letters), _) => {
@@ -151,6 +164,7 @@ impl SourceMachine {
         }
         let parking_at = self.tend_parked_homes(now);
         self.finish();
+        self.give_back();
         let silent_at = self.homes.iter().filter_map(|home| home.unconfirmed.silent_at());
         silent_at
             .filter(|&at| at > now)
@@ -230,6 +244,9 @@ impl SourceMachine {
             let home = &mut self.homes[shard.index() % homes];
             if are_new && home.is_parked {
                 for_parking.push((shard.index() % homes, batch));
+            } else if self.given_back.is_some() {
+                home.unconfirmed.add(&batch, now);
+                home.unconfirmed.set_waiting(home.unconfirmed.waiting() + batch.len(), now);
             } else {
                 home.unconfirmed.add(&batch, now);
                 self.actions.push(Action::Publish(shard, batch));
@@ -245,10 +262,7 @@ impl SourceMachine {
     fn on_receipts(&mut self, receipts: Vec<Receipt<Message>>, now: Instant) {
         for receipt in receipts {
             let (Receipt::Confirmed(messages) | Receipt::TooLarge(messages)) = &receipt;
-            let mut homes = self.homes.iter_mut().map(|home| &mut home.unconfirmed);
-            if !homes.any(|it| it.remove_oldest(messages, now)) {
-                self.homes.iter_mut().for_each(|home| home.unconfirmed.remove(messages));
-            }
+            self.remove_unconfirmed(messages, now);
             match receipt {
                 Receipt::Confirmed(messages) => {
                     messages.iter().for_each(|it| self.settle(it.id, now))
@@ -262,6 +276,17 @@ impl SourceMachine {
         }
     }
 
+    fn remove_unconfirmed(&mut self, mut messages: &[Message], now: Instant) {
+        while !messages.is_empty() {
+            let homes = self.homes.iter_mut();
+            let mut counts = homes.map(|home| home.unconfirmed.remove_oldest(messages, now));
+            let Some(count) = counts.find(|&count| count > 0) else {
+                return self.homes.iter_mut().for_each(|home| home.unconfirmed.remove(messages));
+            };
+            messages = &messages[count..];
+        }
+    }
+
     /// Returns when the present phase runs out of time.
     fn advance_drain(&mut self, now: Instant) -> Option<Instant> {
         let is_obstructed = self.parking.is_obstructed();
@@ -272,7 +297,7 @@ impl SourceMachine {
             self.actions.push(Action::DrainSubscription);
         }
         let mut unconfirmed = self.homes.iter().map(|home| &home.unconfirmed);
-        let is_quiet = unconfirmed.all(|it| it.len() == 0 || it.is_silent(now));
+        let is_quiet = unconfirmed.all(|it| !it.is_owed() || it.is_silent(now));
         let needs_shelf = self.parking.unwritten() > 0 || !self.early.is_empty();
         let (is_over, deadline) = match self.phase {
             Phase::Routing | Phase::Stopped => return None,

@@ -1,0 +1,29 @@
+//! The messages that wait for the shards of one home.
+
+use std::collections::BTreeMap;
+
+use super::shard_queue::{ShardQueue, Times};
+use crate::key::Shard;
+
+#[derive(Default)]
+pub struct Home {
+    /// None is empty.
+    pub queues: BTreeMap<Shard, ShardQueue>,
+    /// No waiting message has a later time of either kind. `None` if none waits.
+    pub newest: Option<Times>,
+    /// Whether any source has messages parked for it.
+    pub is_parked: bool,
+}
+
+impl Home {
+    pub fn drop_empty_queues(&mut self) {
+        self.queues.retain(|_, queue| !queue.is_empty());
+        self.newest.take_if(|_| self.queues.is_empty());
+    }
+
+    /// The message that has waited longest, and the one that every other may be waiting for.
+    pub fn deciding_heads(&self) -> Option<[Times; 2]> {
+        let heads = || self.queues.values().flat_map(ShardQueue::heads);
+        Some([heads().min_by_key(|it| it.arrived)?, heads().min_by_key(|it| it.published)?])
+    }
+}
