@@ -5,6 +5,7 @@
 
 pub mod build;
 pub mod crowd;
+pub mod fast_clock;
 pub mod history;
 pub mod hooked;
 pub mod job_cluster;
@@ -18,6 +19,7 @@ pub mod proxy;
 pub mod rig;
 pub mod secure;
 pub mod servers;
+pub mod wire;
 
 use std::panic::Location;
 use std::sync::LazyLock;

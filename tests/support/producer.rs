@@ -1,5 +1,6 @@
 //! The independent client: tokio-nsq, producing the numbered stream and reading topics back.
 
+use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -13,6 +14,7 @@ use tokio_nsq::{
     NSQProducerConfig, NSQTopic,
 };
 
+use super::wire::Wire;
 use super::{DEADLINE, post, unix_nanos};
 
 pub const KEYS: u64 = 500;
@@ -44,6 +46,34 @@ impl Producer {
             post(&nsqd, "/mpub?topic=in", lines).expect("the source confirms a publish");
         };
         Self::pace(numbers, rate, || publish)
+    }
+
+    /// Publishes to any of these (nsqd, topic) pairs. A message is sent only once the last of its
+    /// key has been confirmed.
+    pub fn scattered(
+        sources: &[(String, String)],
+        numbers: Range<u64>,
+        rate: u64,
+        key_of: fn(u64) -> u64,
+    ) -> Self {
+        let sources = sources.to_vec();
+        Self::pace(numbers, rate, move || {
+            let mut wires =
+                Vec::from_iter(sources.iter().map(|(nsqd, topic)| Wire::to(nsqd, topic)));
+            move |batch: Range<u64>| {
+                let mut places = HashMap::new();
+                for n in batch {
+                    // A key may stay on its connection, which keeps the order by itself.
+                    let place = fastrand::usize(..wires.len());
+                    if places.insert(key_of(n), place).is_some_and(|last| last != place) {
+                        Wire::publish_all(&mut wires);
+                        places = HashMap::from([(key_of(n), place)]);
+                    }
+                    wires[place].bodies.push(numbered(n, key_of));
+                }
+                Wire::publish_all(&mut wires);
+            }
+        })
     }
 
     pub fn start_with(

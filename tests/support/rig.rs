@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
+use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -9,13 +10,13 @@ use rustix::process::{Pid, Signal};
 use serde_json::Value;
 
 use super::build::Build;
-use super::history::{self, Allowed, Call, Freeze};
+use super::history::{self, Allowed, Call, Freeze, Violation};
 use super::member::Member;
 use super::process::{Process, Scratch, free_address};
 use super::producer::{KEYS, Producer, evenly};
 use super::proxy::{Link, Proxy};
 use super::servers::{self, Etcd, NO_FSYNC, Server};
-use super::{unix_nanos, wait_for, wait_until};
+use super::{get, unix_nanos, wait_for, wait_until};
 
 pub const SHARD_TOPICS: &str = "test.shard.";
 
@@ -104,6 +105,8 @@ pub struct Rig {
     pub etcd_link: Link,
     /// The key of each message. Those from [`KEYS`] upwards are the ones that can be in trouble.
     pub key_of: fn(u64) -> u64,
+    /// The (nsqd, topic) pairs that messages go to at random. With none they go to [`Self::source`].
+    pub scattered_over: Vec<(String, String)>,
     pub config: PathBuf,
     published: u64,
     /// Every member ever started. The index is its number in the history.
@@ -163,6 +166,7 @@ impl Rig {
             proxied_nsqds: false,
             etcd_link: Link::Open,
             key_of: evenly,
+            scattered_over: Vec::new(),
             config,
             published: 0,
             started: Vec::new(),
@@ -209,6 +213,31 @@ impl Rig {
         self.more_sources.push(source);
     }
 
+    /// From now on each message goes to any of `topics` on any of `nsqds` sources, with the file
+    /// saying `order`. The first topic is `in`, and the others are `in1`, `in2` and so on.
+    pub fn scatter(&mut self, nsqds: usize, topics: usize, order: &str) {
+        let topics = Vec::from_iter(
+            ["in".to_owned()].into_iter().chain((1..topics).map(|n| format!("in{n}"))),
+        );
+        self.edit_config("topics: [in]", &format!("topics: [{}], {order}", topics.join(", ")));
+        (1..nsqds).for_each(|_| self.add_source());
+        let mut all = Vec::new();
+        for source in self.sources() {
+            topics.iter().for_each(|topic| source.order(&format!("/topic/create?topic={topic}")));
+            all.extend(topics.iter().map(|topic| (source.tcp.clone(), topic.clone())));
+        }
+        for topic in &topics {
+            let listing = || get(&self.lookupd.http, &format!("/lookup?topic={topic}"));
+            let count = || listing().map(|it| it.matches("tcp_port").count());
+            wait_until("lookupd to list every source", || count() == Some(nsqds));
+        }
+        self.scattered_over = all;
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Server> {
+        [&self.source].into_iter().chain(&self.more_sources)
+    }
+
     pub fn homes(&self) -> impl Iterator<Item = &Server> {
         [&self.home].into_iter().chain(&self.more_homes)
     }
@@ -233,11 +262,7 @@ impl Rig {
         command.stdout(File::create(self.scratch.path(&format!("{number}.calls"))).unwrap());
         let log = self.scratch.path(&format!("{number}-{id}.log"));
         let member = if self.proxied_nsqds {
-            let ports = self
-                .homes()
-                .chain([&self.source])
-                .chain(&self.more_sources)
-                .flat_map(|it| [&it.tcp, &it.http]);
+            let ports = self.homes().chain(self.sources()).flat_map(|it| [&it.tcp, &it.http]);
             let ports = ports.chain([&self.home_proxy.address]);
             Member::start_behind_proxies(&mut command, &self.etcd, ports, log)
         } else {
@@ -397,8 +422,14 @@ impl Rig {
 
     pub fn produce(&mut self, rate: u64) {
         self.stop_producing();
-        self.producer =
-            Some(Producer::start(&self.source.tcp, self.published..u64::MAX, rate, self.key_of));
+        self.producer = Some(self.start_producer(self.published..u64::MAX, rate));
+    }
+
+    fn start_producer(&self, numbers: Range<u64>, rate: u64) -> Producer {
+        match &self.scattered_over[..] {
+            [] => Producer::start(&self.source.tcp, numbers, rate, self.key_of),
+            sources => Producer::scattered(sources, numbers, rate, self.key_of),
+        }
     }
 
     /// For measuring latency.
@@ -410,13 +441,8 @@ impl Rig {
 
     pub fn publish(&mut self, count: u64) {
         self.stop_producing();
-        self.published = Producer::start(
-            &self.source.tcp,
-            self.published..self.published + count,
-            1 << 30,
-            self.key_of,
-        )
-        .finish();
+        self.published =
+            self.start_producer(self.published..self.published + count, 1 << 30).finish();
     }
 
     pub fn stop_producing(&mut self) {
@@ -518,12 +544,19 @@ impl Rig {
         self.stop_producing();
         // Twice, since a message that is moving inside nsqd can be missed once.
         let is_empty = || {
-            self.source.backlog("in") == 0 && self.homes().all(|it| it.backlog(SHARD_TOPICS) == 0)
+            self.sources().all(|it| it.backlog("in") == 0)
+                && self.homes().all(|it| it.backlog(SHARD_TOPICS) == 0)
         };
         wait_until("every message to be finished", || is_empty() && is_empty());
         wait_until("the shelves to go", || {
-            self.homes().chain([&self.source]).all(|it| it.shelves().is_empty())
+            self.homes().chain(self.sources()).all(|it| it.shelves().is_empty())
         });
+    }
+
+    pub fn judge(&self) -> (Vec<Call>, Vec<Violation>) {
+        let calls = self.calls();
+        let violations = history::check(self.published, &self.key_of, &calls, &self.allowed);
+        (calls, violations)
     }
 
     /// Waits for the cluster to converge and run dry, then judges the whole history.
@@ -535,8 +568,7 @@ impl Rig {
             self.members.values_mut().all(|member| member.process.is_running()),
             "a member exited"
         );
-        let calls = self.calls();
-        let violations = history::check(self.published, &self.key_of, &calls, &self.allowed);
+        let (calls, violations) = self.judge();
         assert!(self.published > 0, "nothing was published");
         assert!(
             violations.is_empty(),

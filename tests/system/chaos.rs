@@ -65,6 +65,12 @@ fn round(rng: &mut Rng, is_packed: bool) {
         println!("  with a second home");
         rig.add_home();
     }
+    // The `nsq` handler serves one topic.
+    let topics = if rig.handler.as_deref() == Some("nsq") { 1 } else { 2 };
+    if rng.u8(..3) == 0 || std::env::var("CHAOS_ORDER").is_ok_and(|it| it == "time") {
+        println!("  with {topics} topics on three nsqd, ordered by time");
+        rig.scatter(3, topics, "order: time, max_wait: 1m");
+    }
     rig.run(4);
     for _ in 0..FAULTS_PER_ROUND {
         strike(&mut rig, rng);

@@ -49,6 +49,7 @@ mod starvation;
 mod steering;
 #[path = "../support/mod.rs"]
 mod support;
+mod time_order;
 mod typos;
 mod unreadable_records;
 mod upgrade;

@@ -16,7 +16,7 @@ fn with_two_homes() -> Rig {
 
 /// Waits until the first home's shards handle new messages, with over 1,000 parked for the second.
 #[track_caller]
-fn wait_for_flow_past_parked(rig: &Rig) {
+pub fn wait_for_flow_past_parked(rig: &Rig) {
     let parked = || rig.members[&rig.leader()].metric("parked_home_messages");
     wait_until("a leader that runs", || rig.members.contains_key(&rig.leader()));
     wait_until("messages to be parked", || parked() > 1000.0);
