@@ -17,6 +17,7 @@ mod stand;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod throughput;
+mod time_order;
 mod wire;
 
 fn main() {
@@ -50,6 +51,10 @@ fn main() {
         ("jobs, many", jobs::many_items),
         ("etcd growth", etcd_growth::run),
         ("reshard", reshard::pauses),
+        ("time order, faults", time_order::late_messages),
+        ("time order, latency", time_order::latency),
+        ("time order, backlog", time_order::backlog),
+        ("time order, 640 sources", time_order::many_sources),
         ("scale, members", scale::membership),
         ("scale, sources", scale::new_source),
         ("scale, quiet sources", scale::one_busy_source),

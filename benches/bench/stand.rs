@@ -77,11 +77,13 @@ impl Stand {
 
     /// One member, which leads, with these `NSQSHARD_HANDLER__*` settings.
     pub fn member(&self, handler: &[(&str, &str)]) -> Process {
-        let mut command = self.nsqshard();
-        command.args(["run", "--id", "a"]).stdout(Stdio::piped());
-        let member = self.start(&mut command, handler);
+        let member = self.start_member(handler);
         self.wait_for_reader();
         member
+    }
+
+    pub fn start_member(&self, handler: &[(&str, &str)]) -> Process {
+        self.start(self.nsqshard().args(["run", "--id", "a"]).stdout(Stdio::piped()), handler)
     }
 
     pub fn with(&self, format: Format) -> &Self {
