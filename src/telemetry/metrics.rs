@@ -72,6 +72,7 @@ pub struct Metrics {
     pub skipped: IntCounter,
     pub out_of_order: IntCounterVec,
     pub unproved: IntCounterVec,
+    pub late: IntCounter,
     pub split_keys: IntCounter,
     pub duplicates: IntCounter,
     pub lost: IntCounterVec,
@@ -211,6 +212,10 @@ impl Default for Metrics {
                 "Messages passed on while their order was at risk.",
                 "stage",
                 hops,
+            ),
+            late: counter(
+                "late_messages_total",
+                "Messages of a source that was passed over or unknown, routed after later ones.",
             ),
             split_keys: counter(
                 "split_key_samples_total",

@@ -309,6 +309,45 @@ tests:
             value: 1
       - {eval_time: 25m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
 
+  - name: a new source has an old backlog
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_late_messages_total{job="nsqshard", instance="a"}', values: 0x5 7x50}
+    promql_expr_test:
+      - {eval_time: 5m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 6m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardOrderAtRisk", alertstate="firing", job="nsqshard", severity="warning"}'
+            value: 1
+
+  - name: a key comes from two sources
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_split_key_samples_total{job="nsqshard", instance="a"}', values: 0x5 1x50}
+    promql_expr_test:
+      - {eval_time: 5m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 6m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardKeysSplit", alertstate="firing", job="nsqshard", severity="warning"}'
+            value: 1
+
+  - name: clocks drift apart
+    interval: 1m
+    input_series:
+      - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
+      - {series: 'nsqshard_source_clock_spread_seconds{job="nsqshard", instance="a"}', values: 0.04x9 0.2x50}
+    promql_expr_test:
+      - {eval_time: 14m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
+      - eval_time: 15m
+        expr: ALERTS{alertstate="firing"}
+        exp_samples:
+          - labels: 'ALERTS{alertname="NsqshardClockSkew", alertstate="firing", job="nsqshard", severity="warning"}'
+            value: 1
+
   - name: producers outrun a gather for minutes
     interval: 1m
     input_series:

@@ -15,7 +15,7 @@ use crate::support::{get, let_pass, servers, wait_for, wait_until};
 
 /// No stall of a busy machine is taken for a dead source.
 const PATIENT: &str = "order: time, max_wait: 1m";
-const LATE: &str = "out_of_order_messages_total{stage=\"router\"}";
+const LATE: &str = "late_messages_total";
 
 /// With few keys, one's messages follow each other closely.
 fn scattered(setup: Setup, [nsqds, topics]: [usize; 2], order: &str) -> Rig {

@@ -157,10 +157,26 @@ groups:
           sum by (namespace, job) (nsqshard_order_at_risk_subscriptions{job="nsqshard"}) > 0
           or sum by (namespace, job) (increase(nsqshard_unproved_messages_total{job="nsqshard"}[15m])) > 0
           or sum by (namespace, job) (increase(nsqshard_inexact_recoveries_total{job="nsqshard"}[15m])) > 0
+          or sum by (namespace, job) (increase(nsqshard_late_messages_total{job="nsqshard"}[15m])) > 0
         labels: {severity: warning}
         annotations:
           summary: "Messages were delivered with no proof of order"
           runbook_url: docs/runbook.md#nsqshardorderatrisk
+
+      - alert: NsqshardKeysSplit
+        expr: sum by (namespace, job) (increase(nsqshard_split_key_samples_total{job="nsqshard"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A key comes from several sources, and source.order does not keep its order"
+          runbook_url: docs/runbook.md#nsqshardkeyssplit
+
+      - alert: NsqshardClockSkew
+        expr: max by (namespace, job) (nsqshard_source_clock_spread_seconds{job="nsqshard"}) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The clocks of two source nsqds are {{ $value | humanizeDuration }} apart"
+          runbook_url: docs/runbook.md#nsqshardclockskew
 
       - alert: NsqshardLeasesLost
         expr: increase(nsqshard_fenced_total{job="nsqshard"}[30m]) > 2

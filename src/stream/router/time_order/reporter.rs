@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use prometheus::IntGauge;
+use prometheus::{IntCounter, IntGauge};
 
 use super::machine::{Cause, Report};
 use crate::nsq::Channel;
@@ -23,6 +23,8 @@ pub struct Reporter {
     metrics: SubscriptionMetrics,
     awaited: IntGauge,
     is_at_risk: bool,
+    late_total: IntCounter,
+    /// Those that the notice is of.
     late: usize,
 }
 
@@ -37,6 +39,7 @@ impl Reporter {
             metrics: telemetry.subscription(Hop::Router),
             awaited: telemetry.metrics.awaited_sources.clone(),
             is_at_risk: false,
+            late_total: telemetry.metrics.late.clone(),
             late: 0,
         }
     }
@@ -47,7 +50,7 @@ impl Reporter {
         self.awaited_notice.set(awaited.first().map(|&(gravest, _)| {
             let sources = awaited.iter().filter(|(cause, _)| *cause == gravest).map(|(_, it)| it);
             let why = match gravest {
-                Cause::Silent => format!("no answer; routing goes on without after {max_wait}"),
+                Cause::Silent => format!("no answer, for up to {max_wait}"),
                 Cause::Paused => "paused in nsqd".to_owned(),
                 Cause::Gathering => "gathering a backlog".to_owned(),
                 Cause::Behind => "far behind".to_owned(),
@@ -72,6 +75,7 @@ impl Reporter {
 
     pub fn count_late(&mut self, messages: usize) {
         self.metrics.count_out_of_order(messages);
+        self.late_total.inc_by(messages as u64);
         self.late += messages;
         self.late_notice.warn_with_detail(
             "messages came after later ones, from a source that was silent or unknown",
