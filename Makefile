@@ -6,7 +6,7 @@ SCRIPTS += deploy/image/make-rootfs tests/deploy/run
 SCRIPTS += tests/data/hook.sh $(wildcard examples/mariadb/hooks/*)
 
 .PHONY: build servers demo up down test test-python chaos bench fuzz lint
-.PHONY: test-faults test-upgrade test-web test-deploy audit mariadb simulate
+.PHONY: test-faults test-upgrade test-web test-deploy audit mariadb simulate wallet
 
 build:
 	cargo build --locked --release
@@ -66,6 +66,10 @@ mariadb: servers $(PYTHON)/installed-mariadb $(if $(NSQSHARD_BINARY),,build)
 $(PYTHON)/installed-mariadb: examples/mariadb/requirements.txt $(PYTHON)/installed
 	$(PYTHON)/pip install --quiet --requirement $<
 	touch $@
+
+# The example of docs/sources.md. Needs Python 3.10, and takes NSQSHARD_BINARY=PATH too.
+wallet: servers $(if $(NSQSHARD_BINARY),,build)
+	@python3 -B examples/wallet/run.py $(or $(NSQSHARD_BINARY),target/release/nsqshard) .tools/bin
 
 # Needs cargo-deny, which fetches the advisories.
 audit:

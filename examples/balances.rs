@@ -1,12 +1,13 @@
 //! Keeps account balances in SQLite, exactly, however many members crash.
 //!
-//! Messages are `{"ID": "account", "seq": 0, "amount": 5}`, where `seq` counts within each account.
+//! Messages are `{"ID": "account", "seq": 0, "amount": 5}`, where `seq` counts from 0 in each account.
 //! Run several on one machine, each with its own admin address:
 //!
 //! ```sh
 //! NSQSHARD_ADMIN__LISTEN=127.0.0.1:0 cargo run --example balances conf/dev.yaml a balances.db
 //! ```
 
+use std::cmp::Ordering;
 use std::sync::Arc;
 
 use anyhow::bail;
@@ -23,12 +24,11 @@ const RAISE_FENCE: &str = "
     INSERT INTO fences VALUES (?1, ?2)
     ON CONFLICT (shard) DO UPDATE SET epoch = excluded.epoch WHERE epoch <= excluded.epoch";
 
-/// An account's messages arrive in order, so a `seq` that is not higher is a duplicate. So would be a
-/// redriven dead letter: a ledger that redrives must remember each `seq` instead.
+const NEXT_SEQ: &str = "SELECT coalesce(max(seq) + 1, 0) FROM accounts WHERE id = ?1";
+
 const POST: &str = "
     INSERT INTO accounts VALUES (?1, ?2, ?3)
-    ON CONFLICT (id) DO UPDATE SET seq = excluded.seq, balance = balance + excluded.balance
-    WHERE seq < excluded.seq";
+    ON CONFLICT (id) DO UPDATE SET seq = excluded.seq, balance = balance + excluded.balance";
 
 #[derive(serde::Deserialize)]
 struct Posting {
@@ -44,7 +44,7 @@ impl Ledger {
         &self,
         shard: u32,
         epoch: u64,
-        write: impl FnOnce(&Transaction) -> rusqlite::Result<usize> + Send + 'static,
+        write: impl FnOnce(&Transaction) -> Result<(), Failure> + Send + 'static,
     ) -> Result<(), Failure> {
         let database = Arc::clone(&self.0);
         let transact = move || {
@@ -62,7 +62,7 @@ impl Ledger {
 
 impl Handler for Ledger {
     async fn granted(&self, shard: u32, epoch: u64) -> Result<(), Failure> {
-        self.fenced(shard, epoch, |_| Ok(0)).await
+        self.fenced(shard, epoch, |_| Ok(())).await
     }
 
     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
@@ -70,7 +70,11 @@ impl Handler for Ledger {
             serde_json::from_slice(delivery.body()).map_err(Failure::reject)?;
         let account = delivery.key().to_owned();
         self.fenced(delivery.shard(), delivery.epoch(), move |it| {
-            it.execute(POST, (account, seq, amount))
+            match seq.cmp(&it.query_row(NEXT_SEQ, [&account], |row| row.get(0))?) {
+                Ordering::Less => Ok(()), // A duplicate.
+                Ordering::Equal => Ok(it.execute(POST, (account, seq, amount)).map(drop)?),
+                Ordering::Greater => Err(Failure::reject("an earlier posting is missing")),
+            }
         })
         .await
     }

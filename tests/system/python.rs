@@ -5,7 +5,8 @@ use std::process::{Command, Stdio};
 use crate::nsq_handler::{assert_complete_and_ordered, consumer, printed, start};
 use crate::standalone::Standalone;
 use crate::support::metrics::metric;
-use crate::support::process::{ROOT, free_address};
+use crate::support::outcome::Outcome;
+use crate::support::process::{NSQSHARD, ROOT, free_address};
 use crate::support::wait_until;
 
 fn python(script: &str) -> Command {
@@ -58,4 +59,12 @@ fn the_http_example_works() {
         printed(&solo).lines().map(|line| line.split_once(' ').unwrap().1),
         300,
     );
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_wallet_example_ends_with_exact_balances() {
+    let mut wallet = python("examples/wallet/run.py");
+    wallet.env("PYTHONDONTWRITEBYTECODE", "1").args([NSQSHARD, &format!("{ROOT}/.tools/bin")]);
+    assert!(wallet.succeeds().contains("events were applied once and in order"));
 }
