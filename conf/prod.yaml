@@ -10,6 +10,8 @@ nsq:
 source:
   topics: [orders]
   key: ID
+  order: time                      # a key stays in order through any nsqd and any of the topics
+  max_wait: 10s                    # how long a source that does not answer holds the others up
   on_missing_key: dead_letter      # kept byte for byte on orders.dead
 shards:
   count: 64                        # also the most members that can consume

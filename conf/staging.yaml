@@ -7,6 +7,7 @@ nsq:
   lookupd: ["nsqlookupd:4161"]     # finds every nsqd that holds a source topic
 source:
   topics: [orders]
+  order: time                      # a key stays in order through any of those nsqds
 shards:
   count: 16
   format: packed

@@ -9,6 +9,7 @@ config:
     lookupd: ["nsqlookupd-0.nsqlookupd:4161", "nsqlookupd-1.nsqlookupd:4161"]
   source:
     topics: [orders]
+    order: time
   shards:
     count: 64
     format: packed

@@ -8,6 +8,7 @@ config:
     lookupd: ["nsqlookupd:4161"]
   source:
     topics: [orders]
+    order: time
   shards:
     count: 16
     format: packed
