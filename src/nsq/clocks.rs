@@ -16,8 +16,9 @@ use crate::sys::clock::unix_time;
 
 /// In seconds. Clocks that are further apart are reported. The alert has the same figure.
 const TOLERANCE: f64 = 0.05;
-/// Each request cuts this part off the range that is left.
+/// Each request tries to cut this part off the range that is left, within the next two.
 const STEP_PART: f64 = 4.0;
+const MAX_STEP: f64 = 1.0 / 16.0;
 const PRECISION: f64 = 0.002;
 const PATIENCE: Duration = Duration::from_secs(3);
 
@@ -109,7 +110,7 @@ impl Range {
     /// Until the clock turns, if the skew is near the top of the range. If it has not turned by
     /// then, the next try follows at once, and else only in a second.
     fn pause(self, now: f64) -> Duration {
-        let tried = self.high - ((self.high - self.low) / STEP_PART).min(1.0 / 16.0).max(PRECISION);
+        let tried = self.high - ((self.high - self.low) / STEP_PART).clamp(PRECISION, MAX_STEP);
         Duration::from_secs_f64((-now - tried).rem_euclid(1.0))
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use reqwest::header::DATE;
 use reqwest::{Method, Response, StatusCode};
@@ -12,7 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use super::stats::{Info, Lookup, Stats, TopicStats, or_empty};
+use super::stats::{Info, Lookup, Stats, TopicStats, TopicsByName, by_name, or_empty};
 use crate::config::{self, Address, Nsqd};
 use crate::sys::tls;
 
@@ -35,6 +36,11 @@ impl HttpError {
         let cause = tls::root_cause(&error);
         Self { server: server.clone(), path, cause, status }
     }
+}
+
+pub struct Counters {
+    answer: Bytes,
+    pub topics: Arc<TopicsByName>,
 }
 
 #[derive(Clone)]
@@ -88,11 +94,33 @@ impl Http {
     }
 
     async fn stats(&self, nsqd: &Nsqd, filters: &[(&str, &str)]) -> Result<Stats, HttpError> {
+        parse_stats(nsqd, &self.unparsed_stats(nsqd, filters).await?)
+    }
+
+    /// [`Self::topics_with`] or [`Self::topics`], for a caller that asks often. Parsing is most of
+    /// the work, and is left out if nothing has changed since the `last` answer.
+    pub async fn counters(
+        &self,
+        nsqd: &Nsqd,
+        channel: Option<&str>,
+        last: Option<Counters>,
+    ) -> Result<Counters, HttpError> {
+        let filters = channel.map(|it| ("channel", it)).into_iter();
+        let filters = Vec::from_iter(filters.chain([("include_clients", "false")]));
+        let answer = self.unparsed_stats(nsqd, &filters).await?;
+        if let Some(same) = last.filter(|it| it.answer == answer) {
+            return Ok(same);
+        }
+        Ok(Counters { topics: by_name(parse_stats(nsqd, &answer)?.topics).into(), answer })
+    }
+
+    async fn unparsed_stats(
+        &self,
+        nsqd: &Nsqd,
+        filters: &[(&str, &str)],
+    ) -> Result<Bytes, HttpError> {
         let query = [&[("format", "json"), ("include_mem", "false")], filters].concat();
-        let mut stats: Stats = self.get(&nsqd.http, "/stats", &query).await?;
-        let started_by = stats.started_by();
-        stats.topics.iter_mut().for_each(|topic| topic.nsqd_started_by = started_by);
-        Ok(stats)
+        self.get_bytes(&nsqd.http, "/stats", &query).await
     }
 
     /// The whole second that nsqd's clock shows, if the answer has a `Date`.
@@ -257,6 +285,15 @@ impl Http {
         path: &'static str,
         query: &[(&str, &str)],
     ) -> Result<T, HttpError> {
+        parse(server, path, &self.get_bytes(server, path, query).await?)
+    }
+
+    async fn get_bytes(
+        &self,
+        server: &Address,
+        path: &'static str,
+        query: &[(&str, &str)],
+    ) -> Result<Bytes, HttpError> {
         let read_slots = self.read_slots_at(server);
         let _slot = timeout(TIMEOUT, read_slots.acquire()).await.map_err(|_| HttpError {
             server: server.clone(),
@@ -265,7 +302,7 @@ impl Http {
             status: None,
         })?;
         let response = self.request(Method::GET, server, path, query).await?;
-        response.json().await.map_err(|error| HttpError::new(server, path, error))
+        response.bytes().await.map_err(|error| HttpError::new(server, path, error))
     }
 
     fn read_slots_at(&self, server: &Address) -> Arc<Semaphore> {
@@ -331,4 +368,20 @@ impl Http {
             Ok(port) => Ok(Address { port, https: true, ..server.clone() }),
         }
     }
+}
+
+fn parse<T: DeserializeOwned>(
+    server: &Address,
+    path: &'static str,
+    answer: &[u8],
+) -> Result<T, HttpError> {
+    let failure = |cause| HttpError { server: server.clone(), path, cause, status: None };
+    serde_json::from_slice(answer).map_err(|error| failure(error.to_string()))
+}
+
+fn parse_stats(nsqd: &Nsqd, answer: &[u8]) -> Result<Stats, HttpError> {
+    let mut stats: Stats = parse(&nsqd.http, "/stats", answer)?;
+    let started_by = stats.started_by();
+    stats.topics.iter_mut().for_each(|topic| topic.nsqd_started_by = started_by);
+    Ok(stats)
 }

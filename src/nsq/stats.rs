@@ -1,5 +1,8 @@
 //! What nsqd and nsqlookupd report over HTTP.
 
+use std::collections::HashMap;
+
+use foldhash::fast::RandomState;
 use serde::Deserialize;
 
 use crate::config::Nsqd;
@@ -63,6 +66,12 @@ pub struct ClientStats {
     pub in_flight_count: i64,
     /// Sent on this connection so far, redeliveries included.
     pub message_count: u64,
+}
+
+pub type TopicsByName = HashMap<String, TopicStats, RandomState>;
+
+pub fn by_name(topics: Vec<TopicStats>) -> TopicsByName {
+    topics.into_iter().map(|topic| (topic.topic_name.clone(), topic)).collect()
 }
 
 /// What an nsqd says of itself.

@@ -85,7 +85,13 @@ mod tests {
         let homes = BTreeSet::from_iter(layout(1).homes);
         for nsqd in nsqds("xy") {
             let (topic, channel) = Default::default();
-            let source = SourceRecord { nsqd: nsqd.clone(), topic, channel, mark: Mark::Clean };
+            let source = SourceRecord {
+                nsqd: nsqd.clone(),
+                topic,
+                channel,
+                mark: Mark::Clean,
+                overtaken: false,
+            };
             state.sources.insert(nsqd.to_string(), source.into());
         }
         let sources = |state: &State| ["a", "b"].map(|id| &to_watch(state, id) - &homes);

@@ -13,6 +13,9 @@ pub struct SourceRecord {
     pub channel: String,
     /// As the last router to release its claim left it. A worse mark on that claim overrides it.
     pub mark: Mark,
+    /// With the order by time: other sources may have been routed past some of its messages.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overtaken: bool,
 }
 
 /// The end of a source's key.

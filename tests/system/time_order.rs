@@ -149,10 +149,17 @@ fn a_source_that_does_not_answer_is_passed_over_and_its_late_messages_are_counte
     assert_eq!(leaders(&rig, "order_at_risk_subscriptions"), 1.0);
     assert!(leaders(&rig, "unproved_messages_total") > 0.0);
 
+    // The next router must learn from etcd that this source was overtaken.
+    let record =
+        format!("sources/in/{silent}/{}", rig.more_sources[0].http.rsplit(':').next().unwrap());
+    wait_until("the record", || rig.etcd.record(&record)["overtaken"] == true);
+    rig.output(&["pause"]);
     rig.more_sources[0].restart();
+    rig.output(&["resume"]);
     wait_until("the late messages", || leaders(&rig, LATE) == stranded as f64);
     wait_until("the risk to end", || leaders(&rig, "order_at_risk_subscriptions") == 0.0);
     rig.wait_for_notice(&format!("from a source that was silent or unknown: {stranded}"));
+    wait_until("the record to be cleared", || rig.etcd.record(&record)["overtaken"].is_null());
     rig.run_dry();
     assert!(rig.judge().1.iter().all(|it| matches!(it, Violation::Overtook(_))));
 }
@@ -166,14 +173,33 @@ fn a_new_topic_of_a_known_nsqd_is_in_order_at_once_and_a_new_nsqds_backlog_is_co
     (0..7).for_each(|n| unlisted.publish("in", old(n)));
     assert!(unlisted.process.terminate().success());
     rig.run(1);
+    // With no lookupd, nsqd creates the topic without the router's channel.
+    rig.lookupd.process.kill();
     rig.scattered_over.push((rig.source.tcp.clone(), "in1".to_owned()));
     rig.produce(500);
     rig.wait_for_flow();
     rig.verify();
     assert_eq!(leaders(&rig, LATE), 0.0);
 
+    rig.lookupd.restart();
     unlisted.restart_with(&["--lookupd-tcp-address", &rig.lookupd.tcp]);
     wait_until("the old backlog", || leaders(&rig, LATE) == 7.0);
+}
+
+#[test]
+fn a_source_whose_topic_is_deleted_is_not_awaited() {
+    let mut rig = scattered(Setup::PLANNED, [2, 1], PATIENT);
+    rig.run(1);
+    rig.scattered_over.truncate(1);
+    rig.produce(200);
+    let retiring = rig.more_sources.remove(0);
+    wait_until("it to be empty", || retiring.backlog("in") == 0);
+    retiring.order("/topic/delete?topic=in");
+    wait_until("it to be let go", || !rig.status()["sources"].to_string().contains(&retiring.tcp));
+    drop(retiring);
+    rig.wait_for_flow();
+    rig.verify();
+    assert_eq!(leaders(&rig, "inexact_recoveries_total"), 0.0);
 }
 
 #[test]

@@ -33,7 +33,9 @@ impl Position {
     pub fn after(reading: &ChannelSnapshot) -> Self {
         let end = Self::counted_in(reading);
         let is_moving = reading.queued > reading.in_channel;
-        Self { by_channel: end.by_channel + i64::from(is_moving) * MOVING, ..end }
+        // What is still in the topic can also be overtaken by deferred messages that come due.
+        let margin = if is_moving { MOVING + reading.deferred as i64 } else { 0 };
+        Self { by_channel: end.by_channel + margin, ..end }
     }
 
     pub fn has_reached(self, other: Self) -> bool {
@@ -67,6 +69,7 @@ impl Position {
 pub struct Locator {
     /// On all of its links, also those that it has closed.
     arrived: u64,
+    has_observed: bool,
     offset: Option<Position>,
     /// What the readings of empty queues have shown instead, and since when.
     candidate: Option<(Position, Instant)>,
@@ -81,6 +84,7 @@ impl Locator {
 
     /// `received` is how many messages have come on the links that are still open.
     pub fn observe(&mut self, reading: &ChannelSnapshot, received: u64, now: Instant) {
+        self.has_observed = true;
         if !reading.lists_me {
             return;
         }
@@ -101,7 +105,7 @@ impl Locator {
 
     /// Whether another reading should follow soon.
     pub fn is_settling(&self) -> bool {
-        self.candidate.is_some()
+        self.candidate.is_some() || !self.has_observed
     }
 
     /// That of the last message that has arrived, but for the latest `held_back`.
@@ -124,9 +128,11 @@ mod tests {
 
     fn settled(start: Instant) -> Locator {
         let mut locator = Locator::default();
+        assert!(locator.is_settling());
         locator.observe(&reading(0, 0), 0, start);
         assert!(!has_all(&locator, &reading(0, 0)), "one reading may have missed a message");
         locator.observe(&reading(0, 0), 0, start + SETTLING);
+        assert!(!locator.is_settling());
         locator
     }
 
@@ -156,6 +162,15 @@ mod tests {
         let deferred = ChannelSnapshot { deferred: 1, channel_count: 1, ..reading(1, 0) };
         let returned = ChannelSnapshot { returned: 1, ..reading(0, 0) };
         assert_eq!([deferred, returned].map(|it| has_all(&locator, &it)), [true, false]);
+    }
+
+    #[test]
+    fn deferred_messages_that_come_due_do_not_stand_in_for_one_in_the_topic() {
+        let mut locator = settled(Instant::now());
+        let paused =
+            ChannelSnapshot { deferred: 900, channel_count: 900, queued: 1, ..reading(901, 0) };
+        (0..900).for_each(|_| locator.note_arrival());
+        assert!(!has_all(&locator, &paused));
     }
 
     #[test]

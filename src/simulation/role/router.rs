@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::input::{Input, shelved_by};
 use super::{RoleStart, SOURCE_CHANNEL, Signal, key_rule, shard_place};
 use crate::key::Shard;
+use crate::nsq::stats::by_name;
 use crate::nsq::subscription::machine::Event as SubscriptionEvent;
 use crate::nsq::{Channel, Flow, Message, Packing, Packs, Receipt};
 use crate::records::pack::{Origin, Series};
@@ -159,8 +160,8 @@ impl Router {
                 order::Action::Receipt(id, receipt) => {
                     self.sources[index_of(id).unwrap()].handle(Event::Receipts(vec![receipt]), now)
                 }
-                order::Action::Read(id, nsqd, channel) => {
-                    let request = Request::TopicsWith { channel: channel.unwrap().into() };
+                order::Action::Read(id, nsqd, _) => {
+                    let request = Request::TopicsWith { channel: SOURCE_CHANNEL.into() };
                     let socket = Socket::http(self.actor, nsqd.http.port.into(), request, env);
                     order.readings.push((id, socket));
                 }
@@ -207,7 +208,8 @@ impl Order {
         let names = (Vec::from_iter(topics), SOURCE_CHANNEL.to_owned());
         let mut machine =
             TimeOrder::new(names, homes, Duration::from_nanos(scenario.max_wait), now);
-        let ids = Vec::from_iter(places.iter().filter_map(|it| machine.add(&it.as_channel(), now)));
+        let ids =
+            Vec::from_iter(places.iter().filter_map(|it| machine.add(&it.as_channel(), None, now)));
         for &id in &ids {
             machine.handle(order::Event::Subscribed(id, SOURCE_CHANNEL.to_owned()), now);
         }
@@ -228,6 +230,7 @@ impl Order {
                     topic.channels.clear();
                 }
             }
+            let topics = topics.map(|it| by_name(it).into());
             self.machine.handle(order::Event::Reading(*id, topics), env.clock.instant());
             false
         });

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep};
 
 use super::known_sources::KnownSources;
+use crate::config::{Source, SourceOrder};
 use crate::nsq::{Channel, Http, HttpError};
 use crate::stream::context::RoleContext;
 use crate::stream::sources::{Sources, ask, on_each, possible_leftovers, still_wanted};
@@ -43,14 +44,22 @@ enum Poller {
     Leftovers(usize),
 }
 
-/// Adds a source that has been seen on its nsqd, before any lookupd lists it.
+/// Takes what has been seen on an nsqd itself, before any poll has found it.
 pub struct Tips(Option<watch::Sender<Findings>>);
 
 impl Tips {
-    pub fn give(&self, source: Channel) {
-        self.0
-            .iter()
-            .for_each(|it| _ = it.send_if_modified(|it| it.sources.insert(source.clone())));
+    pub fn add(&self, source: Channel) {
+        self.change(|sources| sources.insert(source));
+    }
+
+    pub fn remove(&self, source: &Channel) {
+        self.change(|sources| sources.remove(source));
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Sources) -> bool) {
+        if let Some(findings) = &self.0 {
+            findings.send_if_modified(|it| change(&mut it.sources));
+        }
     }
 }
 
@@ -116,7 +125,7 @@ impl Discovery {
         )
     }
 
-    /// With no lookupd, nothing would ever take such a source away again.
+    /// With no lookupd they are not taken, since the sources are then those of the homes.
     pub fn tips(&self) -> Tips {
         let has_lookupd = !self.shared.context.config.nsq.lookupd.is_empty();
         Tips(has_lookupd.then(|| self.shared.findings.clone()))
@@ -165,6 +174,10 @@ impl Shared {
 
     async fn poll_unlisted(self: Arc<Self>) {
         let mut failing_since = BTreeMap::<Channel, Instant>::new();
+        let patience = match &self.context.config.source {
+            Source { order: SourceOrder::Time, max_wait, .. } => UNREACHABLE_PATIENCE + *max_wait,
+            _ => UNREACHABLE_PATIENCE,
+        };
         loop {
             sleep(POLL_INTERVAL).await;
             // While no lookupd answers, a source that was given up would not be found again.
@@ -182,7 +195,7 @@ impl Shared {
                 let since = failing_since.remove(source).unwrap_or_else(Instant::now);
                 match reading {
                     Ok(true) => {}
-                    Err(_) if since.elapsed() < UNREACHABLE_PATIENCE => {
+                    Err(_) if since.elapsed() < patience => {
                         _ = failing_since.insert(source.clone(), since)
                     }
                     Ok(false) | Err(_) => {

@@ -19,6 +19,7 @@ pub struct KnownSources {
     left: BTreeMap<String, Mark>,
     /// Those on record that this router has not been asked to read.
     unfound: BTreeSet<String>,
+    overtaken: BTreeSet<String>,
 }
 
 fn name_of(source: &Channel) -> String {
@@ -29,7 +30,8 @@ impl KnownSources {
     pub fn new(records: Records, inherited: Mark) -> Self {
         let left =
             records.iter().map(|(name, it)| (name.clone(), it.mark.max(inherited))).collect();
-        Self { inherited, left, unfound: records.keys().cloned().collect(), records }
+        let unfound = records.keys().cloned().collect();
+        Self { inherited, left, unfound, overtaken: BTreeSet::new(), records }
     }
 
     /// The channels other than the file's that may hold this source's backlog. For a new source
@@ -49,7 +51,11 @@ impl KnownSources {
         if self.records.get(&name).is_some_and(|it| it.channel == channel) {
             return left;
         }
-        self.records.insert(name, SourceRecord { nsqd, topic, channel, mark: Mark::Fresh }.into());
+        let overtaken = self.overtaken.contains(&name);
+        self.records.insert(
+            name,
+            SourceRecord { nsqd, topic, channel, mark: Mark::Fresh, overtaken }.into(),
+        );
         left.max(Mark::Fresh)
     }
 
@@ -57,6 +63,24 @@ impl KnownSources {
         let name = name_of(source);
         self.records.entry(name.clone()).and_modify(|it| Arc::make_mut(it).mark = mark);
         self.left.insert(name, mark);
+    }
+
+    /// Whether no router is known to have gone on without it.
+    pub fn was_awaited(&self, source: &Channel) -> bool {
+        self.records.get(&name_of(source)).is_some_and(|it| !it.overtaken)
+    }
+
+    /// These may have late messages, and no longer those of the last call. Returns whether that is news.
+    pub fn set_overtaken(&mut self, sources: &[Channel]) -> bool {
+        let (names, mut is_news) = (BTreeSet::from_iter(sources.iter().map(name_of)), false);
+        for (name, record) in &mut self.records {
+            let overtaken = names.contains(name);
+            if record.overtaken != overtaken && (overtaken || self.overtaken.contains(name)) {
+                (Arc::make_mut(record).overtaken, is_news) = (overtaken, true);
+            }
+        }
+        self.overtaken = names;
+        is_news
     }
 
     pub fn forget(&mut self, source: &Channel) {

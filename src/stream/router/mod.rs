@@ -100,7 +100,7 @@ pub async fn run(
 async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>, homes: Arc<Homes>) {
     let mut discovery = Discovery::start(context, known.subscribe());
     let interleaver = (context.config.source.order == SourceOrder::Time)
-        .then(|| Interleaver::start(context, Arc::clone(&homes), discovery.tips()));
+        .then(|| Interleaver::start(context, Arc::clone(&homes), known, discovery.tips()));
     let split_keys = SplitKeys::new(&context.nsq.telemetry);
     let redrive = redrive_channel(&context.config, &context.layout);
     let (mut reading, mut tasks) =

@@ -74,7 +74,13 @@ pub async fn infer_earlier_channel(context: &RoleContext) -> Option<SourceRecord
     let stats = stats.ok()?.ok().filter(|it| it.channel(&name).is_none())?;
     let unread = Vec::from_iter(stats.channels.iter().filter(|it| it.client_count == 0));
     let [earlier] = unread[..] else { return None };
-    Some(SourceRecord { nsqd, topic, channel: earlier.channel_name.clone(), mark: Mark::Fresh })
+    Some(SourceRecord {
+        nsqd,
+        topic,
+        channel: earlier.channel_name.clone(),
+        mark: Mark::Fresh,
+        overtaken: false,
+    })
 }
 
 /// The first of `earlier` that the source's topic has, or else `source` itself. A new channel would

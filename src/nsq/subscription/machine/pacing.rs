@@ -105,11 +105,13 @@ impl SubscriptionMachine {
         if self.opening.send_if_due(now, || ()) {
             self.actions.push(Action::Open);
         }
-        let is_urgent = matches!(self.phase, Phase::Passing)
-            && self.watch.needs_reading()
-            && self.failure.is_none();
+        let is_flowing = matches!(self.phase, Phase::Passing) && self.failure.is_none();
+        let is_urgent = is_flowing && self.watch.needs_reading();
+        let is_settling = is_flowing && self.standing.is_some() && self.locator.is_settling();
         match self.reading {
             Pending::Idle | Pending::Due(_) if is_urgent => self.reading = Pending::Due(now),
+            Pending::Idle if is_settling => self.reading = Pending::Due(now + SETTLING),
+            Pending::Due(at) if is_settling => self.reading = Pending::Due(at.min(now + SETTLING)),
             Pending::Idle => {
                 let pause = self.pause_before_reading(now).map(|it| self.overcount.limit_pause(it));
                 self.reading = pause.map_or(Pending::Idle, |pause| Pending::Due(now + pause));
@@ -125,9 +127,6 @@ impl SubscriptionMachine {
 
     fn pause_before_reading(&self, now: Instant) -> Option<Duration> {
         match &self.phase {
-            Phase::Passing if self.standing.is_some() && self.locator.is_settling() => {
-                Some(SETTLING)
-            }
             Phase::Passing => Some(STEADY_POLL),
             Phase::Merging => Some(MERGE_POLL),
             Phase::Recovering(recovery) if !self.links.awaits_barrier() => {

@@ -305,7 +305,11 @@ impl SourceMachine {
             Phase::Draining { deadline } => (is_obstructed && needs_shelf && is_quiet, deadline),
             Phase::Closing { deadline } => {
                 let has_rested = self.parking.is_at_rest() && (is_quiet || self.parking.is_empty());
-                (is_obstructed || has_rested, deadline)
+                // A source that has gone may hold the only copies of what waits for the others.
+                let mut unconfirmed = self.homes.iter().map(|home| &home.unconfirmed);
+                let is_waiting =
+                    self.given_back.is_none() && unconfirmed.any(|it| it.waiting() > 0);
+                ((is_obstructed || has_rested) && !is_waiting, deadline)
             }
         };
         if is_over || deadline <= now {

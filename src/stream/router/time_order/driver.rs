@@ -10,6 +10,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -23,12 +24,16 @@ use crate::records::pack::Origin;
 use crate::stream::context::RoleContext;
 use crate::stream::router::discovery::Tips;
 use crate::stream::router::homes::{Homes, Sender};
+use crate::stream::router::known_sources::KnownSources;
+use crate::sys::clock::unix_time;
 use crate::sys::tasks::{self, Task};
 
 /// The router's end. Dropping it stops the readings.
 pub struct Interleaver {
     shared: Arc<Mutex<Shared>>,
     router_drain: CancellationToken,
+    /// In Unix nanoseconds, if an earlier router has read a source. Nothing that it routed is later.
+    took_over_at: Option<i64>,
     _tasks: [Task; 2],
 }
 
@@ -49,6 +54,7 @@ struct Shared {
     /// When the task will next call the machine unasked.
     alarm_at: Option<Instant>,
     tips: Tips,
+    known: watch::Sender<KnownSources>,
     reporter: Reporter,
 }
 
@@ -58,7 +64,12 @@ enum Request {
 }
 
 impl Interleaver {
-    pub fn start(context: &RoleContext, homes: Arc<Homes>, tips: Tips) -> Self {
+    pub fn start(
+        context: &RoleContext,
+        homes: Arc<Homes>,
+        known: &watch::Sender<KnownSources>,
+        tips: Tips,
+    ) -> Self {
         let (settings, layout) = (&context.config.source, &context.layout);
         let topics = settings.topics.iter().filter(|it| !layout.writes_to(it)).cloned().collect();
         let machine = TimeOrder::new(
@@ -77,6 +88,7 @@ impl Interleaver {
             requests,
             alarm_at: None,
             tips,
+            known: known.clone(),
             reporter: Reporter::new(&context.nsq.telemetry, settings.max_wait),
         }));
         let of_clocks = Arc::clone(&shared);
@@ -86,12 +98,17 @@ impl Interleaver {
             tasks::spawn(run(Arc::clone(&shared), Http::new(&context.config.nsq), inbox, receipts)),
             tasks::spawn(skew::keep_measuring(context.nsq.clone(), nsqds)),
         ];
-        Self { shared, router_drain: context.drain.clone(), _tasks }
+        let has_predecessor =
+            known.borrow().records().any(|it| settings.topics.contains(&it.topic));
+        let took_over_at = has_predecessor.then(|| unix_time().as_nanos() as i64);
+        Self { shared, router_drain: context.drain.clone(), took_over_at, _tasks }
     }
 
     /// `None` if `channel` has no part in the order, as the redrive topic has not.
     pub fn add(&self, channel: &Channel) -> Option<Inlet> {
-        let id = self.shared.lock().machine.add(channel, Instant::now())?;
+        let mut shared = self.shared.lock();
+        let overtaken = self.took_over_at.filter(|_| !shared.known.borrow().was_awaited(channel));
+        let id = shared.machine.add(channel, overtaken, Instant::now())?;
         Some(Inlet {
             shared: Arc::clone(&self.shared),
             router_drain: self.router_drain.clone(),
@@ -171,10 +188,14 @@ impl Shared {
                 let _ = self.requests.send(Request::Read(id, nsqd, channel));
             }
             Action::Locate(id) => _ = self.sources.get(&id).inspect(|(_, it)| it.locate()),
-            Action::Found(channel) => self.tips.give(channel),
+            Action::Found(channel) => self.tips.add(channel),
+            Action::Gone(channel) => self.tips.remove(&channel),
             Action::CountLate(count) => self.reporter.count_late(count),
             Action::CountUnproved(count) => self.reporter.count_unproved(count),
-            Action::Report(report) => self.reporter.publish(report),
+            Action::Report(report) => {
+                self.known.send_if_modified(|known| known.set_overtaken(&report.overtaken));
+                self.reporter.publish(report);
+            }
         }
     }
 }
@@ -185,26 +206,31 @@ async fn run(
     mut inbox: UnboundedReceiver<Request>,
     mut receipts: UnboundedReceiver<Receipt<Message>>,
 ) {
-    let read = async |id, nsqd: Nsqd, channel: Option<String>| {
-        let topics = match channel {
-            Some(channel) => http.topics_with(&nsqd, &channel).await,
-            None => http.topics(&nsqd).await,
-        };
-        Event::Reading(id, topics.ok())
+    let read = async |id, nsqd: Nsqd, channel: Option<String>, last| {
+        (id, http.counters(&nsqd, channel.as_deref(), last).await.ok())
     };
+    let mut last_answers = BTreeMap::new();
     let (mut readings, mut confirmed) = (FuturesUnordered::new(), Vec::new());
     let mut alarm = pin!(sleep_until(Instant::now()));
     let mut is_set = true;
     loop {
         tokio::select! {
             Some(request) = inbox.recv() => match request {
-                Request::Read(id, nsqd, channel) => readings.push(read(id, nsqd, channel)),
+                Request::Read(id, nsqd, channel) => {
+                    readings.push(read(id, nsqd, channel, last_answers.remove(&id)));
+                }
                 Request::Alarm(at) => {
                     alarm.as_mut().reset(at);
                     is_set = true;
                 }
             },
-            Some(reading) = readings.next() => shared.lock().tell([reading]),
+            Some((id, answer)) = readings.next() => {
+                let topics = answer.as_ref().map(|it| Arc::clone(&it.topics));
+                last_answers.extend(answer.map(|it| (id, it)));
+                let mut shared = shared.lock();
+                shared.tell([Event::Reading(id, topics)]);
+                last_answers.retain(|&id, _| shared.machine.has_server(id));
+            }
             _ = receipts.recv_many(&mut confirmed, usize::MAX) => {
                 shared.lock().tell(confirmed.drain(..).map(Event::Receipt));
             }

@@ -44,7 +44,7 @@ impl Reporter {
         }
     }
 
-    pub fn publish(&mut self, Report { awaited, passed_over }: Report) {
+    pub fn publish(&mut self, Report { awaited, passed_over, .. }: Report) {
         let max_wait = humantime::format_duration(self.max_wait);
         self.awaited.set(awaited.len() as i64);
         self.awaited_notice.set(awaited.first().map(|&(gravest, _)| {

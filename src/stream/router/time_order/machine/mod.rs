@@ -24,8 +24,9 @@ use self::watch::BUSY_INTERVAL;
 pub use self::watch::{Cause, Report};
 use crate::config::Nsqd;
 use crate::key::Shard;
+use crate::nsq::stats::TopicsByName;
 use crate::nsq::subscription::machine::{Condition, Standing};
-use crate::nsq::{Channel, Message, Receipt, TopicStats};
+use crate::nsq::{Channel, Message, Receipt};
 use crate::records::pack::{self, Origin};
 use crate::stream::router::machine::Progress;
 
@@ -55,7 +56,7 @@ pub enum Event {
     Subscribed(SourceId, String),
     Offer(SourceId, Offer),
     /// `None` if it failed.
-    Reading(ServerId, Option<Vec<TopicStats>>),
+    Reading(ServerId, Option<Arc<TopicsByName>>),
     /// For [`Action::Publish`].
     Receipt(Receipt<Message>),
     /// It is no longer read. What it has waiting is dropped.
@@ -75,6 +76,8 @@ pub enum Action {
     Locate(SourceId),
     /// A known nsqd has a source topic that is not read yet.
     Found(Channel),
+    /// It no longer has one that is read.
+    Gone(Channel),
     CountLate(usize),
     /// This many were published while a source was passed over.
     CountUnproved(usize),
@@ -101,7 +104,7 @@ pub struct TimeOrder {
     /// For a handover, in which nothing more is published.
     is_closed: bool,
     /// The highest timestamp that has been published.
-    latest: i64,
+    latest: Option<i64>,
     /// Whether a message may have become free to go.
     has_news: bool,
     watched_at: Instant,
@@ -128,7 +131,7 @@ impl TimeOrder {
             homes: (0..homes).map(|_| Home::default()).collect(),
             searching_until: Some(now + SEARCH_PATIENCE),
             is_closed: false,
-            latest: i64::MIN,
+            latest: None,
             has_news: false,
             watched_at: now,
             watch_at: now,
@@ -137,13 +140,26 @@ impl TimeOrder {
         }
     }
 
-    /// From now on the others wait for this source. `None` if its topic is no source topic.
-    pub fn add(&mut self, channel: &Channel, now: Instant) -> Option<SourceId> {
+    /// From now on the others wait for this source. `None` if its topic is no source topic. An
+    /// earlier router may have gone on without it, up to the timestamp `overtaken`.
+    pub fn add(
+        &mut self,
+        channel: &Channel,
+        overtaken: Option<i64>,
+        now: Instant,
+    ) -> Option<SourceId> {
         let topic = self.topics.iter().position(|it| *it == channel.topic)?;
         let known = self.servers.iter().find(|(_, it)| it.nsqd == channel.nsqd).map(|(&id, _)| id);
-        let server = known.unwrap_or_else(|| self.add_server(&channel.nsqd, now));
+        let server = known.unwrap_or_else(|| self.add_server(&channel.nsqd));
         let id = SourceId { server, topic };
-        source_mut(&mut self.servers, id).start_reading();
+        let source = source_mut(&mut self.servers, id);
+        source.start_reading();
+        // Once a reading has shown its topic to be absent, the others have waited for it.
+        if !source.has_been_complete() {
+            source.note_overtaken(overtaken.max(self.latest), now);
+        }
+        // Even if it catches up at once, a report names it first.
+        self.watch_at = self.watch_at.min(now);
         Some(id)
     }
 
@@ -153,13 +169,15 @@ impl TimeOrder {
             Event::Searching(true) => _ = self.searching_until.get_or_insert(now + SEARCH_PATIENCE),
             Event::Searching(false) => self.has_news |= self.searching_until.take().is_some(),
             Event::Subscribed(id, channel) => {
-                source_mut(&mut self.servers, id).channel.name = channel;
-                self.actions.extend((!self.has_one_source()).then_some(Action::Locate(id)));
+                let source = source_mut(&mut self.servers, id);
+                source.channel.name = channel;
+                let needs_position = source.may_be_late() || !self.has_one_source();
+                self.actions.extend(needs_position.then_some(Action::Locate(id)));
             }
             Event::Offer(id, offer) => self.on_offer(id, offer, now),
-            Event::Reading(id, topics) => self.on_reading(id, topics),
+            Event::Reading(id, topics) => self.on_reading(id, topics.as_deref()),
             Event::Receipt(receipt) => self.on_receipt(receipt),
-            Event::Ended(id) => self.remove(id, now),
+            Event::Ended(id) => self.remove(id),
         }
     }
 
@@ -206,6 +224,10 @@ impl TimeOrder {
         Some(source_mut(&mut self.servers, id).homes.iter().map(|home| home.waiting).collect())
     }
 
+    pub fn has_server(&self, id: ServerId) -> bool {
+        self.servers.contains_key(&id)
+    }
+
     pub fn nsqds(&self) -> impl Iterator<Item = &Nsqd> {
         self.servers.values().map(|server| &server.nsqd)
     }
@@ -221,7 +243,7 @@ impl TimeOrder {
             && self.homes.iter().all(|home| home.newest.is_none())
     }
 
-    fn add_server(&mut self, nsqd: &Nsqd, now: Instant) -> ServerId {
+    fn add_server(&mut self, nsqd: &Nsqd) -> ServerId {
         if self.has_one_source() {
             self.actions.extend(self.ids.values().copied().map(Action::Locate));
         }
@@ -229,8 +251,7 @@ impl TimeOrder {
         for (topic, name) in self.topics.iter().enumerate() {
             let channel =
                 Channel { nsqd: nsqd.clone(), topic: name.clone(), name: self.channel.clone() };
-            let mut source = Source::new(channel, Presence::Absent, self.homes.len());
-            source.note_overtaken(self.latest, now);
+            let source = Source::new(channel, Presence::Absent, self.homes.len());
             self.ids.insert(Arc::clone(&source.origin), SourceId { server, topic });
             sources.push(source);
         }
@@ -240,7 +261,7 @@ impl TimeOrder {
         server
     }
 
-    fn remove(&mut self, id: SourceId, now: Instant) {
+    fn remove(&mut self, id: SourceId) {
         for home in &mut self.homes {
             home.queues.values_mut().for_each(|queue| queue.remove(id));
             home.drop_empty_queues();
@@ -248,7 +269,6 @@ impl TimeOrder {
         let source = source_mut(&mut self.servers, id);
         let channel = Channel { name: self.channel.clone(), ..source.channel.clone() };
         *source = Source::new(channel, Presence::Ended, self.homes.len());
-        source.note_overtaken(self.latest, now);
         if !self.servers[&id.server].sources.iter().any(|it| it.presence == Presence::Read) {
             self.servers.remove(&id.server);
             self.ids.retain(|_, it| it.server != id.server);
@@ -265,7 +285,7 @@ impl TimeOrder {
             let late = source.count_late(index, &batch);
             self.actions.extend((late > 0).then_some(Action::CountLate(late)));
             if is_bypassed {
-                self.latest = self.latest.max(published);
+                self.latest = self.latest.max(Some(published));
                 self.actions.push(Action::PublishAlone(id, shard, batch));
                 continue;
             }
@@ -298,7 +318,8 @@ impl TimeOrder {
                 source.homes[index].waiting -= 1;
                 let (origin, published) = (Arc::clone(&source.origin), message.timestamp);
                 let source = pack::Source { origin, id: message.id.digits(), published };
-                (message.source, self.latest) = (Some(source.into()), self.latest.max(published));
+                (message.source, self.latest) =
+                    (Some(source.into()), self.latest.max(Some(published)));
             });
             released += batch.len();
             self.actions.extend((!batch.is_empty()).then_some(Action::Publish(shard, batch)));

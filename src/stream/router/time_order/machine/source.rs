@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::shard_queue::Rest;
+use super::shard_queue::{Rest, Times};
 use crate::nsq::subscription::machine::{Condition, Standing};
 use crate::nsq::subscription::position::Position;
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
@@ -20,6 +20,8 @@ pub struct Source {
     pub channel: Channel,
     pub origin: Arc<Origin>,
     pub presence: Presence,
+    /// Whether it is read, and the last reading lacked its topic.
+    pub is_missing: bool,
     pub homes: Vec<ForHome>,
     standing: Standing,
     is_occupied: bool,
@@ -68,6 +70,7 @@ impl Source {
             origin: channel.origin().into(),
             channel,
             presence,
+            is_missing: false,
             homes: vec![ForHome { supply: Supply::Subscription, rest, waiting: 0 }; homes],
             standing: Standing::default(),
             is_occupied: false,
@@ -107,6 +110,7 @@ impl Source {
     /// For a reading that was asked for at `asked_at`. Returns the same as [`Self::update`].
     pub fn observe(&mut self, topic: Option<&TopicStats>, asked_at: Instant) -> bool {
         let reading = topic.map(|it| ChannelSnapshot::new(it, &self.channel.name, ""));
+        self.is_missing = self.presence == Presence::Read && topic.is_none();
         let is_empty = reading.as_ref().is_none_or(|it| it.topic_count + it.queued == 0);
         if self.presence != Presence::Read && is_empty {
             self.complete_at = Some(asked_at);
@@ -138,6 +142,20 @@ impl Source {
         has_moved
     }
 
+    /// Whether one could free a message, or show that no more are late. `newest` is of those that
+    /// wait for each home.
+    pub fn needs_reading(&self, newest: &[Option<Times>]) -> bool {
+        if self.overtaken.is_some_and(|it| self.complete_at < Some(it.until)) {
+            return true;
+        }
+        let rests = self.homes.iter().map(|it| Rest { complete_at: self.complete_at, ..it.rest });
+        rests.zip(newest).any(|(rest, newest)| newest.is_some_and(|it| rest.may_precede(it)))
+    }
+
+    pub fn has_been_complete(&self) -> bool {
+        self.complete_at.is_some()
+    }
+
     /// Whether a reading has shown messages that it has yet to offer.
     pub fn is_behind(&self) -> bool {
         !self.targets.is_empty()
@@ -162,14 +180,24 @@ impl Source {
     }
 
     /// Messages up to the timestamp `through` have been passed on with no regard for this source.
-    pub fn note_overtaken(&mut self, through: i64, now: Instant) {
-        self.overtaken = Some(Overtaken { through, until: now });
+    pub fn note_overtaken(&mut self, through: Option<i64>, now: Instant) {
+        let through = through.max(self.overtaken.map(|it| it.through));
+        self.overtaken = through.map(|through| Overtaken { through, until: now });
+    }
+
+    /// Whether it may still have messages that others have overtaken.
+    pub fn may_be_late(&self) -> bool {
+        self.presence == Presence::Read
+            && (0..self.homes.len()).any(|it| self.late_below(it).is_some())
+    }
+
+    fn late_below(&self, home: usize) -> Option<i64> {
+        let Overtaken { through, until } = self.overtaken?;
+        (self.homes[home].rest.complete_at < Some(until)).then_some(through)
     }
 
     /// How many of `batch` follow a later message of another source.
     pub fn count_late(&self, home: usize, batch: &[Message]) -> usize {
-        let complete_at = self.homes[home].rest.complete_at;
-        let overtaken = self.overtaken.filter(|it| complete_at < Some(it.until));
-        overtaken.map_or(0, |it| batch.iter().filter(|m| m.timestamp < it.through).count())
+        self.late_below(home).map_or(0, |at| batch.iter().filter(|it| it.timestamp < at).count())
     }
 }

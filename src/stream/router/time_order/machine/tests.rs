@@ -1,7 +1,8 @@
 use super::*;
-use crate::nsq::ChannelStats;
+use crate::nsq::stats::by_name;
 use crate::nsq::subscription::position::Position;
 use crate::nsq::subscription::snapshot::ChannelSnapshot;
+use crate::nsq::{ChannelStats, TopicStats};
 use crate::stream::router::machine::{HomeProgress, Supply};
 use crate::testing::{message, nsqds};
 
@@ -41,13 +42,13 @@ impl Router {
         let (now, topics) = (Instant::now(), topics.iter().map(|&it| it.to_owned()).collect());
         let order = TimeOrder::new((topics, "c".to_owned()), 1, MAX_WAIT, now);
         let mut router = Self { order, sources: Vec::new(), now, actions: Vec::new() };
-        hosts.chars().for_each(|host| router.add(host));
+        hosts.chars().for_each(|host| router.add(host, None));
         router.tell(Event::Searching(false));
         router
     }
 
-    fn add(&mut self, host: char) {
-        let id = self.order.add(&channel(host, "t"), self.now).unwrap();
+    fn add(&mut self, host: char, overtaken: Option<i64>) {
+        let id = self.order.add(&channel(host, "t"), overtaken, self.now).unwrap();
         let (supply, condition) = (Supply::Subscription, Condition::Open);
         self.sources.push(Fed { id, offered: 0, reached: i64::MIN, supply, condition });
         self.offer(self.sources.len() - 1, &[]);
@@ -109,7 +110,7 @@ impl Router {
         let server = self.sources[source].id.server;
         let is_it = |it: &Action| matches!(it, Action::Read(id, ..) if *id == server);
         self.actions.remove(self.actions.iter().position(is_it).expect("a reading was asked for"));
-        self.tell(Event::Reading(server, Some(topics)))
+        self.tell(Event::Reading(server, Some(by_name(topics).into())))
     }
 
     fn late(&self) -> usize {
@@ -183,6 +184,7 @@ fn what_is_parked_for_the_home_is_awaited_though_the_channel_is_empty() {
     router.offer(0, &[5]);
     assert_eq!([router.answer(1, 0), router.pass(Duration::from_secs(1))], [NOTHING; 2]);
     assert_eq!(router.order.waiting(router.sources[0].id), [0], "the other parks too");
+    assert!(!router.actions.iter().any(|it| matches!(it, Action::Read(..))), "none could help");
     router.sources[1].supply = Supply::Subscription;
     assert_eq!(router.offer(1, &[3]), [3, 5]);
 }
@@ -232,6 +234,24 @@ fn a_topic_that_a_known_nsqd_has_just_created_is_awaited() {
     router.offer(0, &[8]);
     assert_eq!(router.answer_with(0, vec![counters("t", 2), counters("new", 1)]), NOTHING);
     assert!(router.actions.contains(&Action::Found(channel('a', "new"))));
+    assert!(
+        matches!(router.actions.last(), Some(Action::Read(_, _, None))),
+        "it may lack the channel"
+    );
+}
+
+#[test]
+fn a_source_is_given_up_once_a_reading_of_all_topics_confirms_that_it_is_gone() {
+    let (mut router, gone) = (Router::new("ab", &["t"]), Action::Gone(channel('b', "t")));
+    router.offer(0, &[5]);
+    router.answer_with(1, Vec::new());
+    assert!(
+        matches!(router.actions[..], [.., Action::Read(_, _, None)])
+            && !router.actions.contains(&gone)
+    );
+    router.answer_with(1, Vec::new());
+    assert!(router.actions.contains(&gone));
+    assert_eq!(router.tell(Event::Ended(router.sources[1].id)), [5]);
 }
 
 #[test]
@@ -239,8 +259,19 @@ fn one_source_needs_no_reading_and_the_old_backlog_of_a_second_is_counted() {
     let mut router = Router::new("a", &["t"]);
     assert_eq!(router.offer(0, &[5]), [5]);
     assert!(matches!(router.actions[..], [Action::PublishAlone(..)]));
-    router.add('b');
+    router.add('b', None);
     assert_eq!((router.offer(1, &[3, 4, 6]), router.late()), (vec![3, 4], 2));
+}
+
+#[test]
+fn what_an_earlier_router_has_overtaken_is_late_until_the_source_has_caught_up() {
+    let mut router = Router::new("", &["t"]);
+    router.add('a', Some(5));
+    assert_eq!(router.order.report.overtaken, [channel('a', "t")]);
+    router.answer(0, 2);
+    assert_eq!((router.offer(0, &[4, 6]), router.late()), (vec![4, 6], 1));
+    router.pass(Duration::from_secs(2));
+    assert_eq!(router.order.report.overtaken, []);
 }
 
 #[test]

@@ -21,6 +21,8 @@ pub struct Report {
     /// Those that have long held a message up, with the gravest cause first.
     pub awaited: Vec<(Cause, Channel)>,
     pub passed_over: Vec<Channel>,
+    /// Those that may still have messages which others have overtaken.
+    pub overtaken: Vec<Channel>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +44,7 @@ impl TimeOrder {
             let is_unanswered = nsqd.polling.unanswered_since.is_some_and(|at| at < last_watch);
             for (topic, source) in nsqd.sources.iter_mut().enumerate() {
                 source.is_unanswered = is_unanswered;
+                report.overtaken.extend(source.may_be_late().then(|| source.channel.clone()));
                 let held_since = held_since(source, &heads);
                 note_silence(source, held_since.map(|at| at.max(last_watch)));
 
