@@ -1,4 +1,4 @@
-"""Feeds the wallets through three faults, and checks every balance. Run `make wallet`."""
+"""Feeds the wallets through four faults, and checks every balance. Run `make wallet`."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import Any
 
 from services import Failed, Services, request, wait_until
 from wallet import SCHEMA, next_balance
@@ -21,6 +22,8 @@ from wallet import SCHEMA, next_balance
 CUSTOMERS = [f"customer-{n}" for n in range(10)]
 PAUSE = 0.004
 OUTAGE = 4
+
+Event = dict[str, Any]
 
 
 class Shop:
@@ -35,11 +38,18 @@ class Shop:
     def trade(self) -> None:
         while not self.closed.wait(PAUSE):
             customer, amount = random.choice(CUSTOMERS), random.randint(-60, 50)
-            seq, topic = self.seqs[customer] + 1, "payments" if amount < 0 else "deposits"
-            event = json.dumps({"customer": customer, "seq": seq, "amount": amount})
-            request(random.choice(self.ports), f"/pub?topic={topic}", event.encode())
-            self.seqs[customer] = seq
-            self.balances[customer] = next_balance(self.balances[customer], amount)
+            self.publish(self.book(customer, amount))
+
+    def book(self, customer: str, amount: int) -> Event:
+        self.seqs[customer] += 1
+        self.balances[customer] = next_balance(self.balances[customer], amount)
+        return {"customer": customer, "seq": self.seqs[customer], "amount": amount}
+
+    def publish(self, event: Event) -> None:
+        topic = "payments" if event["amount"] < 0 else "deposits"
+        request(
+            random.choice(self.ports), f"/pub?topic={topic}", json.dumps(event).encode()
+        )
 
 
 class Drill:
@@ -56,14 +66,14 @@ class Drill:
         goal = Counter({it: self.shop.seqs[it] + more for it in customers})
 
         def is_reached() -> bool:
-            if letters := self.services.ask("dead-letters", "list").splitlines():
+            if letters := self.dead_letters():
                 raise Failed(f"{len(letters)} events came after a gap: {letters[0]}")
             return self.column("seq") >= goal
 
         wait_until("the wallets to catch up", is_reached)
 
     def kill_leader(self) -> None:
-        leader = json.loads(self.services.ask("status"))["leader"]
+        leader = json.loads(self.services.ask("status", "--json"))["leader"]
         self.services.members[leader].kill()
 
     def lock_database(self) -> None:
@@ -98,6 +108,21 @@ class Drill:
                 self.shop.closed.set()
                 trading.result()
         self.catch_up(CUSTOMERS, 0)
+        print("Publishing two events in the wrong order, and redriving one", flush=True)
+        self.close_gap()
+
+    def close_gap(self) -> None:
+        customer = CUSTOMERS[0]
+        first, second = self.shop.book(customer, 30), self.shop.book(customer, -20)
+        self.shop.publish(second)
+        self.shop.publish(first)
+        wait_until("the first", lambda: self.column("seq")[customer] == first["seq"])
+        wait_until("a dead letter", self.dead_letters)
+        self.services.ask("dead-letters", "redrive", f"--key={customer}")
+        self.catch_up(CUSTOMERS, 0)
+
+    def dead_letters(self) -> list[str]:
+        return self.services.ask("dead-letters", "list", "--json").splitlines()
 
     def check(self) -> None:
         seqs, balances = self.column("seq"), self.column("balance")
@@ -126,7 +151,10 @@ def main() -> int:
         removal.callback(shutil.rmtree, folder)
         try:
             print("Starting etcd, three nsqd and three members.", flush=True)
-            services, path = Services(cleanup, folder, nsqshard, servers), folder / "wallet.db"
+            services, path = (
+                Services(cleanup, folder, nsqshard, servers),
+                folder / "wallet.db",
+            )
             database = sqlite3.connect(path, timeout=30, isolation_level=None)
             cleanup.enter_context(closing(database)).executescript(SCHEMA)
             for name in "abc":

@@ -65,7 +65,9 @@ class Services:
             "NSQSHARD_NSQ__LOOKUPD": f"127.0.0.1:{self.lookupd}",
         }
 
-    def start(self, name: str, *command: object, **variables: str) -> subprocess.Popen[bytes]:
+    def start(
+        self, name: str, *command: object, **variables: str
+    ) -> subprocess.Popen[bytes]:
         """Each runs in a folder of its own, which is also where the servers keep their data."""
         (self.folder / name).mkdir()
         with (self.folder / f"{name}.log").open("w") as log:
@@ -134,7 +136,7 @@ class Services:
 
     def ask(self, *command: str) -> str:
         done = subprocess.run(
-            [*self.nsqshard, *command, "--json"],
+            [*self.nsqshard, *command],
             env=os.environ | self.settings,
             capture_output=True,
             text=True,

@@ -38,14 +38,18 @@ def apply(database: sqlite3.Connection, delivery: dict[str, Any]) -> HTTPStatus:
     event = json.loads(delivery["body"])
     if not database.execute(RAISE_FENCE, delivery).rowcount:
         return HTTPStatus.SERVICE_UNAVAILABLE  # The shard has a newer owner.
-    database.execute("INSERT OR IGNORE INTO accounts (customer) VALUES (:key)", delivery)
+    database.execute(
+        "INSERT OR IGNORE INTO accounts (customer) VALUES (:key)", delivery
+    )
     seq, balance, is_frozen = database.execute(
         "SELECT seq, balance, is_frozen FROM accounts WHERE customer = :key", delivery
     ).fetchone()
     if event["seq"] <= seq:
         return HTTPStatus.OK  # A duplicate.
     if event["seq"] > seq + 1:
-        return HTTPStatus.UNPROCESSABLE_ENTITY  # A gap. The event becomes a dead letter.
+        return (
+            HTTPStatus.UNPROCESSABLE_ENTITY
+        )  # A gap. The event becomes a dead letter.
     if is_frozen:
         return HTTPStatus.LOCKED  # It is retried, and only this customer waits.
     database.execute(
@@ -57,7 +61,9 @@ def apply(database: sqlite3.Connection, delivery: dict[str, Any]) -> HTTPStatus:
 
 def transact(path: str, delivery: dict[str, Any]) -> HTTPStatus:
     try:
-        with closing(sqlite3.connect(path, timeout=1, isolation_level=None)) as database:
+        with closing(
+            sqlite3.connect(path, timeout=1, isolation_level=None)
+        ) as database:
             # Survives a killed process. To survive a power cut too, leave this at its default.
             database.execute("PRAGMA synchronous = NORMAL")
             database.execute("BEGIN IMMEDIATE")

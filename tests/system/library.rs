@@ -152,4 +152,15 @@ fn the_balances_example_ends_with_exact_totals_after_members_are_killed() {
             .unwrap();
         assert_eq!(balance, (account..POSTINGS).step_by(20).sum::<i64>());
     }
+
+    // What follows a gap is rejected, and is applied by a redrive once the gap is closed.
+    let next = POSTINGS / 20;
+    for seq in [next + 1, next] {
+        rig.source.publish("in", format!(r#"{{"ID":0,"seq":{seq},"amount":1}}"#));
+    }
+    wait_until("the late posting", || {
+        posted() == POSTINGS + 1 && rig.home.backlog("test.dead") == 1
+    });
+    rig.output(&["dead-letters", "redrive"]);
+    wait_until("the redriven posting", || posted() == POSTINGS + 2);
 }
