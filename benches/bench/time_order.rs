@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::thread;
+use std::time::Instant;
 
 use serde_json::Value;
 
@@ -14,12 +15,15 @@ use crate::support::producer::Producer;
 use crate::support::rig::{Rig, Setup};
 use crate::support::servers::{self, Server};
 use crate::support::wire::Wire;
-use crate::support::{let_pass, unix_nanos, wait_until, wait_up_to};
+use crate::support::{let_pass, unix_nanos, wait_until};
 use crate::{Target, median, quantile, row};
 
 const ORDERS: [&str; 2] = ["time", "connection"];
 const RATE: usize = 1000;
 const SECONDS: usize = 8;
+const BACKLOG: u64 = 600_000;
+
+type Fault = fn(&mut Rig);
 
 pub fn late_messages() {
     let pause = |rig: &mut Rig| {
@@ -27,7 +31,7 @@ pub fn late_messages() {
         let_pass(3.0);
         rig.output(&["resume"]);
     };
-    let faults: [(&str, fn(&mut Rig)); 3] = [
+    let faults: [(_, Fault); 3] = [
         ("steady", |_| let_pass(3.0)),
         ("`pause` for 3 s", pause),
         ("the leader is killed", |rig| rig.kill(&rig.leader())),
@@ -125,16 +129,18 @@ impl Sources {
         [p99, (member.cpu_seconds() - cpu_before) / seconds * 100.0]
     }
 
-    /// From the member's start until it has handled the last message.
-    fn rate_on_backlog(&self, count: u64) -> f64 {
-        let sources = Vec::from_iter(self.all().map(|(it, topic)| (it.tcp.clone(), topic.clone())));
-        Producer::scattered(&sources, 0..count, 1 << 30, |n| n % KEYS).finish();
-        let (started, _member) = (unix_nanos(), self.member("discard"));
-        wait_up_to(PATIENCE, "the backlog", || {
+    /// On the first `busy` sources. Returns the rate from the member's start until it has handled the
+    /// last message, and its peak memory.
+    fn on_backlog(&self, busy: usize) -> [f64; 2] {
+        let sources = self.all().take(busy).map(|(it, topic)| (it.tcp.clone(), topic.clone()));
+        Producer::scattered(&Vec::from_iter(sources), 0..BACKLOG, 1 << 30, |n| n % KEYS).finish();
+        let (started, member) = (Instant::now(), self.member("discard"));
+        // `wait_until` looks too seldom for a timing.
+        while metric(&self.stand.admin, "handled_messages_total") < BACKLOG as f64 {
+            assert!(started.elapsed() < PATIENCE, "the backlog has stopped moving");
             let_pass(0.02);
-            (metric(&self.stand.admin, "handled_messages_total") >= count as f64).then_some(())
-        });
-        count as f64 / ((unix_nanos() - started) as f64 / 1e9)
+        }
+        [BACKLOG as f64 / started.elapsed().as_secs_f64(), member.memory("VmHWM")]
     }
 }
 
@@ -172,16 +178,17 @@ pub fn many_sources() {
 }
 
 pub fn backlog() {
-    for (nsqds, topics, format, target) in [
-        (3, 2, Packed, Target::AtLeast(0.8)),
-        (3, 2, Plain, Target::AtLeast(0.8)),
-        (1, 1, Packed, Target::None),
+    for (nsqds, topics, busy, format, target) in [
+        (3, 2, 6, Packed, Target::AtLeast(0.8)),
+        (3, 2, 6, Plain, Target::AtLeast(0.8)),
+        (3, 2, 1, Packed, Target::AtLeast(0.8)),
+        (1, 1, 1, Packed, Target::None),
     ] {
-        let run =
-            |order: &str| [Sources::new(nsqds, topics, order, format).rate_on_backlog(600_000)];
-        let [[by_time], [by_connection]] = compare(3, run);
-        let measure =
-            format!("By time, {nsqds} nsqd × {topics} topics, a backlog, {format}, messages/s");
-        row(&measure, by_time, Some(by_connection), target);
+        let run = |order: &str| Sources::new(nsqds, topics, order, format).on_backlog(busy);
+        let [[rate, memory], [rate_without, memory_without]] = compare(3, run);
+        let subject =
+            format!("By time, {nsqds} nsqd × {topics} topics, a backlog on {busy}, {format}");
+        row(&format!("{subject}: messages/s"), rate, Some(rate_without), target);
+        row(&format!("{subject}: peak memory, MiB"), memory, Some(memory_without), Target::None);
     }
 }
