@@ -75,6 +75,9 @@ pub struct Locator {
     candidate: Option<(Position, Instant)>,
     /// Stands in until there is an offset. It is too low, so it serves only a busy channel.
     estimate: Option<Position>,
+    /// The earliest reading that showed a message which is yet to be passed on: when it was
+    /// answered, and how many arrivals it accounts for.
+    backlog: Option<(Instant, u64)>,
 }
 
 impl Locator {
@@ -90,6 +93,11 @@ impl Locator {
         }
         let sent = reading.sent_to_me + (self.arrived - received);
         let seen = Position::counted_in(reading).plus(-((sent + reading.queued) as i64));
+        // A backlog that has shrunk may have been emptied.
+        let shown = sent + reading.queued;
+        if self.backlog.is_none_or(|(_, count)| count <= self.arrived || count > shown) {
+            self.backlog = Some((now, shown));
+        }
         let estimate = seen.plus(-MOVING);
         self.estimate = Some(self.estimate.map_or(estimate, |it| it.lower(estimate)));
         let needed = if self.offset.is_some() { RESETTLING } else { SETTLING };
@@ -106,6 +114,18 @@ impl Locator {
     /// Whether another reading should follow soon.
     pub fn is_settling(&self) -> bool {
         self.candidate.is_some() || !self.has_observed
+    }
+
+    /// A time by which all but the latest `held_back` arrivals had been published, if they have come
+    /// in the order of the queue.
+    pub fn published_by(&self, held_back: usize) -> Option<Instant> {
+        let (at, count) = self.backlog?;
+        (self.arrived <= count + held_back as u64).then_some(at)
+    }
+
+    /// For when what arrives next need not be what was queued first.
+    pub fn forget_backlog(&mut self) {
+        self.backlog = None;
     }
 
     /// That of the last message that has arrived, but for the latest `held_back`.
@@ -171,6 +191,18 @@ mod tests {
             ChannelSnapshot { deferred: 900, channel_count: 900, queued: 1, ..reading(901, 0) };
         (0..900).for_each(|_| locator.note_arrival());
         assert!(!has_all(&locator, &paused));
+    }
+
+    #[test]
+    fn a_backlog_was_published_by_the_first_reading_that_shows_it() {
+        let (mut locator, at) = (Locator::default(), Instant::now());
+        let backlog = ChannelSnapshot { queued: 2, ..reading(2, 0) };
+        [at, at + SETTLING].into_iter().for_each(|at| locator.observe(&backlog, 0, at));
+        let published_by = [(); 3].map(|()| {
+            locator.note_arrival();
+            locator.published_by(0)
+        });
+        assert_eq!(published_by, [Some(at), Some(at), None]);
     }
 
     #[test]

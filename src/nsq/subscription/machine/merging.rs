@@ -58,6 +58,7 @@ impl SubscriptionMachine {
         } else {
             self.risk.take_if(|risk| matches!(risk, Risk::Shelf(_)));
             self.sorter.forget_proof();
+            self.locator.forget_backlog();
             self.phase = Phase::Passing;
         }
     }

@@ -161,7 +161,7 @@ impl SubscriptionMachine {
                 let proved = if self.watch.is_clear() { self.sorter.highest() } else { proved };
                 let through = proved.max(self.sorter.highest_passed());
                 (self.proof, self.is_inheriting) =
-                    (Some(Proof { began: now - took, through }), false);
+                    (Some(Proof { began: now - took, ended: now, through }), false);
                 proved
             }
         };

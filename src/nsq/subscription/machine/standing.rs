@@ -13,6 +13,8 @@ pub struct Standing {
     pub position: Option<Position>,
     /// A recovery has shown that they include all that nsqd had confirmed by then.
     pub complete_at: Option<Instant>,
+    /// They had all been published by then. Known for a backlog.
+    pub published_by: Option<Instant>,
     pub condition: Condition,
 }
 
@@ -53,6 +55,7 @@ impl SubscriptionMachine {
         let standing = Standing {
             position: self.locator.position(self.watch.waiting()).filter(|_| is_passing),
             complete_at: self.take_delivered_recovery().or(last.complete_at),
+            published_by: self.published_by(),
             condition: self.condition(),
         };
         if standing != last {
@@ -72,6 +75,18 @@ impl SubscriptionMachine {
             && waiting.all(|id| Some(id) > highest);
         drop(waiting);
         self.recovered.take_if(|_| is_delivered).map(|it| it.began)
+    }
+
+    fn published_by(&self) -> Option<Instant> {
+        match self.phase {
+            _ if self.risk.is_some() => None,
+            // With no memory queue, readings are too rare to show that a backlog was emptied.
+            Phase::Passing if self.watch.mem_queue_size() > 0 => {
+                self.locator.published_by(self.watch.waiting())
+            }
+            Phase::Merging => self.proof.map(|proof| proof.ended),
+            _ => None,
+        }
     }
 
     fn condition(&self) -> Condition {

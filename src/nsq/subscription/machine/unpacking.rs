@@ -13,6 +13,7 @@ const REMEMBERED_WINDOWS: usize = 16;
 #[derive(Clone, Copy)]
 pub(super) struct Proof {
     pub began: Instant,
+    pub ended: Instant,
     /// No message up to this ID was left in the channel.
     pub through: Option<MessageId>,
 }
@@ -83,7 +84,7 @@ impl SubscriptionMachine {
         if self.risk.is_some() || !self.shelves.is_listed() || !self.unpacker.doubts().any(is_due) {
             return;
         }
-        if let Some(Proof { began, through }) = self.proof {
+        if let Some(Proof { began, through, .. }) = self.proof {
             let waiting = self.sorter.ids().take(1).chain(self.shelves.unread_starts()).min();
             let is_passed = |id| id <= through && waiting.is_none_or(|it| Some(it) > id);
             self.unpacker.settle_doubts(|doubt| match doubt.after {

@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use self::home::Home;
 use self::polling::Polling;
-use self::shard_queue::{Rests, Times};
+use self::shard_queue::{Arrival, Rests, Times};
 use self::source::{ForHome, Presence, Source};
 use self::watch::BUSY_INTERVAL;
 pub use self::watch::{Cause, Report};
@@ -290,10 +290,11 @@ impl TimeOrder {
                 continue;
             }
             let (home, own) = (&mut self.homes[index], &mut source.homes[index]);
-            let published = home.newest.map_or(published, |it| it.published.max(published));
-            home.newest = Some(Times { published, arrived: now });
+            let published_by = offer.standing.published_by.unwrap_or(now);
+            home.note_newest(Times { published, published_by });
             own.waiting += batch.len();
-            home.queues.entry(shard).or_default().push(id, batch, own.rest.complete_at, now);
+            let arrival = Arrival { at: now, published_by, complete_at: own.rest.complete_at };
+            home.queues.entry(shard).or_default().push(id, batch, arrival);
             self.has_news = true;
         }
         let was_failing = source.condition() == Condition::Failing;

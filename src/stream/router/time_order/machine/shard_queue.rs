@@ -4,9 +4,11 @@
 //! A source shows that in either of two ways, and the second needs no clock:
 //!
 //! - its next message has a timestamp that is no lower;
-//! - it has passed on all that its nsqd had confirmed when this message got here.
+//! - it has passed on all that its nsqd had confirmed by a time at which this message is known to
+//!   have existed.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use tokio::time::Instant;
 
@@ -22,16 +24,16 @@ pub struct Rest {
     pub complete_at: Option<Instant>,
 }
 
-/// When a message was published, by its nsqd's clock, and when it got here.
+/// When a message was published, by its nsqd's clock, and at the latest by this one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Times {
     pub published: i64,
-    pub arrived: Instant,
+    pub published_by: Instant,
 }
 
 impl Rest {
     pub fn may_precede(self, message: Times) -> bool {
-        self.from < message.published && self.complete_at < Some(message.arrived)
+        self.from < message.published && self.complete_at < Some(message.published_by)
     }
 }
 
@@ -57,25 +59,38 @@ impl Rests {
     }
 }
 
+/// What holds for all the messages of one offer.
+pub struct Arrival {
+    pub at: Instant,
+    pub published_by: Instant,
+    /// Their source had offered all that was confirmed by then, before it offered these.
+    pub complete_at: Option<Instant>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Head {
+    pub times: Times,
+    pub arrived: Instant,
+}
+
 struct Waiting {
     message: Message,
-    times: Times,
-    /// Its source had offered all that was confirmed by then, before it offered this.
-    complete_at: Option<Instant>,
+    published: i64,
+    arrival: Arc<Arrival>,
+}
+
+impl Waiting {
+    fn times(&self) -> Times {
+        Times { published: self.published, published_by: self.arrival.published_by }
+    }
 }
 
 #[derive(Default)]
 pub struct ShardQueue(BTreeMap<SourceId, VecDeque<Waiting>>);
 
 impl ShardQueue {
-    pub fn push(
-        &mut self,
-        source: SourceId,
-        batch: Vec<Message>,
-        complete_at: Option<Instant>,
-        arrived: Instant,
-    ) {
-        let queue = self.0.entry(source).or_default();
+    pub fn push(&mut self, source: SourceId, batch: Vec<Message>, arrival: Arrival) {
+        let (queue, arrival) = (self.0.entry(source).or_default(), Arc::new(arrival));
         queue.reserve(batch.len());
         for message in batch {
             let published = message.timestamp;
@@ -83,9 +98,9 @@ impl ShardQueue {
             // by ID, and such a message would then hide the older ones behind it.
             let stalled = queue.iter_mut().rev();
             stalled
-                .take_while(|it| it.times.published > published && it.message.id < message.id)
-                .for_each(|it| it.times.published = published);
-            queue.push_back(Waiting { message, times: Times { published, arrived }, complete_at });
+                .take_while(|it| it.published > published && it.message.id < message.id)
+                .for_each(|it| it.published = published);
+            queue.push_back(Waiting { message, published, arrival: Arc::clone(&arrival) });
         }
     }
 
@@ -98,8 +113,8 @@ impl ShardQueue {
     }
 
     /// The first of each source.
-    pub fn heads(&self) -> impl Iterator<Item = Times> {
-        self.0.values().map(|queue| queue[0].times)
+    pub fn heads(&self) -> impl Iterator<Item = Head> {
+        self.0.values().map(|queue| Head { times: queue[0].times(), arrived: queue[0].arrival.at })
     }
 
     /// Takes out all that may go, in the order in which it must. `unoffered` is what the sources
@@ -114,8 +129,8 @@ impl ShardQueue {
         for ((&source, queue), count) in self.0.iter_mut().zip(counts) {
             // A source's own order stands, whatever its clock has done.
             let mut latest = i64::MIN;
-            for Waiting { mut message, times, .. } in queue.drain(..count) {
-                latest = latest.max(times.published);
+            for Waiting { mut message, published, .. } in queue.drain(..count) {
+                latest = latest.max(published);
                 label(source, &mut message);
                 released.push((latest, message));
             }
@@ -132,10 +147,10 @@ impl ShardQueue {
         loop {
             let mut staying = Vec::new();
             for (queue, count) in self.0.values().zip(&mut counts) {
-                let is_held = |it: &Waiting| rests.may_precede(it.times);
+                let is_held = |it: &Waiting| rests.may_precede(it.times());
                 if let Some(first) = queue.range(..*count).position(is_held) {
-                    let Waiting { times, complete_at, .. } = queue[first];
-                    staying.push(Rest { from: times.published, complete_at });
+                    let Waiting { published, arrival, .. } = &queue[first];
+                    staying.push(Rest { from: *published, complete_at: arrival.complete_at });
                     *count = first;
                 }
             }

@@ -89,7 +89,7 @@ impl Router {
         let homes = vec![HomeProgress { supply: fed.supply, reached: fed.reached }];
         let offer = Offer {
             batches: Vec::from_iter((!batch.is_empty()).then_some((Shard(0), batch))),
-            standing: Standing { position, complete_at: None, condition: fed.condition },
+            standing: Standing { position, condition: fed.condition, ..Standing::default() },
             progress: Progress { homes, ..Progress::default() },
         };
         let id = fed.id;

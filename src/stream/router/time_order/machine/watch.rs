@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::shard_queue::Times;
+use super::shard_queue::Head;
 use super::source::{Presence, Source};
 use super::{Action, SourceId, TimeOrder};
 use crate::nsq::Channel;
@@ -91,11 +91,11 @@ impl TimeOrder {
 
 /// Since when one of each home's `heads` has waited, that `source` may precede. A sound source is
 /// not blamed for what it has parked, which waits for the home.
-fn held_since(source: &Source, heads: &[Option<[Times; 2]>]) -> Option<Instant> {
+fn held_since(source: &Source, heads: &[Option<[Head; 2]>]) -> Option<Instant> {
     let homes = source.homes.iter().zip(heads);
     let homes = homes.filter(|(home, _)| home.supply != Supply::Parked || source.has_fault());
     let held = homes.flat_map(|(home, heads)| {
-        heads.iter().flatten().filter(|&&head| home.rest.may_precede(head))
+        heads.iter().flatten().filter(|head| home.rest.may_precede(head.times))
     });
     held.map(|head| head.arrived).min()
 }
