@@ -175,23 +175,28 @@ impl Stand {
         Producer::start_with(&self.nsqd.tcp, from..u64::MAX, rate, body)
     }
 
-    /// Releases the backlog, and returns the rate over its middle 80%, as `done` counts it.
+    /// Releases the backlog, and returns its [`middle_rate`].
     pub fn time(&self, count: u64, done: impl Fn() -> u64) -> f64 {
         self.nsqd.order(&format!("/channel/unpause?topic=in&channel={CHANNEL}"));
-        let reach = |goal: u64| {
-            let started = Instant::now();
-            loop {
-                if let reached @ 1.. = done()
-                    && reached >= goal
-                {
-                    return (reached, Instant::now());
-                }
-                assert!(started.elapsed().as_secs() < 120, "the backlog has stopped moving");
-                let_pass(0.02);
-            }
-        };
-        let ((first, start), (last, end)) = (reach(count / 10), reach(count * 9 / 10));
-        reach(count);
-        (last - first) as f64 / (end - start).as_secs_f64()
+        middle_rate(count, done)
     }
+}
+
+/// The rate over the middle 80% of a backlog, as `done` counts it. Returns once all is done.
+pub fn middle_rate(count: u64, done: impl Fn() -> u64) -> f64 {
+    let reach = |goal: u64| {
+        let started = Instant::now();
+        loop {
+            if let reached @ 1.. = done()
+                && reached >= goal
+            {
+                return (reached, Instant::now());
+            }
+            assert!(started.elapsed().as_secs() < 120, "the backlog has stopped moving");
+            let_pass(0.02);
+        }
+    };
+    let ((first, start), (last, end)) = (reach(count / 10), reach(count * 9 / 10));
+    reach(count);
+    (last - first) as f64 / (end - start).as_secs_f64()
 }

@@ -7,10 +7,9 @@ use std::time::Instant;
 use serde_json::Value;
 
 use crate::stand::Format::{self, Packed, Plain};
-use crate::stand::{CHANNEL, DEFAULT_QUEUE, KEYS, PATIENCE, Stand};
+use crate::stand::{CHANNEL, DEFAULT_QUEUE, IN_MEMORY, KEYS, Stand, middle_rate};
 use crate::support::history::Violation;
 use crate::support::metrics::metric;
-use crate::support::process::Process;
 use crate::support::producer::Producer;
 use crate::support::rig::{Rig, Setup};
 use crate::support::servers::{self, Server};
@@ -21,7 +20,6 @@ use crate::{Target, median, quantile, row};
 const ORDERS: [&str; 2] = ["time", "connection"];
 const RATE: usize = 1000;
 const SECONDS: usize = 8;
-const BACKLOG: u64 = 600_000;
 
 type Fault = fn(&mut Rig);
 
@@ -57,7 +55,7 @@ pub fn late_messages() {
     }
 }
 
-/// Several default nsqd, each with every topic. The first is the only home.
+/// Several nsqd, each with every topic. The first is the only home.
 struct Sources {
     stand: Stand,
     others: Vec<Server>,
@@ -66,11 +64,18 @@ struct Sources {
 }
 
 impl Sources {
-    fn new(nsqds: usize, topics: usize, order: &str, format: Format) -> Self {
-        let mut stand = Stand::new(DEFAULT_QUEUE);
+    fn new(
+        (nsqds, topics): (usize, usize),
+        mem_queue_size: usize,
+        order: &str,
+        format: Format,
+    ) -> Self {
+        let mut stand = Stand::new(mem_queue_size);
         let lookupd = servers::lookupd(&stand.scratch, "lookupd");
-        stand.nsqd.restart_with(&["--lookupd-tcp-address", &lookupd.tcp]);
-        let start = |n| servers::listed_nsqd(&stand.scratch, &format!("source{n}"), &lookupd);
+        let flags =
+            ["--lookupd-tcp-address", &lookupd.tcp, &format!("--mem-queue-size={mem_queue_size}")];
+        stand.nsqd.restart_with(&flags);
+        let start = |n| servers::nsqd(&stand.scratch, &format!("source{n}"), &flags);
         let others = (1..nsqds).map(start).collect();
         let topics = Vec::from_iter((0..topics).map(|n| format!("in{n}")));
         let settings = format!(
@@ -91,16 +96,11 @@ impl Sources {
         self.nsqds().flat_map(|nsqd| self.topics.iter().map(move |topic| (nsqd, topic)))
     }
 
-    fn member(&self, handler: &str) -> Process {
-        let member = self.stand.start_member(&[("TYPE", handler)]);
-        self.stand.wait_for_shards();
-        member
-    }
-
     /// Single messages at random times to any of the first `busy` sources. Returns the p99 of
     /// their way to the handler in milliseconds, and the member's percentage of a core.
     fn under_light_load(&self, busy: usize) -> [f64; 2] {
-        let mut member = self.member("stdout");
+        let mut member = self.stand.start_member(&[("TYPE", "stdout")]);
+        self.stand.wait_for_shards();
         let readers = |nsqd: &Server| nsqd.total("in", "client_count") as usize;
         wait_until("the readers", || self.nsqds().all(|it| readers(it) == self.topics.len()));
         let_pass(4.0);
@@ -129,19 +129,22 @@ impl Sources {
         [p99, (member.cpu_seconds() - cpu_before) / seconds * 100.0]
     }
 
-    /// On the first `busy` sources. Returns the rate from the member's start until it has handled the
-    /// last message, and its peak memory.
-    fn on_backlog(&self, busy: usize) -> [f64; 2] {
+    /// Publishes a backlog to the first `busy` sources, and then starts a member.
+    fn work_off(&self, count: u64, busy: usize) -> BacklogRun {
         let sources = self.all().take(busy).map(|(it, topic)| (it.tcp.clone(), topic.clone()));
-        Producer::scattered(&Vec::from_iter(sources), 0..BACKLOG, 1 << 30, |n| n % KEYS).finish();
-        let (started, member) = (Instant::now(), self.member("discard"));
-        // `wait_until` looks too seldom for a timing.
-        while metric(&self.stand.admin, "handled_messages_total") < BACKLOG as f64 {
-            assert!(started.elapsed() < PATIENCE, "the backlog has stopped moving");
-            let_pass(0.02);
-        }
-        [BACKLOG as f64 / started.elapsed().as_secs_f64(), member.memory("VmHWM")]
+        Producer::scattered(&Vec::from_iter(sources), 0..count, 1 << 30, |n| n % KEYS).finish();
+        let (started, member) = (Instant::now(), self.stand.start_member(&[("TYPE", "discard")]));
+        let middle_rate =
+            middle_rate(count, || metric(&self.stand.admin, "handled_messages_total") as u64);
+        let whole_rate = count as f64 / started.elapsed().as_secs_f64();
+        BacklogRun { middle_rate, whole_rate, peak_mib: member.memory("VmHWM") }
     }
+}
+
+struct BacklogRun {
+    middle_rate: f64,
+    whole_rate: f64,
+    peak_mib: f64,
 }
 
 /// Alternates between the orders, and gives each one's medians.
@@ -164,7 +167,8 @@ fn latency_rows(
 pub fn latency() {
     for (nsqds, topics, target) in [(3, 2, Target::AtMost(10.0)), (1, 1, Target::None)] {
         let run = |order: &str| {
-            Sources::new(nsqds, topics, order, Packed).under_light_load(nsqds * topics)
+            Sources::new((nsqds, topics), DEFAULT_QUEUE, order, Packed)
+                .under_light_load(nsqds * topics)
         };
         let subject = format!("By time, {nsqds} nsqd × {topics} topics at {RATE}/s");
         latency_rows(&subject, compare(3, run), [target, Target::None]);
@@ -172,23 +176,38 @@ pub fn latency() {
 }
 
 pub fn many_sources() {
-    let run = |order: &str| Sources::new(10, 64, order, Packed).under_light_load(1);
+    let run =
+        |order: &str| Sources::new((10, 64), DEFAULT_QUEUE, order, Packed).under_light_load(1);
     let subject = format!("By time, 10 nsqd × 64 topics, one at {RATE}/s");
     latency_rows(&subject, compare(3, run), [Target::AtMost(50.0), Target::AtMost(20.0)]);
 }
 
-pub fn backlog() {
-    for (nsqds, topics, busy, format, target) in [
-        (3, 2, 6, Packed, Target::AtLeast(0.8)),
-        (3, 2, 6, Plain, Target::AtLeast(0.8)),
-        (3, 2, 1, Packed, Target::AtLeast(0.8)),
-        (1, 1, 1, Packed, Target::None),
-    ] {
-        let run = |order: &str| Sources::new(nsqds, topics, order, format).on_backlog(busy);
-        let [[rate, memory], [rate_without, memory_without]] = compare(3, run);
-        let subject =
-            format!("By time, {nsqds} nsqd × {topics} topics, a backlog on {busy}, {format}");
-        row(&format!("{subject}: messages/s"), rate, Some(rate_without), target);
+pub fn backlog_in_memory() {
+    for (nsqds, topics, busy, format) in
+        [(3, 2, 6, Packed), (3, 2, 6, Plain), (3, 2, 1, Packed), (1, 1, 1, Packed)]
+    {
+        let run = |order: &str| {
+            [Sources::new((nsqds, topics), IN_MEMORY, order, format)
+                .work_off(600_000, busy)
+                .middle_rate]
+        };
+        let [[by_time], [by_connection]] = compare(5, run);
+        let measure = format!(
+            "By time, {nsqds} nsqd × {topics} topics, a backlog on {busy}, {format}, messages/s"
+        );
+        row(&measure, by_time, Some(by_connection), Target::AtLeast(0.8));
+    }
+}
+
+pub fn cold_start() {
+    for (count, rounds) in [(600_000, 3), (6_000_000, 1)] {
+        let run = |order: &str| {
+            let run = Sources::new((3, 2), DEFAULT_QUEUE, order, Packed).work_off(count, 6);
+            [run.whole_rate, run.peak_mib]
+        };
+        let [[rate, memory], [rate_without, memory_without]] = compare(rounds, run);
+        let subject = format!("By time, 3 nsqd × 2 topics, a cold start on {count}");
+        row(&format!("{subject}: messages/s"), rate, Some(rate_without), Target::AtLeast(0.8));
         row(&format!("{subject}: peak memory, MiB"), memory, Some(memory_without), Target::None);
     }
 }
