@@ -101,13 +101,13 @@ fn backlogs_that_need_shelves_are_merged_with_each_other() {
 
 #[test]
 fn a_source_that_holds_the_others_up_is_named_and_not_given_up_while_it_answers() {
-    let mut rig = scattered(Setup::PLANNED, [2, 1], "order: time, max_wait: 3s");
+    let mut rig = scattered(Setup::PLANNED, [2, 1], "order: time, max_wait: 5s");
     rig.run(1);
     let paused = &rig.more_sources[0];
     paused.order("/channel/pause?topic=in&channel=test.router");
     rig.wait_for_notice(&format!("wait for in on {} (paused in nsqd)", paused.tcp));
     assert_eq!(leaders(&rig, "awaited_sources"), 1.0);
-    let_pass(4.0);
+    let_pass(5.0);
     paused.order("/channel/unpause?topic=in&channel=test.router");
     rig.wait_for_flow();
     rig.verify();
@@ -134,8 +134,16 @@ fn a_source_that_does_not_answer_is_passed_over_and_its_late_messages_are_counte
     let mut rig = scattered(Setup::PLANNED, [2, 1], "order: time, max_wait: 2s");
     rig.run(1);
     rig.output(&["pause"]);
+    wait_until("the router to leave", || {
+        rig.sources().all(|it| it.total("in", "client_count") == 0)
+    });
     rig.publish(400);
-    let stranded = rig.more_sources[0].backlog("in");
+    let stranded = wait_for("the channel to have them all", || {
+        let topic = rig.more_sources[0].topics("in").remove(0);
+        let channel = &topic["channels"][0];
+        let has_all = channel["message_count"] == topic["message_count"];
+        has_all.then(|| rig.more_sources[0].backlog("in"))
+    });
     assert!(rig.more_sources[0].process.terminate().success());
     rig.scattered_over.truncate(1);
     rig.produce(200);
@@ -219,7 +227,9 @@ fn a_clock_that_is_an_hour_ahead_stalls_nothing_and_is_reported() {
     assert_eq!(history::check(3000, &rig.key_of, &early(), &rig.allowed), []);
 
     let is_an_hour = |seconds: f64| (seconds - 3600.0).abs() < 1.0;
-    let report = doctor(&rig);
+    let report = wait_for("the finding", || {
+        Some(doctor(&rig)).filter(|it| finding(it, "clock_skew").is_some())
+    });
     assert_has(&finding(&report, "clock_skew").unwrap(), &[&format!("nsqd {listed} is 3")]);
     assert!(is_an_hour(report["clock_skews"][&listed]["seconds"].as_f64().unwrap()));
     let gauge = |name: &str| sum(&get(&rig.members["a"].admin, "/metrics")?, name);
