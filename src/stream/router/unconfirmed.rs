@@ -68,13 +68,13 @@ impl Unconfirmed {
         self.silent_at = self.silent_at().or(Some(now + SILENCE));
     }
 
-    /// Removes the first of `confirmed`, as far as they are the oldest of a batch here. A receipt
-    /// can end within a batch, or span several. Returns how many they were.
-    pub fn remove_oldest(&mut self, confirmed: &[Message], now: Instant) -> usize {
+    /// Removes the first of `confirmed`, as far as they are the oldest of one of the first `depth`
+    /// batches. A receipt can end within a batch, or span several. Returns how many they were.
+    pub fn remove_oldest(&mut self, confirmed: &[Message], depth: usize, now: Instant) -> usize {
         let in_common = |batch: &Batch| {
             std::iter::zip(&batch.messages, confirmed).take_while(|(a, b)| a.id == b.id).count()
         };
-        let mut counts = self.batches.iter().map(in_common).enumerate();
+        let mut counts = self.batches.iter().take(depth).map(in_common).enumerate();
         let Some((index, count)) = counts.find(|&(_, count)| count > 0) else { return 0 };
         self.batches[index].messages.drain(..count);
         if self.batches[index].messages.is_empty() {

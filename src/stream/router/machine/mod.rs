@@ -278,9 +278,13 @@ impl SourceMachine {
 
     fn remove_unconfirmed(&mut self, mut messages: &[Message], now: Instant) {
         while !messages.is_empty() {
-            let homes = self.homes.iter_mut();
-            let mut counts = homes.map(|home| home.unconfirmed.remove_oldest(messages, now));
-            let Some(count) = counts.find(|&count| count > 0) else {
+            let remove_within = |depth| {
+                let homes = self.homes.iter_mut();
+                let mut counts = homes.map(|it| it.unconfirmed.remove_oldest(messages, depth, now));
+                counts.find(|&count| count > 0)
+            };
+            // Without the order by time, a receipt is for the oldest batch of its home.
+            let Some(count) = [1, usize::MAX].into_iter().find_map(remove_within) else {
                 return self.homes.iter_mut().for_each(|home| home.unconfirmed.remove(messages));
             };
             messages = &messages[count..];
