@@ -91,10 +91,9 @@ impl Locator {
         if !reading.lists_me {
             return;
         }
-        let sent = reading.sent_to_me + (self.arrived - received);
-        let seen = Position::counted_in(reading).plus(-((sent + reading.queued) as i64));
+        let shown = reading.sent_to_me + (self.arrived - received) + reading.queued;
+        let seen = Position::counted_in(reading).plus(-(shown as i64));
         // A backlog that has shrunk may have been emptied.
-        let shown = sent + reading.queued;
         if self.backlog.is_none_or(|(_, count)| count <= self.arrived || count > shown) {
             self.backlog = Some((now, shown));
         }

@@ -316,6 +316,16 @@ impl SubscriptionMachine {
         matches!(self.phase, Phase::Passing | Phase::Draining { order: Order::Watched, .. })
     }
 
+    /// Whether it is passing, with an nsqd that answers.
+    fn is_flowing(&self) -> bool {
+        matches!(self.phase, Phase::Passing) && self.failure.is_none()
+    }
+
+    /// No message that is held back, or on an unread shelf, has a lower ID.
+    fn lowest_waiting(&self) -> Option<MessageId> {
+        self.sorter.ids().take(1).chain(self.shelves.unread_starts()).min()
+    }
+
     fn is_verifying(&self) -> bool {
         matches!(&self.phase, Phase::Recovering(recovery) if recovery.is_verifying())
     }

@@ -105,9 +105,9 @@ impl SubscriptionMachine {
         if self.opening.send_if_due(now, || ()) {
             self.actions.push(Action::Open);
         }
-        let is_flowing = matches!(self.phase, Phase::Passing) && self.failure.is_none();
-        let is_urgent = is_flowing && self.watch.needs_reading();
-        let is_settling = is_flowing && self.standing.is_some() && self.locator.is_settling();
+        let is_urgent = self.is_flowing() && self.watch.needs_reading();
+        let is_settling =
+            self.is_flowing() && self.standing.is_some() && self.locator.is_settling();
         match self.reading {
             Pending::Idle | Pending::Due(_) if is_urgent => self.reading = Pending::Due(now),
             Pending::Idle if is_settling => self.reading = Pending::Due(now + SETTLING),

@@ -41,10 +41,7 @@ pub(super) struct Recovered {
 impl SubscriptionMachine {
     pub(super) fn locate(&mut self, now: Instant) {
         self.standing.get_or_insert_default();
-        if matches!(self.phase, Phase::Passing)
-            && self.failure.is_none()
-            && !matches!(self.reading, Pending::Sent(_))
-        {
+        if self.is_flowing() && !matches!(self.reading, Pending::Sent(_)) {
             self.reading = Pending::Due(now);
         }
     }
@@ -67,13 +64,11 @@ impl SubscriptionMachine {
     /// When it began, once the caller has all of its messages.
     fn take_delivered_recovery(&mut self) -> Option<Instant> {
         let Recovered { highest, .. } = self.recovered?;
-        let mut waiting = self.sorter.ids().take(1).chain(self.shelves.unread_starts());
         let is_delivered = (self.is_sorting() || matches!(self.phase, Phase::Passing))
             && self.shelves.is_listed()
             && !self.shelves.is_writing()
             && self.shelves.unread_inherited().next().is_none()
-            && waiting.all(|id| Some(id) > highest);
-        drop(waiting);
+            && self.lowest_waiting().is_none_or(|id| Some(id) > highest);
         self.recovered.take_if(|_| is_delivered).map(|it| it.began)
     }
 

@@ -85,7 +85,7 @@ impl SubscriptionMachine {
             return;
         }
         if let Some(Proof { began, through, .. }) = self.proof {
-            let waiting = self.sorter.ids().take(1).chain(self.shelves.unread_starts()).min();
+            let waiting = self.lowest_waiting();
             let is_passed = |id| id <= through && waiting.is_none_or(|it| Some(it) > id);
             self.unpacker.settle_doubts(|doubt| match doubt.after {
                 Some(_) => is_due(doubt) && is_passed(doubt.after),

@@ -11,7 +11,7 @@ use crate::telemetry::{
     Hop, NoticeKind, NoticeSlot, SubscriptionGauges, SubscriptionMetrics, Telemetry, Unproved,
 };
 
-const SUBJECT: &str = "ordering by time";
+pub const SUBJECT: &str = "ordering by time";
 const NAMED_IN_NOTICE: usize = 3;
 const LATE_SHOWN: Duration = Duration::from_mins(10);
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
+use super::reporter::SUBJECT;
 use crate::config::Nsqd;
 use crate::nsq::Client;
 use crate::nsq::clocks::Clocks;
@@ -36,7 +37,7 @@ impl Drop for Gauges {
 
 /// Never returns. One nsqd alone has no other to agree with, and is not measured.
 pub async fn keep_measuring(client: Client, nsqds: impl Fn() -> BTreeSet<Nsqd>) {
-    let notice = client.telemetry.notices.slot(NoticeKind::Clocks, "ordering by time");
+    let notice = client.telemetry.notices.slot(NoticeKind::Clocks, SUBJECT);
     let gauges = Gauges(Arc::clone(&client.telemetry.metrics));
     let (mut measured, mut due) = (BTreeSet::new(), Instant::now());
     loop {
