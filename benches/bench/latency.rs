@@ -8,8 +8,10 @@ use serde_json::Value;
 
 use crate::stand::Format::{self, Packed, Plain};
 use crate::stand::{DEFAULT_QUEUE, Stand};
+use crate::support::process::Process;
+use crate::support::wire::send;
 use crate::support::{let_pass, unix_nanos};
-use crate::wire::{connect, send, unbuffered_consumer};
+use crate::wire::{connect, unbuffered_consumer};
 use crate::{Target, median, quantile, row};
 
 const SECONDS: usize = 10;
@@ -34,11 +36,25 @@ fn our_p99(format: Format, rate: usize) -> f64 {
     let stand = Stand::new(DEFAULT_QUEUE);
     let mut member = stand.with(format).member(&[("TYPE", "stdout")]);
     stand.wait_for_shards();
+    p99(&stand, rate, printed_bodies(&mut member))
+}
+
+/// Of a member with the `stdout` handler.
+pub fn printed_bodies(member: &mut Process) -> impl Iterator<Item = Vec<u8>> + use<> {
     let body = |line: String| {
         serde_json::from_str::<Value>(&line).unwrap()["body"].as_str().unwrap().into()
     };
-    let lines = BufReader::new(member.child.stdout.take().unwrap()).lines();
-    p99(&stand, rate, lines.map(|line| body(line.unwrap())))
+    BufReader::new(member.child.stdout.take().unwrap()).lines().map(move |line| body(line.unwrap()))
+}
+
+pub fn timed_body(n: usize) -> String {
+    format!(r#"{{"ID":{n},"at":{},"pad":"{:x<155}"}}"#, unix_nanos(), "")
+}
+
+/// Since a [`timed_body`] was made, in milliseconds.
+pub fn delay(body: Vec<u8>) -> f64 {
+    let made = serde_json::from_slice::<Value>(&body).unwrap()["at"].as_u64().unwrap();
+    (unix_nanos() - made) as f64 / 1e6
 }
 
 fn peers_p99(rate: usize) -> f64 {
@@ -54,16 +70,10 @@ fn p99(stand: &Stand, rate: usize, arrivals: impl Iterator<Item = Vec<u8>>) -> f
         let mut rng = fastrand::Rng::with_seed(1);
         for n in 0..rate * SECONDS {
             let_pass(-(1.0 - rng.f64()).ln() / rate as f64);
-            let body = format!(r#"{{"ID":{n},"at":{},"pad":"{:x<155}"}}"#, unix_nanos(), "");
-            send(&mut nsqd, "PUB in", &body);
+            send(&mut nsqd, "PUB in", timed_body(n));
         }
         nsqd
     });
-    let delay = |body: Vec<u8>| {
-        (unix_nanos() - serde_json::from_slice::<Value>(&body).unwrap()["at"].as_u64().unwrap())
-            as f64
-            / 1e6
-    };
     let p99 = quantile(arrivals.take(rate * SECONDS).map(delay), 0.99);
     producer.join().unwrap();
     p99

@@ -1,11 +1,9 @@
 //! `source.order: time` beside `connection`, with each key's messages on any source.
 
-use std::io::{BufRead, BufReader};
 use std::thread;
 use std::time::Instant;
 
-use serde_json::Value;
-
+use crate::latency::{delay, printed_bodies, timed_body};
 use crate::stand::Format::{self, Packed, Plain};
 use crate::stand::{CHANNEL, DEFAULT_QUEUE, IN_MEMORY, KEYS, Stand, middle_rate};
 use crate::support::history::Violation;
@@ -112,18 +110,11 @@ impl Sources {
             for n in 0..RATE * SECONDS {
                 due -= (1.0 - rng.f64()).ln() / RATE as f64;
                 let_pass((due - unix_nanos() as f64 / 1e9).max(0.0));
-                let body = format!(r#"{{"ID":{n},"at":{},"pad":"{:x<155}"}}"#, unix_nanos(), "");
-                wires[rng.usize(..busy)].bodies.push(body);
+                wires[rng.usize(..busy)].bodies.push(timed_body(n));
                 Wire::publish_all(&mut wires);
             }
         });
-        let delay = |line: std::io::Result<String>| {
-            let delivery: Value = serde_json::from_str(&line.unwrap()).unwrap();
-            let body: Value = serde_json::from_str(delivery["body"].as_str().unwrap()).unwrap();
-            (unix_nanos() - body["at"].as_u64().unwrap()) as f64 / 1e6
-        };
-        let lines = BufReader::new(member.child.stdout.take().unwrap()).lines();
-        let p99 = quantile(lines.take(RATE * SECONDS).map(delay), 0.99);
+        let p99 = quantile(printed_bodies(&mut member).take(RATE * SECONDS).map(delay), 0.99);
         producer.join().unwrap();
         let seconds = (unix_nanos() - started) as f64 / 1e9;
         [p99, (member.cpu_seconds() - cpu_before) / seconds * 100.0]

@@ -5,27 +5,15 @@ use std::net::TcpStream;
 use std::thread::{self, JoinHandle};
 
 use crate::stand::{CHANNEL, PATIENCE};
+use crate::support::wire::{self, send, send_batch};
 
 pub fn connect(address: &str) -> TcpStream {
-    let mut nsqd = TcpStream::connect(address).unwrap();
-    nsqd.set_nodelay(true).unwrap();
-    nsqd.set_read_timeout(Some(PATIENCE)).unwrap();
-    nsqd.write_all(b"  V2").unwrap();
-    nsqd
-}
-
-pub fn send(nsqd: &mut TcpStream, command: &str, body: impl AsRef<[u8]>) {
-    nsqd.write_all(&[command.as_bytes(), b"\n", &sized(body.as_ref())].concat()).unwrap();
-}
-
-fn sized(body: &[u8]) -> Vec<u8> {
-    [&(body.len() as u32).to_be_bytes(), body].concat()
+    wire::connect(address, PATIENCE)
 }
 
 /// To the source, as one command. Returns once nsqd has confirmed it.
 pub fn publish_all(nsqd: &mut TcpStream, bodies: impl Iterator<Item = String>) {
-    let bodies = Vec::from_iter(bodies.map(|it| sized(it.as_bytes())));
-    send(nsqd, "MPUB in", [&(bodies.len() as u32).to_be_bytes()[..], &bodies.concat()].concat());
+    send_batch(nsqd, "in", bodies);
     let mut frame = Vec::new();
     while !frame.ends_with(b"OK") {
         read_frame(nsqd, &mut frame, &mut Vec::new());

@@ -3,6 +3,7 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use super::DEADLINE;
 
@@ -15,11 +16,9 @@ pub struct Wire {
 
 impl Wire {
     pub fn to(nsqd: &str, topic: &str) -> Self {
-        let stream = TcpStream::connect(nsqd).unwrap();
-        stream.set_nodelay(true).unwrap();
-        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        let mut stream = connect(nsqd, DEADLINE);
+        send(&mut stream, "IDENTIFY", r#"{"heartbeat_interval": -1}"#);
         let mut wire = Self { stream, topic: topic.to_owned(), bodies: Vec::new() };
-        wire.send("  V2IDENTIFY", br#"{"heartbeat_interval": -1}"#);
         wire.await_ok();
         wire
     }
@@ -27,25 +26,38 @@ impl Wire {
     /// Returns once each nsqd has confirmed its part.
     pub fn publish_all(wires: &mut [Self]) {
         let mut used = Vec::from_iter(wires.iter_mut().filter(|wire| !wire.bodies.is_empty()));
-        for wire in &mut used {
-            let mut batch = (wire.bodies.len() as u32).to_be_bytes().to_vec();
-            wire.bodies.drain(..).for_each(|body| batch.extend(with_length(body.as_bytes())));
-            wire.send(&format!("MPUB {}", wire.topic), &batch);
+        for Self { stream, topic, bodies } in &mut used {
+            send_batch(stream, topic, bodies.drain(..));
         }
         used.into_iter().for_each(Self::await_ok);
-    }
-
-    fn send(&mut self, command: &str, body: &[u8]) {
-        self.stream.write_all(&[command.as_bytes(), b"\n", &with_length(body)].concat()).unwrap();
     }
 
     fn await_ok(&mut self) {
         let mut frame = [0; 10];
         self.stream.read_exact(&mut frame).expect("the source confirms a publish");
-        assert_eq!(frame[..], with_length(b"\0\0\0\0OK"));
+        assert_eq!(frame[..], sized(b"\0\0\0\0OK"));
     }
 }
 
-fn with_length(bytes: &[u8]) -> Vec<u8> {
-    [&(bytes.len() as u32).to_be_bytes(), bytes].concat()
+pub fn connect(address: &str, read_timeout: Duration) -> TcpStream {
+    let mut nsqd = TcpStream::connect(address).unwrap();
+    nsqd.set_nodelay(true).unwrap();
+    nsqd.set_read_timeout(Some(read_timeout)).unwrap();
+    nsqd.write_all(b"  V2").unwrap();
+    nsqd
+}
+
+pub fn send(nsqd: &mut TcpStream, command: &str, body: impl AsRef<[u8]>) {
+    nsqd.write_all(&[command.as_bytes(), b"\n", &sized(body.as_ref())].concat()).unwrap();
+}
+
+/// As one `MPUB`.
+pub fn send_batch(nsqd: &mut TcpStream, topic: &str, bodies: impl Iterator<Item = String>) {
+    let bodies = Vec::from_iter(bodies.map(|it| sized(it.as_bytes())));
+    let batch = [&(bodies.len() as u32).to_be_bytes()[..], &bodies.concat()].concat();
+    send(nsqd, &format!("MPUB {topic}"), batch);
+}
+
+fn sized(body: &[u8]) -> Vec<u8> {
+    [&(body.len() as u32).to_be_bytes(), body].concat()
 }
