@@ -121,7 +121,7 @@ async fn inventory(config: &Config, state: &State, http: &Http) -> Result<Vec<Re
     };
     let parked = backlog.as_ref().and_then(|it| it.parked().next());
     if let Some(((shard, parked), layout)) = parked.zip(state.layout.as_ref()) {
-        let key = a_parked_key(&Client::for_command(config), layout, shard).await;
+        let key = a_parked_key(config, &Client::for_command(config), layout, shard).await;
         let among = key.map(|key| format!(", among them those of key {key:?}")).unwrap_or_default();
         bail!(
             "shard {shard} has about {parked} parked messages{among}; start a member, and see \

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep_until};
 use super::output::print;
 use super::workload::Workload;
 use crate::config::{Config, Nsqd};
+use crate::key::Rule;
 use crate::nsq::{Body, Client, Http, Publisher, Receipt};
 use crate::records::Layout;
 use crate::stream::sources::find_sources;
@@ -68,6 +69,9 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     let client = Client::for_command(config);
     let topic = options.topic.as_ref().unwrap_or(&config.source.topics[0]);
     ensure!(config.source.topics.contains(topic), "--topic {topic:?} is not one of source.topics");
+    let rule = layout.rules(config).of(topic).clone();
+    let is_json = rule == Rule::of_json(rule.key.clone());
+    ensure!(is_json, "load publishes plain JSON, and the key of {topic} is {rule}");
     let (sources, _) = find_sources(config, &[], &client.http).await;
     let holders: Vec<_> =
         sources.iter().filter(|it| it.topic == *topic).map(|it| &it.nsqd).collect();
@@ -86,7 +90,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
                 options.size.0 <= max_size as u64,
                 "--size is above nsqd's limit of {max_size} bytes"
             );
-            Workload::made(&layout.key, options.keys, options.size.0 as usize)?
+            Workload::made(&rule.key, options.keys, options.size.0 as usize)?
         }
     };
     if !options.yes {

@@ -7,6 +7,7 @@ mod doctor;
 mod jobs;
 mod keys;
 mod load;
+mod locate;
 mod log_writer;
 mod output;
 mod process;
@@ -67,11 +68,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Show a key's shard, topic and owner, and how many of its messages wait
-    Locate {
-        #[arg(allow_negative_numbers = true)]
-        key: String,
-    },
+    /// Show a key's shard, topic and owner, or the key of a sample message
+    Locate(locate::Options),
     /// Show stuck and parked keys, try one again, or give up its messages
     #[command(subcommand)]
     Keys(keys::Action),
@@ -81,7 +79,7 @@ enum Command {
     DeadLetters(dead_letters::Options),
     #[command(flatten)]
     Steer(steer::Steer),
-    /// Change the number of shards, the key path or the homes, under load
+    /// Change the number of shards, the key rules or the homes, under load
     Reshard(reshard::Options),
     /// Remove a stopped cluster's records, and its empty topics and channels
     Destroy(destroy::Options),
@@ -143,7 +141,7 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
             status::watch(&settings(Need::Cluster)?, json).await
         }
         Command::Doctor { json } => doctor::run(salvage(Need::Stream), json).await,
-        Command::Locate { key } => status::locate(&settings(Need::Stream)?, &key).await,
+        Command::Locate(options) => locate::run(&settings(Need::Stream)?, options).await,
         Command::Keys(action) => keys::run(&settings(Need::Cluster)?, action).await,
         Command::Load(options) => load::run(&settings(Need::Stream)?, options).await,
         Command::DeadLetters(options) => dead_letters::run(&settings(Need::Stream)?, options).await,

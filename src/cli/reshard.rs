@@ -25,7 +25,7 @@ const REFRESH: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The new number of shards. The key path, the format and the homes are taken from the file
+    /// The new number of shards. The key rules, the format and the homes are taken from the file
     #[arg(value_name = "N")]
     shard_count: NonZeroU32,
     /// Show what would change, and change nothing

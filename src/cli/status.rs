@@ -1,24 +1,22 @@
-//! `status` and `locate`.
+//! `status`.
 
 use std::io::{self, IsTerminal, Write};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use tokio::time::{sleep, timeout};
+use anyhow::Result;
+use tokio::time::sleep;
 
 use super::output::{or_dash, print, printable, table};
 use super::remote::Remote;
 use crate::cluster::RecordReader;
 use crate::config::Config;
-use crate::key::shard_of;
 use crate::nsq::Http;
 use crate::plan::ranges;
-use crate::records::{KeyAction, Layout};
-use crate::status::{MemberStatus, Place, RequirementStatus, Status};
+use crate::records::Layout;
+use crate::status::{MemberStatus, RequirementStatus, Status};
+use crate::telemetry::NoticeKind;
 
 const REFRESH: Duration = Duration::from_secs(1);
-/// Where a key lives is worth knowing even if its owner is dead.
-const OWNER_PATIENCE: Duration = Duration::from_secs(2);
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
 pub async fn show(config: &Config, json: bool) -> Result<()> {
@@ -44,45 +42,8 @@ pub async fn watch(config: &Config, json: bool) -> Result<()> {
     }
 }
 
-pub async fn locate(config: &Config, key: &str) -> Result<()> {
-    let file = Layout::of_file(config).context(super::NO_STREAM)?;
-    let etcd = RecordReader::new(config);
-    let (place, waiting) = match fetch(config, etcd.as_ref()).await {
-        Ok(mut status) => {
-            let count = status.shard_count.try_into().context("the cluster has no shards")?;
-            let it = status.shards.swap_remove(shard_of(key, count).index());
-            let waiting = waiting(config, key, it.backlog.is_some()).await;
-            (Place { shard: it.shard, topic: it.topic, home: it.home, owner: it.owner }, waiting)
-        }
-        Err(error) => {
-            tracing::warn!(
-                "{error:#}; going by the file, which the cluster's layout may differ from"
-            );
-            let unknown = "unknown".to_owned();
-            (Place { owner: Some(unknown.clone()), ..Place::of(key, &file) }, unknown)
-        }
-    };
-    let Place { shard, topic, home, owner } = place;
-    let (owner, waiting) = (owner.as_deref().unwrap_or("none"), printable(&waiting));
-    print(format_args!(
-        "key    {key:?}\nshard  {shard}\ntopic  {topic}\nhome   {home}\nowner  {owner}\nwaits  {waiting}"
-    ))
-}
-
-/// How many of a key's messages wait, and why.
-async fn waiting(config: &Config, key: &str, home_answers: bool) -> String {
-    let report = async { Remote::open(config).await?.act_on_key(key, KeyAction::Show(0)).await };
-    let report = timeout(OWNER_PATIENCE, report).await.context("its owner did not answer");
-    match report.flatten().map(|report| report.waiting) {
-        Ok(Some(waiting)) => waiting.summary(),
-        _ if !home_answers => "all of its messages, since its home does not answer".to_owned(),
-        Ok(None) => "none at its owner".to_owned(),
-        Err(error) => format!("unknown: {error:#}"),
-    }
-}
-
 /// With no etcd, asks the standalone member.
-async fn fetch(config: &Config, etcd: Option<&RecordReader>) -> Result<Status> {
+pub async fn fetch(config: &Config, etcd: Option<&RecordReader>) -> Result<Status> {
     match etcd {
         Some(etcd) => {
             Ok(Status::gather(config, &etcd.read().await?, &Http::new(&config.nsq)).await)
@@ -166,10 +127,12 @@ fn notices(status: &Status) -> Vec<String> {
         status.mixed_versions(),
         status.redacted.then(|| "notices are left out, for want of admin.token".to_owned()),
     ];
-    let of_members = status
-        .members
-        .iter()
-        .flat_map(|it| it.notices.texts.iter().map(|notice| format!("{}: {notice}", it.id)));
+    let of_members = status.members.iter().flat_map(|member| {
+        member.notices.iter().map(|(kind, notice)| {
+            let severity = if kind == NoticeKind::MostlyKeyless { "fault: " } else { "" };
+            format!("{severity}{}: {notice}", member.id)
+        })
+    });
     let requirements = status.requirements.iter().filter(|it| it.is_passing());
     let requirements = requirements.map(RequirementStatus::sentence);
     controls

@@ -2,11 +2,12 @@
 
 use std::num::NonZeroU64;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use serde::de::IgnoredAny;
+use serde_json::json;
 
-use crate::key::KeyPath;
+use crate::key::Selector;
 
 pub enum Workload {
     /// `{"ID":"key-7","seq":0,"pad":"xx…"}`, round-robin over the keys. Each key counts from 0.
@@ -16,15 +17,26 @@ pub enum Workload {
 }
 
 impl Workload {
-    pub fn made(path: &KeyPath, keys: NonZeroU64, size: usize) -> Result<Self> {
-        let fields = path.fields();
-        ensure!(
-            !["seq", "pad"].contains(&fields[0].as_str()),
-            "source.key is {path}, a field that made-up messages need for themselves; use --file"
-        );
-        let before_key =
-            fields.iter().map(|name| format!("{{{}:", serde_json::json!(name))).collect();
-        Ok(Self::Made { before_key, after_key: "}".repeat(fields.len() - 1), keys, size })
+    /// The last path has the key's number. In a `join`, the others have a constant.
+    pub fn made(key: &Selector, keys: NonZeroU64, size: usize) -> Result<Self> {
+        const PLACEHOLDER: &str = "\0";
+        let paths =
+            if matches!(key, Selector::Join { .. }) { key.paths() } else { &key.paths()[..1] };
+        let mut fields = json!({});
+        for (count, path) in (1..).zip(paths) {
+            let mut names = path.segments().iter().map(|it| &it.name);
+            let field = names.try_fold(&mut fields, |object, name| {
+                Some(object.as_object_mut()?.entry(name).or_insert(json!({})))
+            });
+            let is_own = ["seq", "pad"].contains(&path.segments()[0].name.as_str());
+            *field.filter(|_| !is_own).with_context(|| {
+                format!("the key is {path}, a field that made-up messages need for themselves; use --file")
+            })? = json!(if count == paths.len() { PLACEHOLDER } else { "load" });
+        }
+        let (fields, placeholder) = (fields.to_string(), json!(PLACEHOLDER).to_string());
+        let (before, after) = fields.split_once(&placeholder).expect("the last path has it");
+        let (before_key, after_key) = (before.to_owned(), after[..after.len() - 1].to_owned());
+        Ok(Self::Made { before_key, after_key, keys, size })
     }
 
     /// Checks every line first, so that a bad file publishes nothing.
@@ -80,9 +92,13 @@ mod tests {
 
     #[test]
     fn made_bodies_follow_the_key_path_and_the_size() {
-        let made = |size| {
-            Workload::made(&"user.id".parse().unwrap(), 3.try_into().unwrap(), size).unwrap()
+        let made_for = |key, size| {
+            Workload::made(&serde_json::from_value(key).unwrap(), 3.try_into().unwrap(), size)
+                .unwrap()
         };
+        let made = |size| made_for(json!("user.id"), size);
+        let joined = made_for(json!({"join": ["a.z", "a.b"]}), 0);
+        assert_eq!(joined.body(7), r#"{"a":{"b":"key-1","z":"load"},"seq":2}"#);
         assert_eq!(made(0).body(7), r#"{"user":{"id":"key-1"},"seq":2}"#);
         assert_eq!(made(42).body(7), r#"{"user":{"id":"key-1"},"seq":2,"pad":"xx"}"#);
     }

@@ -18,7 +18,7 @@ impl Node {
             Self::Text(text) => Ok(text),
             Self::Bool(value) => Ok(value.to_string()),
             Self::Integer(value) => Ok(value.to_string()),
-            Self::Float(value) => Ok(value.to_string()),
+            Self::Float(value, _) => Ok(value.to_string()),
             Self::Null => Err(Mismatch::invalid_type(Unexpected::Unit, &wanted)),
             Self::List(_) => Err(Mismatch::invalid_type(Unexpected::Seq, &wanted)),
             Self::Section(_) => Err(Mismatch::invalid_type(Unexpected::Map, &wanted)),
@@ -34,7 +34,7 @@ impl<'de> Deserializer<'de> for Node {
             Self::Null => visitor.visit_unit(),
             Self::Bool(value) => visitor.visit_bool(value),
             Self::Integer(value) => visitor.visit_i64(value),
-            Self::Float(value) => visitor.visit_f64(value),
+            Self::Float(value, _) => visitor.visit_f64(value),
             Self::Text(text) => visitor.visit_string(text),
             Self::List(items) => visitor.visit_seq(SeqDeserializer::new(items.into_iter())),
             Self::Section(section) => visitor.visit_map(MapDeserializer::new(section.into_iter())),
@@ -44,7 +44,7 @@ impl<'de> Deserializer<'de> for Node {
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mismatch> {
         visitor.visit_bool(match self {
             Self::Integer(value) => value != 0,
-            Self::Float(value) => value != 0.0,
+            Self::Float(value, _) => value != 0.0,
             other => {
                 let text = other.into_text("true or false")?;
                 match text.to_lowercase().as_str() {

@@ -15,6 +15,7 @@ mod reload;
 #[cfg(feature = "cli")]
 mod salvage;
 mod sharding;
+mod source;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -37,9 +38,9 @@ pub use self::reload::Live;
 #[cfg(feature = "cli")]
 pub use self::salvage::{Need, Salvaged};
 pub use self::sharding::{ShardFormat, Sharding, shard_topic};
+pub use self::source::{OnMissingKey, Source, SourceOrder};
 pub use self::validate::{MAX_MEMBERS, MAX_SHARDS};
 pub use self::values::{Address, Nsqd, check_name};
-use crate::key::KeyPath;
 use crate::sys::secret::{Secret, Tls};
 
 /// A cluster that only runs jobs and hooks has no `shards`, and empty `nsq`, `source` and `handler`.
@@ -127,48 +128,6 @@ pub struct Nsq {
     pub lookupd: Vec<Address>,
     pub tls: Option<Tls>,
     pub auth_secret: Option<Secret>,
-}
-
-#[derive(Clone, Debug, PartialEq, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Source {
-    #[serde(deserialize_with = "values::list")]
-    pub topics: Vec<String>,
-    channel: Option<String>,
-    #[serde(default)]
-    key: KeyPath,
-    #[serde(default)]
-    pub on_missing_key: OnMissingKey,
-    #[serde(default)]
-    pub order: SourceOrder,
-    #[serde(default = "default_max_wait", deserialize_with = "values::duration")]
-    pub max_wait: Duration,
-}
-
-impl Default for Source {
-    fn default() -> Self {
-        let (topics, channel, key, on_missing_key, order) = Default::default();
-        Self { topics, channel, key, on_missing_key, order, max_wait: default_max_wait() }
-    }
-}
-
-/// Which messages of a key keep their order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum SourceOrder {
-    /// Those of one topic on one nsqd.
-    #[default]
-    Connection,
-    /// All of them, by nsqd's timestamps.
-    Time,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum OnMissingKey {
-    #[default]
-    DeadLetter,
-    Skip,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -267,10 +226,6 @@ pub enum LogFormat {
 
 fn default_lease_ttl() -> Duration {
     seconds::<5>()
-}
-
-fn default_max_wait() -> Duration {
-    seconds::<10>()
 }
 
 fn seconds<const N: u64>() -> Duration {

@@ -21,6 +21,7 @@ impl Config {
             // A member goes by the layout in etcd. It takes these only to report a disagreement.
             (next.shards, next.dead_letter) = (file.shards.clone(), file.dead_letter.clone());
             (next.source.key, next.nsq.nsqd) = (file.source.key.clone(), file.nsq.nsqd.clone());
+            next.source.topic_rules.clone_from(&file.source.topic_rules);
         }
         let (old, new) = (self.handler.clone(), file.handler.clone());
         // A running `http` handler needs its `url`, which a file for another type may lack.

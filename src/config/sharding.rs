@@ -1,11 +1,12 @@
 //! Where the file asks for messages to go. A running cluster goes by its stored layout instead.
 
+use std::collections::BTreeMap;
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Config, Nsqd};
-use crate::key::{KeyPath, Shard};
+use crate::key::{Rule, Selector, Shard};
 
 /// What is published to the shard topics.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -20,7 +21,8 @@ pub enum ShardFormat {
 /// The settings that make up a layout, with their defaults filled in.
 pub struct Sharding {
     pub shard_count: NonZeroU32,
-    pub key: KeyPath,
+    pub key: Selector,
+    pub topic_rules: BTreeMap<String, Rule>,
     /// With `{shard}` in place of the index.
     pub shard_topic: String,
     pub shard_channel: String,
@@ -39,6 +41,7 @@ impl Config {
         Some(Sharding {
             shard_count: shards.count,
             key: self.source.key.clone(),
+            topic_rules: self.source.topic_rules.clone(),
             shard_topic: or_default(&shards.topic, "shard.{shard}"),
             shard_channel: shards.channel.clone().unwrap_or_else(|| "workers".to_owned()),
             shard_format: shards.format,

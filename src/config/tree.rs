@@ -10,7 +10,8 @@ pub enum Node {
     Null,
     Bool(bool),
     Integer(i64),
-    Float(f64),
+    /// With the text that it was read from.
+    Float(f64, String),
     Text(String),
     List(Vec<Node>),
     Section(BTreeMap<String, Node>),
@@ -23,6 +24,21 @@ impl Node {
 
     pub fn has(&self, name: &str) -> bool {
         matches!(self, Self::Section(section) if section.contains_key(name))
+    }
+
+    pub fn get_mut(&mut self, name: &str) -> Option<&mut Self> {
+        let Self::Section(section) = self else { return None };
+        section.get_mut(name)
+    }
+
+    /// Turns each float inside it back into text.
+    pub fn keep_as_written(&mut self) {
+        match self {
+            Self::Float(_, text) => *self = Self::Text(std::mem::take(text)),
+            Self::List(items) => items.iter_mut().for_each(Self::keep_as_written),
+            Self::Section(section) => section.values_mut().for_each(Self::keep_as_written),
+            _ => {}
+        }
     }
 
     /// Every name inside it, at any depth.

@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::error::Fault;
-use super::{Config, HandlerKind, Job, Sharding, Tls, check_name, shard_topic};
+use super::{Config, HandlerKind, Job, ShardFormat, Sharding, Tls, check_name, shard_topic};
 use crate::key::Shard;
 
 pub const MAX_SHARDS: u32 = 1024;
@@ -122,7 +122,7 @@ impl Config {
             let problem = format!("{topic:?} must not also be a shard or dead-letter topic");
             require("source.topics", !is_written(topic), problem)?;
         }
-        Ok(())
+        validate_topic_rules(sharding)
     }
 
     fn validate_jobs(&self) -> Result<(), Fault> {
@@ -178,6 +178,21 @@ impl Config {
             HandlerKind::Stdout | HandlerKind::Discard | HandlerKind::None => Ok(()),
         }
     }
+}
+
+fn validate_topic_rules(sharding: &Sharding) -> Result<(), Fault> {
+    sharding.topic_rules.iter().try_for_each(|(topic, rule)| {
+        if let Some(path) = rule.impossible_path().map(ToString::to_string) {
+            let problem = format!(
+                "{topic:?} is protobuf, so its key must be field numbers such as \"2.1\", not {path:?}"
+            );
+            return Err(Fault::new("source.topics", problem));
+        }
+        let problem = format!(
+            "{topic:?} has a key, encoding or compression of its own, which needs shards.format: packed"
+        );
+        require("source.topics", sharding.shard_format == ShardFormat::Packed, problem)
+    })
 }
 
 fn require(setting: &str, holds: bool, problem: impl Display) -> Result<(), Fault> {

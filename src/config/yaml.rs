@@ -27,7 +27,23 @@ pub fn read(text: &str) -> Result<Node, Fault> {
     for (path, value) in settings {
         root.set(&path, value);
     }
+    keep_paths_as_written(&mut root);
     Ok(root)
+}
+
+/// YAML reads the protobuf path `2.10` as the number 2.1. A lone `source.key`, or a topic's name
+/// alone, keeps that reading, since stored layouts depend on it.
+fn keep_paths_as_written(root: &mut Node) {
+    for (section, name) in [("source", "key"), ("source", "topics"), ("handler", "traceparent")] {
+        match root.get_mut(section).and_then(|it| it.get_mut(name)) {
+            Some(Node::Float(..)) if section == "source" => {}
+            Some(Node::List(topics)) => {
+                let sections = topics.iter_mut().filter(|it| matches!(it, Node::Section(_)));
+                sections.for_each(Node::keep_as_written);
+            }
+            setting => setting.into_iter().for_each(Node::keep_as_written),
+        }
+    }
 }
 
 fn node(yaml: Yaml) -> Result<Node, Fault> {
@@ -36,7 +52,7 @@ fn node(yaml: Yaml) -> Result<Node, Fault> {
         Yaml::Boolean(value) => Node::Bool(value),
         Yaml::Integer(value) => Node::Integer(value),
         Yaml::Real(text) => {
-            Node::Float(text.parse().map_err(|_| invalid(".inf and .nan must be in quotes"))?)
+            Node::Float(text.parse().map_err(|_| invalid(".inf and .nan must be in quotes"))?, text)
         }
         Yaml::String(text) => Node::Text(text),
         Yaml::Array(items) => Node::List(items.into_iter().map(node).collect::<Result<_, _>>()?),

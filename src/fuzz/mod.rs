@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use serde_json::Value;
 
 use crate::handler::nsq::protocol;
-use crate::key::KeyPath;
+use crate::key::{Compression, Encoding, Rule, Selector};
 use crate::nsq::codec;
 use crate::records::pack::{self, Entry};
 
@@ -53,12 +53,13 @@ fn splitting_changes_nothing<T: PartialEq + Debug, E: PartialEq + Debug>(
     assert_eq!(parse_all(usize::from(read_size) + 1), parse_all(usize::MAX));
 }
 
-/// Extraction never panics, and agrees with a full parse wherever that succeeds.
+/// Extraction never panics under any rule, and in JSON agrees with a full parse where that succeeds.
 pub fn keys(body: &[u8]) {
-    for path in ["ID", "a.b"] {
-        let key = path.parse::<KeyPath>().expect("a valid path").extract(body);
+    let paths = ["ID", "a.b", "a.0", "1", "2.1"].map(|it| it.parse().expect("a valid path"));
+    for path in &paths {
+        let key = Rule::of_json(Selector::Path(path.clone())).extract(body);
         let Ok(parsed) = serde_json::from_slice::<Value>(body) else { continue };
-        match path.split('.').try_fold(&parsed, |value, name| value.get(name)) {
+        match parsed.pointer(&format!("/{path}").replace('.', "/")) {
             Some(Value::String(text)) => assert_eq!(key.as_deref(), Ok(text.as_str())),
             Some(Value::Number(_)) => {
                 assert!(key.is_ok_and(|digits| digits.parse::<f64>().is_ok()))
@@ -66,5 +67,17 @@ pub fn keys(body: &[u8]) {
             Some(_) => assert!(key.is_err()),
             None => assert!(key.is_err() || parsed.is_object()),
         }
+    }
+    for encoding in [Encoding::Json, Encoding::Msgpack, Encoding::Protobuf] {
+        let extract = |key| Rule { key, encoding, compression: None }.extract(body).ok();
+        let each = paths.clone().map(Selector::Path).map(extract);
+        let first = extract(Selector::FirstOf { first_of: paths.to_vec() });
+        assert_eq!(first, each.iter().find_map(Clone::clone));
+        let joined = extract(Selector::Join { join: paths[3..].to_vec(), separator: "+".into() });
+        let parts = each[3].as_ref().zip(each[4].as_ref());
+        assert_eq!(joined, parts.map(|(first, second)| format!("{first}+{second}").into()));
+    }
+    for compression in [Compression::Gzip, Compression::Zstd, Compression::Snappy] {
+        assert!(!compression.expand(body).is_ok_and(|expanded| expanded.len() > 16 << 20));
     }
 }

@@ -88,7 +88,7 @@ impl Delivery {
     pub fn with_source(mut self, topic: impl Into<String>, id: u64, published: i64) -> Self {
         let origin = Origin { nsqd: "localhost:4150".to_owned(), topic: topic.into() }.into();
         let id = MessageId::from_number(id).digits();
-        self.message.source = Some(Arc::new(Source { origin, id, published }));
+        self.message.source = Some(Arc::new(Source::new(&origin, id, published)));
         self
     }
 
@@ -125,7 +125,7 @@ impl Delivery {
     /// The source topic that it was published to. This and the next two need packed shards, and
     /// are unknown for a message that was parked or dead-lettered while the shards were plain.
     pub fn topic(&self) -> Option<&str> {
-        self.message.source.as_ref().map(|it| it.origin.topic.as_str())
+        self.message.topic()
     }
 
     /// When the source topic received it, in Unix nanoseconds.

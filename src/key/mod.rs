@@ -1,14 +1,24 @@
 //! Takes a message's key from its body, and places the key on a shard.
 
-mod non_finite;
+mod compression;
+mod json;
+mod msgpack;
 mod path;
+mod protobuf;
+mod rule;
+mod selector;
 mod shard;
+#[cfg(test)]
+mod tests;
 
 use std::borrow::Cow;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+pub use self::compression::Compression;
 pub use self::path::KeyPath;
+pub use self::rule::{Encoding, Rule, TopicRules};
+pub use self::selector::Selector;
 pub use self::shard::{Shard, shard_of};
 
 /// Why a body has no key.
@@ -16,6 +26,20 @@ pub use self::shard::{Shard, shard_of};
 pub enum NoKey {
     #[error("the body is not one JSON object")]
     NotAnObject,
+    #[error("the body is not one MessagePack value")]
+    NotMessagePack,
+    #[error("the body is not a protobuf message")]
+    NotProtobuf,
+    #[error("the body is not valid {0}")]
+    NotCompressed(Compression),
+    #[error("the body expands to more than {} MiB", compression::MAX_EXPANDED_MIB)]
+    ExpandsTooFar,
+    #[error("the key of a compressed body has more than {} bytes", rule::MAX_EXPANDED_KEY)]
+    TooLong,
+    #[error("its topic is not known, and no topic's rule finds a key in it")]
+    NoRuleFits,
+    #[error("its topic is not known, and the topics' rules find different keys in it")]
+    Ambiguous,
     #[error("the body has no key field")]
     Missing,
     #[error("the key field is neither a valid string nor a number")]
@@ -43,14 +67,15 @@ pub type KeyFunction = Arc<dyn Fn(&[u8]) -> Keyed + Send + Sync>;
 /// Where keys come from.
 #[derive(Clone)]
 pub enum Keys {
-    Path(KeyPath),
+    Rules(Arc<TopicRules>),
     Function(KeyFunction),
 }
 
 impl Keys {
-    pub fn extract<'a>(&self, body: &'a [u8]) -> Result<Cow<'a, str>, NoKey> {
+    /// `topic` is the source topic, if that is known.
+    pub fn extract<'a>(&self, topic: Option<&str>, body: &'a [u8]) -> Result<Cow<'a, str>, NoKey> {
         match self {
-            Self::Path(path) => path.extract(body),
+            Self::Rules(rules) => rules.extract(topic, body),
             Self::Function(function) => match catch_unwind(AssertUnwindSafe(|| function(body))) {
                 Ok(Keyed::By(key)) => Ok(Cow::Owned(key)),
                 Ok(Keyed::Skip) => Err(NoKey::Skipped),
@@ -58,4 +83,9 @@ impl Keys {
             },
         }
     }
+}
+
+/// For a field that may hold text or, like a UUID, any bytes.
+fn key_of_bytes(bytes: &[u8]) -> Cow<'_, str> {
+    str::from_utf8(bytes).map_or_else(|_| hex::encode(bytes).into(), Cow::from)
 }

@@ -1,69 +1,57 @@
-//! Finds a key in a JSON body, without building the rest of it.
+//! The way to one field of a body, in any encoding.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::str::FromStr;
 
-use serde::de::{self, DeserializeSeed, Deserializer as _, IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
 
-use super::{NoKey, non_finite};
-
-/// The dotted path of the key field, such as `user.id`.
+/// A dotted path, such as `user.id` or `data.0.id`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
-pub struct KeyPath(Vec<String>);
+pub struct KeyPath(Vec<Segment>);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Segment {
+    pub name: String,
+    /// If the name is a number in its shortest form: an index, or protobuf's field number.
+    pub number: Option<u64>,
+}
+
+/// How a field's name matches a segment. The best spelling wins, and of equal spellings the last.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Spelling {
+    Different,
+    OtherCase,
+    Exact,
+}
 
 impl KeyPath {
-    pub fn fields(&self) -> &[String] {
+    /// There is at least one.
+    pub fn segments(&self) -> &[Segment] {
         &self.0
     }
+}
 
-    /// Borrows the key from `body`, unless it has escapes to decode.
-    pub fn extract<'a>(&self, body: &'a [u8]) -> Result<Cow<'a, str>, NoKey> {
-        if let Ok(text) = str::from_utf8(body) {
-            return self.extract_from_text(text);
-        }
-        // Stray bytes in another field must not cost the message its key.
-        match self.extract_from_text(&String::from_utf8_lossy(body))? {
-            key if key.contains(char::REPLACEMENT_CHARACTER) => Err(NoKey::Unusable),
-            key => Ok(Cow::Owned(key.into_owned())),
-        }
+impl Segment {
+    fn new(name: &str) -> Self {
+        let number = name.parse().ok().filter(|it: &u64| it.to_string() == name);
+        Self { name: name.to_owned(), number }
     }
 
-    fn extract_from_text<'a>(&self, body: &'a str) -> Result<Cow<'a, str>, NoKey> {
-        match self.extract_from_json(body) {
-            Err(NoKey::NotAnObject) => {
-                let json = non_finite::replace(body).ok_or(NoKey::NotAnObject)?;
-                self.extract_from_json(&json).map(|key| Cow::Owned(key.into_owned()))
-            }
-            found => found,
-        }
-    }
-
-    fn extract_from_json<'a>(&self, body: &'a str) -> Result<Cow<'a, str>, NoKey> {
-        let mut value = body.strip_prefix('\u{feff}').unwrap_or(body);
-        for (depth, name) in self.0.iter().enumerate() {
-            value = match field_of(value, name) {
-                Ok(Some(field)) => field.get(),
-                Err(_) if depth == 0 => return Err(NoKey::NotAnObject),
-                Ok(None) | Err(_) => return Err(NoKey::Missing),
-            };
-        }
-        match value.as_bytes() {
-            [b'-' | b'0'..=b'9', ..] => Ok(Cow::Borrowed(value)),
-            [b'"', inner @ .., b'"'] if !inner.contains(&b'\\') => {
-                Ok(Cow::Borrowed(&value[1..=inner.len()]))
-            }
-            _ => serde_json::from_str(value).map(Cow::Owned).map_err(|_| NoKey::Unusable),
+    pub fn compare(&self, name: &[u8]) -> Spelling {
+        if !name.eq_ignore_ascii_case(self.name.as_bytes()) {
+            Spelling::Different
+        } else if name == self.name.as_bytes() {
+            Spelling::Exact
+        } else {
+            Spelling::OtherCase
         }
     }
 }
 
 impl Default for KeyPath {
     fn default() -> Self {
-        Self(vec!["ID".to_owned()])
+        Self(vec![Segment::new("ID")])
     }
 }
 
@@ -74,7 +62,7 @@ impl FromStr for KeyPath {
         if path.split('.').any(str::is_empty) {
             return Err(format!("{path:?} must be a field name or a dotted path such as user.id"));
         }
-        Ok(Self(path.split('.').map(str::to_owned).collect()))
+        Ok(Self(path.split('.').map(Segment::new).collect()))
     }
 }
 
@@ -94,164 +82,6 @@ impl From<KeyPath> for String {
 
 impl fmt::Display for KeyPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.join("."))
-    }
-}
-
-/// Checks that `object` is exactly one JSON object, and finds a field without building the rest.
-fn field_of<'a>(object: &'a str, name: &str) -> serde_json::Result<Option<&'a RawValue>> {
-    let mut parser = serde_json::Deserializer::from_str(object);
-    let field = parser.deserialize_map(FindField(name))?;
-    parser.end()?;
-    Ok(field)
-}
-
-/// The best spelling wins, and of equal spellings the last.
-struct FindField<'n>(&'n str);
-
-impl<'de> Visitor<'de> for FindField<'_> {
-    type Value = Option<&'de RawValue>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<Self::Value, A::Error> {
-        let (mut best, mut found) = (Spelling::OtherCase, None);
-        while let Some(spelling) = fields.next_key_seed(CompareName(self.0))? {
-            if spelling >= best {
-                (best, found) = (spelling, Some(fields.next_value()?));
-            } else {
-                fields.next_value::<IgnoredAny>()?;
-            }
-        }
-        Ok(found)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Spelling {
-    Different,
-    OtherCase,
-    Exact,
-}
-
-struct CompareName<'n>(&'n str);
-
-impl<'de> DeserializeSeed<'de> for CompareName<'_> {
-    type Value = Spelling;
-
-    fn deserialize<D: de::Deserializer<'de>>(self, name: D) -> Result<Spelling, D::Error> {
-        // As bytes, so that a lone surrogate in another field's name is no error.
-        name.deserialize_bytes(self)
-    }
-}
-
-impl Visitor<'_> for CompareName<'_> {
-    type Value = Spelling;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a field name")
-    }
-
-    fn visit_bytes<E>(self, name: &[u8]) -> Result<Spelling, E> {
-        Ok(if !name.eq_ignore_ascii_case(self.0.as_bytes()) {
-            Spelling::Different
-        } else if name == self.0.as_bytes() {
-            Spelling::Exact
-        } else {
-            Spelling::OtherCase
-        })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::num::NonZeroU32;
-
-    use base64::prelude::*;
-    use proptest::prelude::*;
-    use serde_json::{Value, json};
-
-    use super::*;
-    use crate::key::shard_of;
-    use crate::testing::seeded;
-
-    fn key_of(body: &[u8]) -> Result<Cow<'_, str>, NoKey> {
-        KeyPath::default().extract(body)
-    }
-
-    #[test]
-    fn placement_matches_the_published_cases() {
-        for line in include_str!("../../tests/data/key-cases.jsonl").lines() {
-            let case: Value = serde_json::from_str(line).unwrap();
-            let body = match case["body"].as_str() {
-                Some(text) => text.as_bytes().to_vec(),
-                None => BASE64_STANDARD.decode(case["body_base64"].as_str().unwrap()).unwrap(),
-            };
-            let path: KeyPath = case["path"].as_str().unwrap().parse().unwrap();
-            let key = path.extract(&body).ok();
-            assert_eq!(key.as_deref(), case["key"].as_str(), "{line}");
-            if let Some(key) = key {
-                assert_eq!(shard_of(&key, NonZeroU32::MAX).0, case["crc32"], "{line}");
-                assert_eq!(shard_of(&key, 6.try_into().unwrap()).0, case["shard_of_6"], "{line}");
-            }
-        }
-    }
-
-    #[test]
-    fn other_fields_never_matter() {
-        let deep = format!(r#"{{"x":{}{},"ID":"k"}}"#, "[".repeat(50_000), "]".repeat(50_000));
-        let bodies: [&[u8]; 5] = [
-            deep.as_bytes(),
-            br#"{"x":1e999,"ID":"k"}"#,
-            br#"{"\ud800":"\udc00","ID":"k"}"#,
-            b"{\"name\":\"caf\xe9\",\"ID\":\"k\"}",
-            b"{\"ID\":\"k\",\"id\":\"\xff\"}",
-        ];
-        for body in bodies {
-            assert_eq!(key_of(body).as_deref(), Ok("k"));
-        }
-    }
-
-    #[test]
-    fn a_number_is_kept_as_written() {
-        assert_eq!(key_of(br#"{"ID": -1.50e3 }"#).as_deref(), Ok("-1.50e3"));
-    }
-
-    #[test]
-    fn a_key_that_is_not_unicode_is_unusable() {
-        assert_eq!(key_of(b"{\"ID\":\"caf\xe9\"}"), Err(NoKey::Unusable));
-        assert_eq!(key_of(br#"{"ID":"\ud800"}"#), Err(NoKey::Unusable));
-    }
-
-    proptest! {
-        #![proptest_config(seeded())]
-
-        #[test]
-        fn any_string_is_found_among_any_fields(key: String, name: String, other: Vec<String>) {
-            let body = json!({ format!("_{name}"): other, "a": {"ID": 1}, "user": {"ID": key} });
-            let path: KeyPath = "user.ID".parse().unwrap();
-            for text in [body.to_string(), format!("{body:#}")] {
-                prop_assert_eq!(path.extract(text.as_bytes()), Ok(Cow::from(&key)));
-            }
-        }
-
-        #[test]
-        fn a_number_that_is_not_finite_changes_no_key(
-            key in r#"(NaN|-?Infinity|["\\]|\PC){0,8}"#,
-            word in "NaN|-?Infinity",
-        ) {
-            let text = json!(key);
-            let body = format!(r#"{{"a":{word},{text}:[{word}],"ID":{text},"z":{word}}}"#);
-            prop_assert_eq!(key_of(body.as_bytes()), Ok(Cow::from(&key)));
-        }
-
-        #[test]
-        fn a_body_cut_short_has_no_key(key: String, cut: prop::sample::Index) {
-            let body = json!({"ID": key, "z": [1, {"y": "}"}]}).to_string();
-            let cut = &body.as_bytes()[..cut.index(body.len())];
-            prop_assert_eq!(key_of(cut), Err(NoKey::NotAnObject));
-        }
+        f.write_str(&Vec::from_iter(self.0.iter().map(|it| &*it.name)).join("."))
     }
 }

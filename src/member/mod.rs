@@ -79,9 +79,10 @@ impl MemberContext {
     /// Nothing asks it to drain.
     fn for_role(&self, layout: Layout, nsq: Client, shelves: ShelfRequirement) -> RoleContext {
         let (config, function) = (self.config(), self.key_function.clone());
-        let keys = function.map_or_else(|| Keys::Path(layout.key.clone()), Keys::Function);
+        let keys =
+            function.map_or_else(|| Keys::Rules(layout.rules(&config).into()), Keys::Function);
         RoleContext {
-            key_rule: KeyRule { keys, on_missing_key: config.source.on_missing_key },
+            key_rule: KeyRule::new(keys, config.source.on_missing_key),
             config,
             live: self.live.clone(),
             layout: Arc::new(layout),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
-use crate::records::pack::{Packer, Source};
+use crate::records::pack::{Origin, Packer, Source};
 
 pub const MAGIC: &[u8] = b"  V2";
 
@@ -81,6 +81,16 @@ pub struct Message {
 impl Message {
     pub fn new(id: MessageId, timestamp: i64, body: impl Into<Bytes>) -> Self {
         Self { id, timestamp, body: body.into(), source: None }
+    }
+
+    /// Its source, as a message of `origin` that a producer has published.
+    pub fn as_source(&self, origin: &Arc<Origin>) -> Source {
+        Source::new(origin, self.id.digits(), self.timestamp)
+    }
+
+    /// The topic that it was published to, if it has a source.
+    pub fn topic(&self) -> Option<&str> {
+        self.source.as_ref().map(|it| it.origin.topic.as_str())
     }
 
     pub fn pack_into(&self, packer: &mut Packer) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::*;
+use crate::key::Selector;
 
 /// What the leader found on the nsqds, in a reading begun while [`Reshard::awaited`] was `None`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -34,15 +35,18 @@ impl Reshard {
         let flows = !controls.paused && controls.paused_shards.is_empty();
         ensure!(flows, "a paused shard cannot drain; run `nsqshard resume` first");
         let mut change = Change::unguarded([Edit::Reshard(Some(Arc::new(self.clone())))]);
-        if !self.from.is_packed()
-            && let Some(lock_out) = packs::lock_out_for(&self.to, self.requested_ms)
-        {
-            let (capability, members) = (Capability::packs(), state.lacking(&Capability::packs()));
+        let lock_out = packs::lock_out_for(&self.to, self.requested_ms);
+        let lock_out = lock_out.filter(|_| !self.from.is_packed());
+        let has_several_paths = !matches!(self.to.key, Selector::Path(_));
+        let needs =
+            [lock_out.is_some().then(Capability::packs), has_several_paths.then(Capability::keys)];
+        for capability in needs.into_iter().flatten() {
+            let members = state.lacking(&capability);
             let refusal = RequirementRefusal::Lacking { capability, members: members.clone() };
             ensure!(members.is_empty(), "{refusal}; finish the upgrade first");
             change.guards.push(Guard::NoNewMember);
-            change.edits.push(lock_out);
         }
+        change.edits.extend(lock_out);
         Ok(change)
     }
 

@@ -1,20 +1,23 @@
 //! The layout, which a cluster stores and a reshard replaces.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Epoch, is_zero};
 use crate::config::{Config, MAX_SHARDS, Nsqd, ShardFormat, Sharding, shard_topic};
-use crate::key::{KeyPath, Shard};
+use crate::key::{Rule, Selector, Shard, TopicRules};
 
 /// Everything that decides where a message goes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Layout {
     pub generation: u64,
     pub shard_count: NonZeroU32,
-    pub key: KeyPath,
+    pub key: Selector,
+    /// Of the source topics that are not JSON with `key`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub topic_rules: BTreeMap<String, Rule>,
     pub shard_topic: String,
     pub shard_channel: String,
     #[serde(default, skip_serializing_if = "is_zero")]
@@ -35,6 +38,7 @@ impl Layout {
         let Sharding {
             shard_count,
             key,
+            topic_rules,
             shard_topic,
             shard_channel,
             shard_format,
@@ -45,6 +49,7 @@ impl Layout {
             generation: 1,
             shard_count,
             key,
+            topic_rules,
             shard_topic,
             shard_channel,
             shard_format,
@@ -61,6 +66,10 @@ impl Layout {
 
     pub fn is_packed(&self) -> bool {
         self.shard_format == ShardFormat::Packed
+    }
+
+    pub fn rules(&self, config: &Config) -> TopicRules {
+        TopicRules::new(&self.key, &self.topic_rules, &config.source.topics)
     }
 
     pub fn has(&self, shard: Shard) -> bool {
@@ -106,13 +115,14 @@ impl Layout {
         self.topics_on(home).map(|topic| (topic, self.shard_channel.clone())).collect()
     }
 
-    /// The next generation: `shard_count` shards, with the file's key path, format and homes.
+    /// The next generation: `shard_count` shards, with the file's key rules, format and homes.
     pub fn resharded(&self, shard_count: NonZeroU32, file: &Self) -> Self {
         let known: BTreeSet<_> = self.homes.iter().chain(&self.former_homes).collect();
         Self {
             generation: self.generation + 1,
             shard_count,
             key: file.key.clone(),
+            topic_rules: file.topic_rules.clone(),
             shard_format: file.shard_format,
             homes: file.homes.clone(),
             former_homes: known
@@ -127,16 +137,17 @@ impl Layout {
     /// The share of all keys that `next` puts on another shard or home.
     pub fn share_moved(&self, next: &Self) -> f64 {
         let (old, new) = (self.shard_count.get(), next.shard_count.get());
-        // Under one key path, a hash's remainder by both counts decides. Under two, nothing ties
+        // With the same keys, a hash's remainder by both counts decides. With others, nothing ties
         // the old shard to the new, and every pair is as likely.
-        let pair = |n| if self.key == next.key { (n % old, n % new) } else { (n / new, n % new) };
+        let has_same_keys = self.key == next.key && self.topic_rules == next.topic_rules;
+        let pair = |n| if has_same_keys { (n % old, n % new) } else { (n / new, n % new) };
         let moves = |&(from, to): &(Shard, Shard)| from != to || self.home(from) != next.home(to);
         let pairs = (0..old * new).map(pair).map(|(from, to)| (Shard(from), Shard(to)));
         pairs.filter(moves).count() as f64 / f64::from(old * new)
     }
 
     /// Each setting in which `other` departs from this layout: its name, this value and the other.
-    pub fn differences(&self, other: &Self) -> Vec<(&'static str, String, String)> {
+    pub fn differences(&self, other: &Self) -> Vec<(String, String, String)> {
         let settings = |layout: &Self| {
             let homes =
                 layout.homes.iter().map(|home| format!("{} (HTTP {})", home.tcp, home.http));
@@ -150,9 +161,16 @@ impl Layout {
                 ("nsq.nsqd", homes.collect::<Vec<_>>().join(", ")),
             ]
         };
+        let of_topic = |topic: &String| {
+            let rule =
+                |it: &Self| TopicRules::new(&it.key, &it.topic_rules, &[]).of(topic).to_string();
+            (format!("the key of {topic}"), rule(self), rule(other))
+        };
+        let topics = BTreeSet::from_iter(self.topic_rules.keys().chain(other.topic_rules.keys()));
         std::iter::zip(settings(self), settings(other))
-            .filter(|(own, other)| own != other)
-            .map(|((name, own), (_, other))| (name, own, other))
+            .map(|((name, own), (_, other))| (name.to_owned(), own, other))
+            .chain(topics.into_iter().map(of_topic))
+            .filter(|(_, own, other)| own != other)
             .collect()
     }
 

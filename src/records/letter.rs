@@ -26,13 +26,13 @@ pub struct NotedSource {
 }
 
 impl NotedSource {
-    pub fn new(Source { origin, id, published }: Source) -> Self {
+    pub fn new(Source { origin, id, published, .. }: Source) -> Self {
         Self { origin, id: String::from_utf8_lossy(&id).into_owned(), published }
     }
 
     pub fn read(self) -> Option<Source> {
         let Self { origin, id, published } = self;
-        Some(Source { origin, id: id.as_bytes().try_into().ok()?, published })
+        Some(Source::new(&origin, id.as_bytes().try_into().ok()?, published))
     }
 }
 

@@ -13,9 +13,10 @@ pub const FIRST_VERSION: &str = "0.1.0";
 
 /// The capabilities of this build. Every member record carries them, so keep the names short.
 /// `docs/upgrading.md` says when to add one.
-const SUPPORTED: &[&str] = &["requirements", SHELVES, BEATS, TICKETS, PACKS];
+const SUPPORTED: &[&str] = &["requirements", SHELVES, BEATS, TICKETS, PACKS, KEYS];
 const SHELVES: &str = "shelves";
 const PACKS: &str = "packs";
+const KEYS: &str = "keys";
 const BEATS: &str = "beats";
 const TICKETS: &str = "tickets";
 
@@ -46,6 +47,11 @@ impl Capability {
     /// It is required under the router's name, for as long as the layout is packed.
     pub fn packs() -> Self {
         Self::new(PACKS)
+    }
+
+    /// For `first_of` and `join`. It is never required: a member that lacks it cannot read the layout.
+    pub fn keys() -> Self {
+        Self::new(KEYS)
     }
 
     pub fn supported() -> BTreeSet<Self> {

@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow};
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
-use crate::config::Nsqd;
-use crate::key::{Keys, Shard};
+use crate::config::{Config, Nsqd};
+use crate::key::Shard;
 use crate::nsq::parking::{Pace, ParkingDriver};
 use crate::nsq::shelf::ShelfTopics;
 use crate::nsq::{Client, Http, HttpError, Message, TopicStats};
@@ -116,13 +116,18 @@ impl ShardBacklog {
 }
 
 /// One of the keys that are parked on a shard that nobody owns. Its messages are left in place.
-pub async fn a_parked_key(client: &Client, layout: &Layout, shard: Shard) -> Option<String> {
+pub async fn a_parked_key(
+    config: &Config,
+    client: &Client,
+    layout: &Layout,
+    shard: Shard,
+) -> Option<String> {
     let channel = shard_channel(layout, shard);
     let permit = ShelfRequirement::already_stored().permit(&channel);
     let (mut parking, mut driver) =
         ParkingDriver::start(client, &channel, layout.generation, permit, shard);
-    let keys = Keys::Path(layout.key.clone());
-    let key_of = |message: &Message| keys.extract(&message.body).ok().map(Into::into);
+    let rules = layout.rules(config);
+    let key_of = |it: &Message| rules.extract(it.topic(), &it.body).ok().map(Into::into);
     let give_up_at = Instant::now() + NAMING_PATIENCE;
     while parking.lanes().next().is_none()
         && parking.take_strays().is_empty()

@@ -85,7 +85,7 @@ impl RoleContext {
     pub fn packs(&self) -> Packs {
         match self.key_rule.keys {
             _ if self.layout.is_packed() => Packs::Expected,
-            Keys::Path(_) => Packs::Possible,
+            Keys::Rules(_) => Packs::Possible,
             Keys::Function(_) => Packs::Never,
         }
     }

@@ -35,6 +35,8 @@ pub enum NoticeKind {
     /// The clocks of the source nsqds disagree.
     Clocks,
     DeadLetter,
+    /// Most messages of a source topic have no key, and are dead-lettered.
+    MostlyKeyless,
     Handler,
     StuckKey {
         shard: Shard,

@@ -10,7 +10,7 @@ use proptest::test_runner::{Config as Properties, RngSeed};
 use tokio::time::Instant;
 
 use crate::config::{Address, Config, Job, LeaderConsumes, Nsqd, OnMissingKey};
-use crate::key::{KeyPath, Keys};
+use crate::key::Keys;
 use crate::nsq::parking::{Pace, Parking};
 use crate::nsq::subscription::shelves::ShelfEvent;
 use crate::nsq::{Budget, Load, Message, MessageId};
@@ -115,7 +115,7 @@ pub fn origin(topic: &str) -> Origin {
 }
 
 pub fn key_rule() -> KeyRule {
-    KeyRule { keys: Keys::Path(KeyPath::default()), on_missing_key: OnMissingKey::DeadLetter }
+    KeyRule::new(Keys::Rules(layout(1).rules(&config(1)).into()), OnMissingKey::DeadLetter)
 }
 
 /// Of a channel that has no parked shelves.

@@ -35,6 +35,11 @@ export function health(status) {
 
 const isResharding = ({ reshard }) => reshard && !["done", "failed"].includes(reshard.step);
 
+function noticesOf({ members }, asFaults) {
+  const isFault = (member, n) => member.notice_kinds?.[n]?.kind === "mostly_keyless";
+  return members.flatMap((it) => it.notices.filter((_, n) => isFault(it, n) === asFaults).map((text) => `${it.id}: ${text}`));
+}
+
 function faults(status) {
   const mayRest = status.paused || status.draining || isResharding(status);
   const unowned = status.reshard?.step === "releasing" ? [] : status.unowned_shards;
@@ -44,6 +49,7 @@ function faults(status) {
     status.leader && status.shard_count > 0 && !status.routing && !mayRest && "Nothing is being routed",
     unowned.length > 0 && `No member owns ${shardList(unowned)}`,
     down.length > 0 && `No answer from the nsqd at ${down.join(", ")}`,
+    ...noticesOf(status, true),
   ];
 }
 
@@ -73,6 +79,6 @@ function warnings(status) {
     ...failed.map((job) => `The last run of ${job.name} did not succeed`),
     status.redacted_notices > 0 && `Hidden without the token: ${counted(status.redacted_notices, "notice")}`,
     ...status.notices,
-    ...members.flatMap((member) => member.notices.map((notice) => `${member.id}: ${notice}`)),
+    ...noticesOf(status, false),
   ];
 }

@@ -29,7 +29,7 @@ fn a_number_or_boolean_where_text_is_wanted_is_written_afresh() {
         let lines = format!("source.key: {written}\nhandler.run: [sleep, {written}]");
         let config = parse(&format!("{MINIMAL}{lines}"), &[]).unwrap();
         assert_eq!(config.handler.run, ["sleep", text]);
-        assert_eq!(config.source.key.fields().join("."), text);
+        assert_eq!(config.source.key.to_string(), text);
     }
     assert_eq!(parse(&MINIMAL.replace(": c\n", ": 123\n"), &[]).unwrap().cluster, "123");
     assert_same("handler.headers: {1.50: 2.50}", "handler.headers: {'1.50': '2.5'}");

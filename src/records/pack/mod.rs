@@ -19,11 +19,12 @@ const UNNUMBERED: u8 = 1;
 const NUMBERED: u8 = 2;
 /// Where a numbered pack says how many entries it has, and then the number of its first.
 const COUNT_AT: usize = MAGIC.len() + 1;
-/// An entry's flags: it holds only a part of its message, it names its source, and it names the
-/// source topic that it was read from.
+/// An entry's flags: it holds only a part of its message, it names its source, it names the source
+/// topic that it was read from, and it has its key.
 const FRAGMENT: u8 = 1;
 const HAS_SOURCE: u8 = 2;
 const HAS_ORIGIN: u8 = 4;
+const HAS_KEY: u8 = 8;
 /// Flags, ID, timestamp and length.
 const ENTRY_HEADER: usize = 1 + 16 + 8 + 4;
 /// The size of the whole message, and where this part starts.
@@ -47,9 +48,15 @@ pub struct Source {
     pub id: [u8; 16],
     /// In Unix nanoseconds.
     pub published: i64,
+    /// As the router found it, if the topic has a rule of its own.
+    pub key: Option<Arc<str>>,
 }
 
 impl Source {
+    pub fn new(origin: &Arc<Origin>, id: [u8; 16], published: i64) -> Self {
+        Self { origin: Arc::clone(origin), id, published, key: None }
+    }
+
     /// The same for every copy of the message.
     pub fn name(&self) -> String {
         let Origin { nsqd, topic } = &*self.origin;
@@ -106,7 +113,7 @@ pub struct Entry {
     pub size: usize,
     pub offset: usize,
     pub bytes: Bytes,
-    /// If that is not the pack's origin.
+    /// If that is not the pack's origin, or has a key.
     pub source: Option<Source>,
 }
 

@@ -39,7 +39,7 @@ pub fn unpack(pack: &Bytes) -> Result<Pack, BadPack> {
     let origin = read_origin(rest, &[])?;
     let mut entries = Vec::with_capacity(numbering.map_or(0, |(count, _)| count));
     while !rest.is_empty() {
-        entries.push(entry(pack, rest, &entries)?);
+        entries.push(entry(pack, rest, &origin, &entries)?);
     }
     if let Some((count, _)) = numbering
         && (count != entries.len() || (count > 1 && entries.iter().any(Entry::is_fragment)))
@@ -71,10 +71,15 @@ fn numbering(rest: &mut &[u8]) -> Result<(usize, Stamp), BadPack> {
     Ok((count.into(), Stamp { series, first, confirmed, is_from_source: flags == 1 }))
 }
 
-fn entry(pack: &Bytes, rest: &mut &[u8], earlier: &[Entry]) -> Result<Entry, BadPack> {
+fn entry(
+    pack: &Bytes,
+    rest: &mut &[u8],
+    origin: &Arc<Origin>,
+    earlier: &[Entry],
+) -> Result<Entry, BadPack> {
     let (flags, id) = (rest.try_get_u8()?, rest.try_get_u128()?.to_be_bytes());
     let (timestamp, length) = (rest.try_get_i64()?, rest.try_get_u32()? as usize);
-    let (size, offset) = match flags & !(HAS_SOURCE | HAS_ORIGIN) {
+    let (size, offset) = match flags & !(HAS_SOURCE | HAS_ORIGIN | HAS_KEY) {
         0 => (length, 0),
         FRAGMENT => (rest.try_get_u32()? as usize, rest.try_get_u32()? as usize),
         _ => return Err(BadPack::Damaged),
@@ -82,18 +87,18 @@ fn entry(pack: &Bytes, rest: &mut &[u8], earlier: &[Entry]) -> Result<Entry, Bad
     if offset + length > size {
         return Err(BadPack::Damaged);
     }
-    let source = match flags & !FRAGMENT {
-        0 => None,
-        HAS_ORIGIN => {
-            Some(Source { origin: read_origin(rest, earlier)?, id, published: timestamp })
+    let mut source = match flags & (HAS_SOURCE | HAS_ORIGIN) {
+        0 => (flags & HAS_KEY != 0).then(|| Source::new(origin, id, timestamp)),
+        HAS_ORIGIN => Some(Source::new(&read_origin(rest, earlier)?, id, timestamp)),
+        HAS_SOURCE => {
+            let origin = read_origin(rest, earlier)?;
+            Some(Source::new(&origin, rest.try_get_u128()?.to_be_bytes(), rest.try_get_i64()?))
         }
-        HAS_SOURCE => Some(Source {
-            origin: read_origin(rest, earlier)?,
-            id: rest.try_get_u128()?.to_be_bytes(),
-            published: rest.try_get_i64()?,
-        }),
         _ => return Err(BadPack::Damaged),
     };
+    if let Some(source) = source.as_mut().filter(|_| flags & HAS_KEY != 0) {
+        source.key = Some(text(rest)?.into());
+    }
     Ok(Entry { id, timestamp, size, offset, bytes: pack.slice_ref(take(rest, length)?), source })
 }
 

@@ -9,7 +9,7 @@ const STAMP: Stamp =
     Stamp { series: Series { epoch: 5, nonce: 6 }, first: 3, confirmed: 2, is_from_source: true };
 
 fn source() -> Source {
-    Source { origin: origin("s").into(), id: *b"fedcba9876543210", published: 4 }
+    Source::new(&origin("s").into(), *b"fedcba9876543210", 4)
 }
 
 fn pack_of(stamp: Option<Stamp>, source: Option<Source>) -> Bytes {
@@ -28,7 +28,13 @@ fn each_version_has_this_layout() {
     let first = [&b"NSQP\x01"[..], origin_bytes, b"\0", entry, b"hi"].concat();
     let second =
         [&b"NSQP\x02"[..], stamp, origin_bytes, b"\x02", entry, source_bytes, b"hi"].concat();
-    for (content, stamp, source) in [(first, None, None), (second, Some(STAMP), Some(source()))] {
+    let third = [&b"NSQP\x02"[..], stamp, origin_bytes, b"\x08", entry, b"\0\x01khi"].concat();
+    let keyed = Source { key: Some("k".into()), ..Source::new(&origin("t").into(), ID, 7) };
+    for (content, stamp, source) in [
+        (first, None, None),
+        (second, Some(STAMP), Some(source())),
+        (third, Some(STAMP), Some(keyed)),
+    ] {
         let stored = Bytes::from([&content[..], &crc32fast::hash(&content).to_be_bytes()].concat());
         assert_eq!(pack_of(stamp, source.clone()), stored);
         let entry = Entry { id: ID, timestamp: 7, size: 2, offset: 0, bytes: "hi".into(), source };
@@ -48,6 +54,15 @@ fn what_cannot_be_read_is_named() {
         damaged[index] ^= 1;
         assert_eq!(unpack(&damaged.into()), Err(BadPack::Damaged));
         assert_eq!(unpack(&pack.slice(..index)), Err(BadPack::Damaged));
+    }
+}
+
+#[test]
+fn a_key_that_leaves_no_room_is_left_out_before_the_source_is() {
+    let keyed = |length| Source { key: Some("k".repeat(length).into()), ..source() };
+    for (length, kept) in [(50, keyed(50)), (150, source())] {
+        let pack = unpack(&pack_of(Some(STAMP), Some(keyed(length)))).unwrap();
+        assert_eq!(pack.entries[0].source, Some(kept));
     }
 }
 

@@ -6,6 +6,7 @@ use super::*;
 
 pub struct Packer {
     header: Vec<u8>,
+    origin: Origin,
     /// The number of the next message, if the packs are numbered.
     number: Option<u64>,
     usual_size: usize,
@@ -37,6 +38,7 @@ impl Packer {
         let has_room = header.len() + ENTRY_HEADER + FRAGMENT_HEADER + CHECKSUM < max_size;
         (has_room && is_writable(origin)).then(|| Self {
             header,
+            origin: origin.clone(),
             number: stamp.map(|it| it.first),
             usual_size: usual_size.min(max_size),
             max_size,
@@ -53,16 +55,18 @@ impl Packer {
         self.open.reserve(entries + packs * (self.header.len() + CHECKSUM));
     }
 
-    /// The source is left out if it would leave no room for the body.
+    /// The key, and then the source, is left out if it would leave no room for the body.
     pub fn push(&mut self, id: [u8; 16], timestamp: i64, body: &[u8], source: Option<&Source>) {
         let room = self.max_size - self.header.len() - ENTRY_HEADER - CHECKSUM;
-        let form = |it: &Source| match it.is(id, timestamp) {
-            true => (size_of(&it.origin), HAS_ORIGIN),
-            false => (size_of(&it.origin) + 16 + 8, HAS_SOURCE),
-        };
-        let source =
-            source.filter(|it| is_writable(&it.origin) && form(it).0 + FRAGMENT_HEADER < room);
-        let (source_size, flags) = source.map_or((0, 0), form);
+        let fits = |size: usize| size + FRAGMENT_HEADER < room;
+        let form = source.and_then(|source| {
+            let key = source.key.as_deref().filter(|key| key.len() <= u16::MAX.into());
+            let with_key = key.map(|key| self.form(source, Some(key), id, timestamp));
+            let without = || Some(self.form(source, None, id, timestamp));
+            let form = with_key.filter(|it| fits(it.0)).or_else(without)?;
+            (fits(form.0) && is_writable(&source.origin)).then_some(form)
+        });
+        let (source_size, flags) = form.unwrap_or_default();
         let put = |out: &mut BytesMut, flags, part: &[u8], offset: usize| {
             out.put_u8(flags);
             out.put_slice(&id);
@@ -72,13 +76,7 @@ impl Packer {
                 out.put_u32(body.len() as u32);
                 out.put_u32(offset as u32);
             }
-            if let Some(source) = source {
-                put_origin(out, &source.origin);
-                if flags & HAS_SOURCE != 0 {
-                    out.put_slice(&source.id);
-                    out.put_i64(source.published);
-                }
-            }
+            source.into_iter().for_each(|source| put_source(out, source, flags));
             out.put_slice(part);
         };
         if source_size + body.len() <= room {
@@ -93,6 +91,22 @@ impl Packer {
             self.close();
         }
         self.number = self.number.map(|it| it + 1);
+    }
+
+    /// The size and the flags that a source takes in the entry with this ID and timestamp.
+    fn form(
+        &self,
+        source: &Source,
+        key: Option<&str>,
+        id: [u8; 16],
+        timestamp: i64,
+    ) -> (usize, u8) {
+        let (size, flags) = key.map_or((0, 0), |key| (2 + key.len(), HAS_KEY));
+        match source.is(id, timestamp) {
+            true if key.is_some() && *source.origin == self.origin => (size, flags),
+            true => (size + size_of(&source.origin), flags | HAS_ORIGIN),
+            false => (size + size_of(&source.origin) + 16 + 8, flags | HAS_SOURCE),
+        }
     }
 
     /// How many packs there are so far.
@@ -165,11 +179,25 @@ fn is_writable(Origin { nsqd, topic }: &Origin) -> bool {
     nsqd.len().max(topic.len()) <= u16::MAX.into()
 }
 
-fn put_origin(out: &mut impl BufMut, origin: &Origin) {
-    for text in [&origin.nsqd, &origin.topic] {
-        out.put_u16(text.len() as u16);
-        out.put_slice(text.as_bytes());
+fn put_source(out: &mut BytesMut, source: &Source, flags: u8) {
+    if flags & (HAS_SOURCE | HAS_ORIGIN) != 0 {
+        put_origin(out, &source.origin);
     }
+    if flags & HAS_SOURCE != 0 {
+        out.put_slice(&source.id);
+        out.put_i64(source.published);
+    }
+    source.key.iter().filter(|_| flags & HAS_KEY != 0).for_each(|key| put_text(out, key));
+}
+
+fn put_origin(out: &mut impl BufMut, origin: &Origin) {
+    put_text(out, &origin.nsqd);
+    put_text(out, &origin.topic);
+}
+
+fn put_text(out: &mut impl BufMut, text: &str) {
+    out.put_u16(text.len() as u16);
+    out.put_slice(text.as_bytes());
 }
 
 fn size_of(Origin { nsqd, topic }: &Origin) -> usize {

@@ -31,7 +31,7 @@ pub fn shard_place(shard: Shard, scenario: &Scenario) -> ChannelAddress {
 }
 
 fn key_rule() -> KeyRule {
-    KeyRule { keys: Keys::Function(Arc::new(key_of)), on_missing_key: OnMissingKey::DeadLetter }
+    KeyRule::new(Keys::Function(Arc::new(key_of)), OnMissingKey::DeadLetter)
 }
 
 /// What a member tells one of its roles.

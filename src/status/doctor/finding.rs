@@ -52,6 +52,7 @@ pub enum Code {
     MissingChannel,
     ForeignClient,
     NoConsumer,
+    MostlyKeyless,
     StuckKey,
     ClockSkew,
     SplitKey,

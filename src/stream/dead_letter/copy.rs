@@ -10,9 +10,10 @@ use super::reader::{DeadLetterReader, Gaps, read_note};
 use super::sorter::{Sorted, Sorter};
 use super::spool::{Span, Spool};
 use crate::config::Nsqd;
+use crate::key::TopicRules;
 use crate::nsq::scan::Scanner;
 use crate::nsq::{Message, MessageId};
-use crate::records::{Fingerprint, Layout};
+use crate::records::Fingerprint;
 
 const BATCH_LETTERS: usize = 1000;
 const BATCH_BYTES: u64 = 1 << 20;
@@ -35,7 +36,7 @@ pub(super) struct LetterCopy {
 
 /// Gives out the letters, oldest first.
 pub struct SortedLetters {
-    layout: Layout,
+    rules: TopicRules,
     nsqds: Vec<(Nsqd, u64)>,
     spool: Spool,
     rows: Sorted<8>,
@@ -55,7 +56,7 @@ impl DeadLetterReader<'_> {
             };
             gaps.note(nsqd, outcome);
         }
-        Ok((copy.sorted(&self.layout).await?, gaps))
+        Ok((copy.sorted(self.rules()).await?, gaps))
     }
 }
 
@@ -128,10 +129,10 @@ impl LetterCopy {
         Ok(())
     }
 
-    pub async fn sorted(self, layout: &Layout) -> Result<SortedLetters> {
+    pub async fn sorted(self, rules: TopicRules) -> Result<SortedLetters> {
         let Self { nsqds, spool, rows } = self;
         let rows = rows.sorted(KEY_LENGTH).await?;
-        Ok(SortedLetters { layout: layout.clone(), nsqds, spool, rows })
+        Ok(SortedLetters { rules, nsqds, spool, rows })
     }
 }
 
@@ -161,7 +162,7 @@ impl SortedLetters {
             let message = Message::new(MessageId::from_number(id), timestamp, body.clone());
             let note_id = (!note.is_empty()).then(|| MessageId::from_number(note_id));
             let (nsqd, note) = (&self.nsqds[place].0, serde_json::from_slice(note).ok());
-            letters.push((ListedLetter::new(nsqd, message, note, &self.layout), note_id));
+            letters.push((ListedLetter::new(nsqd, message, note, &self.rules), note_id));
         }
         Ok((!letters.is_empty()).then_some(letters))
     }

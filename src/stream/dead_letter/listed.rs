@@ -6,9 +6,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use crate::config::Nsqd;
+use crate::key::TopicRules;
 use crate::nsq::Message;
+use crate::records::Note;
 use crate::records::pack::{self, BadPack};
-use crate::records::{Layout, Note};
 
 pub struct ListedLetter {
     pub nsqd: Nsqd,
@@ -23,11 +24,12 @@ impl ListedLetter {
         nsqd: &Nsqd,
         mut message: Message,
         mut note: Option<Note>,
-        layout: &Layout,
+        rules: &TopicRules,
     ) -> Self {
         message.source = note.as_mut().and_then(|it| it.source.take()?.read()).map(Arc::new);
         let (key, why) = note.map_or((None, None), |note| (note.key, Some(note.why)));
-        let key = key.map_or_else(|| layout.key.extract(&message.body).map(String::from), Ok);
+        let key =
+            key.map_or_else(|| rules.extract(message.topic(), &message.body).map(String::from), Ok);
         let why = why.or(key.as_ref().err().map(ToString::to_string));
         Self { nsqd: nsqd.clone(), message, key: key.ok(), why }
     }

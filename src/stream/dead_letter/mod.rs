@@ -23,7 +23,7 @@ pub use self::reader::{CHANNEL, DeadLetterReader, Gaps};
 use crate::config::Nsqd;
 use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};
-use crate::records::pack::{BadPack, Origin, Source};
+use crate::records::pack::{BadPack, Origin};
 use crate::records::{Fingerprint, Note, NotedSource};
 use crate::stream::context::RoleContext;
 use crate::telemetry::{NoticeKind, NoticeSlot, Telemetry};
@@ -85,8 +85,7 @@ impl Letter {
     /// Its note, in a letter of its own. The body itself shows that a key is missing.
     fn note(&self, source_topic: Option<&Arc<Origin>>) -> Option<Self> {
         let Message { id, timestamp, source, .. } = &self.message;
-        let own =
-            |origin| Source { origin: Arc::clone(origin), id: id.digits(), published: *timestamp };
+        let own = |origin| self.message.as_source(origin);
         let source = source.as_deref().cloned().or_else(|| source_topic.map(own));
         if matches!(self.reason, Reason::NoKey(_)) && source.is_none() {
             return None;

@@ -77,9 +77,9 @@ impl DeadLetterReader<'_> {
             };
             gaps.note(nsqd, outcome);
         }
-        let Found { selection, mut notes, total } = found;
+        let (Found { selection, mut notes, total }, rules) = (found, self.rules());
         let listed = |(rank, message): (Rank, _)| {
-            ListedLetter::new(&nsqds[rank.1], message, notes.remove(&rank), &self.layout)
+            ListedLetter::new(&nsqds[rank.1], message, notes.remove(&rank), &rules)
         };
         let letters = Vec::from_iter(selection.messages.into_iter().map(listed));
         OldestLetters { total: total.max(letters.len() as u64), letters, gaps }

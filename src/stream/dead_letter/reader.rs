@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Context, Result, ensure};
 
 use crate::config::{Config, Nsqd};
+use crate::key::TopicRules;
 use crate::nsq::scan::Scanner;
 use crate::nsq::{Channel, Client, Message};
 use crate::records::{Layout, Note, State};
@@ -44,6 +45,10 @@ impl<'a> DeadLetterReader<'a> {
             state,
             channel: channel.to_owned(),
         }
+    }
+
+    pub(super) fn rules(&self) -> TopicRules {
+        self.layout.rules(self.config)
     }
 
     /// Letters stay on the nsqd that they came from: any home or source, under whichever name.

@@ -96,7 +96,7 @@ impl DeadLetterReader<'_> {
             Origin { nsqd: nsqd.tcp.to_string(), topic: self.layout.dead_letter_topic.clone() };
         // Redrives may run side by side, so all have the same epoch.
         let packing = self.layout.is_packed().then(|| Packing::new(Series::new(0), origin, false));
-        let mut letters = copy.sorted(&self.layout).await?;
+        let mut letters = copy.sorted(self.rules()).await?;
         while let Some(batch) = letters.next_batch().await? {
             let chosen = batch.into_iter().filter(|(letter, _)| letter.has_key(key));
             let (left, chosen): (Vec<_>, Vec<_>) =

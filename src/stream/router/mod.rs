@@ -5,8 +5,10 @@ mod fill_history;
 mod fill_meter;
 mod halt;
 mod homes;
+mod keyless;
 mod known_sources;
 pub mod machine;
+mod new_topics;
 mod parked_homes;
 mod source;
 mod source_records;
@@ -30,6 +32,7 @@ use self::discovery::Discovery;
 pub use self::discovery::REGISTRATION_LAG;
 use self::fill_meter::{FillMeter, Published};
 use self::homes::Homes;
+use self::keyless::KeylessWatch;
 use self::known_sources::KnownSources;
 use self::source::Order;
 use self::source_records::{SourceRecords, channel_to_read, infer_earlier_channel};
@@ -49,12 +52,13 @@ const LAST_STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Routes until it is drained or fenced. Returns the mark for the next router.
 pub async fn run(
-    context: RoleContext,
+    mut context: RoleContext,
     cluster: Cluster,
     holder: RoleHolder,
     inherited: Mark,
 ) -> Mark {
     let mut stored = cluster.view().borrow().state.sources.clone();
+    let _notices = new_topics::leave_out_until_resharded(&mut context, &stored);
     if stored.is_empty()
         && let Some(record) = infer_earlier_channel(&context).await
     {
@@ -102,6 +106,7 @@ async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>, homes
     let interleaver = (context.config.source.order == SourceOrder::Time)
         .then(|| Interleaver::start(context, Arc::clone(&homes), known, discovery.tips()));
     let split_keys = SplitKeys::new(&context.nsq.telemetry);
+    let keyless = KeylessWatch::of_each_topic(context);
     let redrive = redrive_channel(&context.config, &context.layout);
     let (mut reading, mut tasks) =
         (BTreeMap::<Channel, CancellationToken>::new(), FuturesUnordered::new());
@@ -130,7 +135,8 @@ async fn route(context: &RoleContext, known: &watch::Sender<KnownSources>, homes
                         Some(it) => it.add(&source).map_or(Order::None, Order::ByTime),
                         None => Order::Own(split_keys.watch(&source)),
                     };
-                    let read = read(context, source.clone(), known.clone(), homes.clone(), order);
+                    let watches = (order, keyless.get(&source.topic).cloned());
+                    let read = read(context, source.clone(), known.clone(), homes.clone(), watches);
                     tasks.push(tasks::spawn(read).map(|_| source));
                 }
                 interleaver.iter().for_each(|it| it.set_searching(is_searching));
@@ -147,7 +153,7 @@ async fn read(
     source: Channel,
     known: watch::Sender<KnownSources>,
     homes: Arc<Homes>,
-    order: Order,
+    (order, keyless): (Order, Option<KeylessWatch>),
 ) {
     // A topic that lookupd led to is its producers' to create, so that a tombstone can retire it.
     context.nsq.creates_topics =
@@ -159,7 +165,7 @@ async fn read(
         return;
     };
     known.send_modify(|known| inherited = known.start(&channel));
-    let mark = source::run(&context, &channel, inherited, &homes, order).await;
+    let mark = source::run(&context, &channel, inherited, &homes, order, keyless).await;
     known.send_modify(|known| known.ended(&channel, mark));
 }
 

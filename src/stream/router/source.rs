@@ -10,6 +10,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 
 use super::homes::{Homes, Sender};
+use super::keyless::KeylessWatch;
 use super::machine::{Action, Event, SourceMachine};
 use super::parked_homes::ParkedHomes;
 use super::split_keys::SplitKeyWatch;
@@ -20,6 +21,7 @@ use crate::nsq::{Channel, Message, Receipt, Subscription};
 use crate::records::Mark;
 use crate::stream::context::RoleContext;
 use crate::stream::dead_letter::DeadLetters;
+use crate::stream::key_rule::KeyRule;
 use crate::telemetry::{Metrics, NoticeKind, observe_ages};
 
 /// No layout has it, so the shelves of any count as holding every lane.
@@ -48,6 +50,7 @@ struct Driver<'a> {
     inbox: UnboundedReceiver<Receipt<Message>>,
     inlet: Option<Inlet>,
     split_keys: Option<SplitKeyWatch>,
+    keyless: Option<KeylessWatch>,
     parking: ParkingDriver,
     parked_homes: ParkedHomes,
     dead_letters: DeadLetters,
@@ -60,6 +63,7 @@ pub(super) async fn run(
     inherited: Mark,
     homes: &Homes,
     order: Order,
+    keyless: Option<KeylessWatch>,
 ) -> Mark {
     let subject = format!("source {} on {}", channel.topic, channel.nsqd);
     if context.layout.writes_to(&channel.topic) {
@@ -72,6 +76,7 @@ pub(super) async fn run(
     let is_source = !context.is_redrive(channel);
     let mut driver =
         Driver::new(context, homes, channel, context.layout.generation, is_source, &subject);
+    driver.keyless = keyless;
     match order {
         Order::ByTime(inlet) => {
             inlet.connect(channel, driver.sender.clone(), subscription.prompter());
@@ -102,16 +107,18 @@ impl<'a> Driver<'a> {
         is_source: bool,
         subject: &str,
     ) -> Self {
-        let (layout, rule) = (&context.layout, context.key_rule.clone());
+        let layout = &context.layout;
         let (parked, parking) = context.parking(channel, generation, subject);
         let origin = channel.origin();
         let source = (is_source && layout.is_packed()).then(|| origin.clone().into());
+        let rule = KeyRule { origin: source.clone(), ..context.key_rule.clone() };
         let (sender, inbox) = homes.sender(origin, is_source);
         Self {
             sender,
             inbox,
             inlet: None,
             split_keys: None,
+            keyless: None,
             context,
             homes,
             machine: SourceMachine::new(rule, layout.shard_count, layout.homes.len(), parked),
@@ -171,6 +178,7 @@ impl<'a> Driver<'a> {
             {
                 alarm.as_mut().reset(at);
             }
+            self.keyless.iter().for_each(|watch| watch.count(machine.take_tally()));
             self.parked_homes.show(machine, now);
             if self.perform_all(&input, now).is_break() {
                 return;

@@ -245,7 +245,7 @@ impl Unpacker {
             is_finished.push(!is_new || is_handled);
             if is_new && !is_handled {
                 let Entry { id, timestamp: published, bytes: body, source, .. } = entry;
-                let own = || Source { origin: Arc::clone(&origin), id, published };
+                let own = || Source::new(&origin, id, published);
                 let source = source.or_else(|| stamp.is_from_source.then(own)).map(Arc::new);
                 let (id, timestamp) = (MessageId::from_number(number), message.timestamp);
                 messages.push(Message { id, timestamp, body, source });

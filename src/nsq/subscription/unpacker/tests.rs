@@ -28,7 +28,7 @@ fn sources(messages: &[Message]) -> Vec<u64> {
 fn a_pack_is_finished_with_the_last_of_its_messages() {
     let (mut unpacker, sent) = (Unpacker::new(Packs::Expected), packs(3, 0, &[7, 8], b"x"));
     let messages = unpacker.unpack(sent.clone(), Instant::now());
-    let source = Source { origin: origin("s").into(), id: id(8).digits(), published: 5 };
+    let source = Source::new(&origin("s").into(), id(8).digits(), 5);
     let source = Some(source.into());
     assert_eq!(messages[1], Message { source, ..Message::new(id(0x40_0c01), 9, "x") });
     unpacker.finish(vec![messages[1].id, messages[1].id]);

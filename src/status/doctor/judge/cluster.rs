@@ -26,6 +26,7 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
         findings.extend(cut_off(status, member));
         findings.extend(member_role(config, status, member));
         findings.extend(member.activity.stuck_keys.iter().map(|it| stuck(config, it)));
+        findings.extend(mostly_keyless(member));
         findings.extend(split_key(member));
         findings.extend(notices(member));
     }
@@ -192,6 +193,13 @@ fn stuck(config: &Config, it: &StuckKey) -> Finding {
     .only_warning_if(it.seconds < patience || !it.is_stuck())
 }
 
+fn mostly_keyless(member: &MemberStatus) -> impl Iterator<Item = Finding> {
+    let notices = member.notices.iter().filter(|(kind, _)| *kind == NoticeKind::MostlyKeyless);
+    let remedy = "Try a message with `nsqshard locate --body FILE`, and correct the rule in the file. \
+                  Then run `nsqshard reshard N` and `nsqshard dead-letters redrive`";
+    notices.map(move |(_, problem)| Finding::fault(Code::MostlyKeyless, problem, remedy))
+}
+
 fn split_key(member: &MemberStatus) -> Option<Finding> {
     let (_, problem) = member.notices.iter().find(|(kind, _)| *kind == NoticeKind::SplitKey)?;
     let remedy =
@@ -202,7 +210,7 @@ fn split_key(member: &MemberStatus) -> Option<Finding> {
 fn notices(member: &MemberStatus) -> Option<Finding> {
     let has_own_finding = |kind| {
         let mut stuck = member.activity.stuck_keys.iter();
-        matches!(kind, NoticeKind::SplitKey | NoticeKind::Clocks)
+        matches!(kind, NoticeKind::SplitKey | NoticeKind::Clocks | NoticeKind::MostlyKeyless)
             || stuck.any(|it| kind == NoticeKind::StuckKey { shard: it.shard })
     };
     let others = member.notices.iter().filter(|(kind, _)| !has_own_finding(*kind));

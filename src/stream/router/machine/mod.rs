@@ -16,6 +16,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 pub use self::progress::{HomeProgress, Progress, Supply};
+use super::keyless::Tally;
 use super::unconfirmed::Unconfirmed;
 use crate::key::{Shard, shard_of};
 use crate::nsq::parking::{LaneName, Parking, ParkingAction};
@@ -107,6 +108,7 @@ pub struct SourceMachine {
     given_back: Option<usize>,
     /// Empty between events.
     by_shard: Vec<Vec<Message>>,
+    tally: Tally,
     finished: Vec<MessageId>,
     actions: Vec<Action>,
 }
@@ -128,6 +130,7 @@ impl SourceMachine {
             window: usize::MAX,
             given_back: None,
             by_shard: vec![Vec::new(); shard_count.get() as usize],
+            tally: Tally::default(),
             finished: Vec::new(),
             actions: Vec::new(),
         }
@@ -179,6 +182,11 @@ impl SourceMachine {
         std::mem::take(&mut self.actions)
     }
 
+    /// Since the last call.
+    pub fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
+    }
+
     /// Whether the subscription may still have messages for it.
     pub fn is_routing(&self) -> bool {
         !matches!(self.phase, Phase::Closing { .. } | Phase::Stopped)
@@ -204,6 +212,7 @@ impl SourceMachine {
                 self.park(home, now);
             }
         }
+        self.tally.messages += messages.len();
         self.route(messages, true, now);
     }
 
@@ -213,15 +222,17 @@ impl SourceMachine {
         let likely_batch = 1 + messages.len() / self.by_shard.len() * 5 / 4;
         let stride = messages.len().div_ceil(SAMPLES_PER_BATCH).max(1);
         let mut next_sample = if are_new { fastrand::usize(..stride) } else { usize::MAX };
-        for (index, message) in messages.into_iter().enumerate() {
+        for (index, mut message) in messages.into_iter().enumerate() {
             let is_sampled = index == next_sample;
             next_sample += usize::from(is_sampled) * stride;
-            match self.rule.apply(&message.body) {
+            match self.rule.apply(&message) {
                 KeyOutcome::Key(key) => {
                     let shard = shard_of(&key, self.shard_count);
+                    let source = self.rule.source_with(&message, &key);
                     if is_sampled {
                         self.actions.push(Action::Sample(key.into_owned(), stride));
                     }
+                    message.source = source;
                     let batch = &mut self.by_shard[shard.index()];
                     if batch.is_empty() {
                         touched.push(shard);
@@ -234,6 +245,7 @@ impl SourceMachine {
                     self.settle(message.id, now);
                 }
                 KeyOutcome::DeadLetter(why) => {
+                    (self.tally.letters, self.tally.why) = (self.tally.letters + 1, Some(why));
                     letters.push(Letter { message, key: None, reason: Reason::NoKey(why) });
                 }
             }

@@ -243,7 +243,6 @@ impl ShardMachine {
         }
         let (mut keyless, mut misplaced, mut letters) = (0, 0, Vec::new());
         for mut message in messages {
-            let body = message.body.clone();
             // One that has a source is a part of a pack, which is held anyway.
             if message.source.is_none() {
                 message.detach();
@@ -252,10 +251,10 @@ impl ShardMachine {
                     continue;
                 }
             }
-            match self.rule.apply(&body) {
+            match self.rule.apply_to_routed(&message) {
                 KeyOutcome::Key(key) => {
                     misplaced += usize::from(shard_of(&key, self.shard_count) != self.shard);
-                    self.enqueue(&key, message, now);
+                    self.enqueue(&key, message.clone(), now);
                 }
                 // No router has found a key in it, so it may be what is left of a pack.
                 KeyOutcome::Drop if self.packs == Packs::Expected && message.source.is_none() => {

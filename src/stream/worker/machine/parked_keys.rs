@@ -42,7 +42,7 @@ impl ShardMachine {
     }
 
     pub(super) fn on_shelf_event(&mut self, event: ShelfEvent, now: Instant) {
-        let key_of = |message: &Message| match self.rule.apply(&message.body) {
+        let key_of = |message: &Message| match self.rule.apply_to_routed(message) {
             KeyOutcome::Key(key) => Some(key.into()),
             KeyOutcome::Drop | KeyOutcome::DeadLetter(_) => None,
         };

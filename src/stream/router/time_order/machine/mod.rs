@@ -317,10 +317,10 @@ impl TimeOrder {
             let batch = queue.release(&unoffered, |id, message| {
                 let source = source_mut(&mut self.servers, id);
                 source.homes[index].waiting -= 1;
-                let (origin, published) = (Arc::clone(&source.origin), message.timestamp);
-                let source = pack::Source { origin, id: message.id.digits(), published };
-                (message.source, self.latest) =
-                    (Some(source.into()), self.latest.max(Some(published)));
+                let key = message.source.take().and_then(|it| it.key.clone());
+                message.source =
+                    Some(pack::Source { key, ..message.as_source(&source.origin) }.into());
+                self.latest = self.latest.max(Some(message.timestamp));
             });
             released += batch.len();
             self.actions.extend((!batch.is_empty()).then_some(Action::Publish(shard, batch)));
