@@ -58,6 +58,6 @@ mod telemetry;
 mod testing;
 
 pub use crate::api::{Config, ConfigBuilder, Error, ErrorKind, Member, Monitor};
-pub use crate::handler::{Delivery, Failure, Handler};
+pub use crate::handler::{Delivery, Failure, Handler, Outcomes};
 pub use crate::key::Keyed;
 pub use crate::leadership::Leadership;

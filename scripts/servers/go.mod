@@ -86,6 +86,7 @@ require (
 
 tool (
 	github.com/nsqio/nsq/apps/nsq_tail
+	github.com/nsqio/nsq/apps/nsq_to_file
 	github.com/nsqio/nsq/apps/nsq_to_http
 	github.com/nsqio/nsq/apps/nsq_to_nsq
 	github.com/nsqio/nsq/apps/nsqd

@@ -18,7 +18,6 @@ use super::workload::Workload;
 use crate::config::{Config, Nsqd};
 use crate::key::Rule;
 use crate::nsq::{Body, Client, Http, Publisher, Receipt};
-use crate::records::Layout;
 use crate::stream::sources::find_sources;
 use crate::sys::text_file;
 
@@ -65,11 +64,11 @@ impl AsRef<[u8]> for Sent {
 }
 
 pub async fn run(config: &Config, options: Options) -> Result<()> {
-    let layout = Layout::of_file(config).context(super::NO_STREAM)?;
+    config.sharding().context(super::NO_STREAM)?;
     let client = Client::for_command(config);
     let topic = options.topic.as_ref().unwrap_or(&config.source.topics[0]);
     ensure!(config.source.topics.contains(topic), "--topic {topic:?} is not one of source.topics");
-    let rule = layout.rules(config).of(topic).clone();
+    let rule = config.source.rules().of(topic).clone();
     let is_json = rule == Rule::of_json(rule.key.clone());
     ensure!(is_json, "load publishes plain JSON, and the key of {topic} is {rule}");
     let (sources, _) = find_sources(config, &[], &client.http).await;

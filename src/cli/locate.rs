@@ -43,7 +43,7 @@ pub async fn run(config: &Config, Options { key, body, topic }: Options) -> Resu
     let Some(body) = body else {
         return locate_key(config, &file, &key.expect("clap requires one of the two")).await;
     };
-    let rule = rule_for(config, &file, topic.as_ref())?;
+    let rule = rule_for(config, topic.as_ref())?;
     let body = read_sample(&body).with_context(|| format!("cannot read {}", body.display()))?;
     match rule.extract(&body) {
         Ok(key) => print(format_args!(
@@ -55,8 +55,8 @@ pub async fn run(config: &Config, Options { key, body, topic }: Options) -> Resu
     }
 }
 
-fn rule_for(config: &Config, file: &Layout, topic: Option<&String>) -> Result<Rule> {
-    let (topics, rules) = (&config.source.topics, file.rules(config));
+fn rule_for(config: &Config, topic: Option<&String>) -> Result<Rule> {
+    let (topics, rules) = (&config.source.topics, config.source.rules());
     let rule = rules.of(topic.unwrap_or(&topics[0]));
     match topic {
         Some(topic) => {

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{Address, Tls, count, millis, seconds, values};
+use crate::key::Selector;
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,6 +29,15 @@ pub struct Handler {
     pub channel: Option<String>,
     #[serde(default = "count::<64>")]
     pub concurrency: NonZeroUsize,
+    pub batch: Option<Batch>,
+    /// Messages a second, for the whole cluster.
+    #[serde(default, deserialize_with = "values::rate")]
+    pub rate: Option<f64>,
+    /// Whether `exec` and `http` are told of each shard's grant and end.
+    #[serde(default)]
+    pub events: bool,
+    /// Where a body has the value for that header.
+    pub traceparent: Option<Selector>,
     /// 0 retries for ever.
     #[serde(default)]
     pub max_attempts: u32,
@@ -48,6 +58,24 @@ impl Default for Handler {
     /// `type: none`, for a file that has no `handler` section.
     fn default() -> Self {
         Self::deserialize(serde_json::json!({"type": "none"})).expect("the rest has defaults")
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Batch {
+    pub messages: NonZeroUsize,
+    /// Of the bodies.
+    #[serde(deserialize_with = "values::size")]
+    pub bytes: usize,
+    /// How long one that is not full waits for more.
+    #[serde(deserialize_with = "values::duration")]
+    pub linger: Duration,
+}
+
+impl Default for Batch {
+    fn default() -> Self {
+        Self { messages: count::<200>(), bytes: 1 << 20, linger: millis::<20>() }
     }
 }
 

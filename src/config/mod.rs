@@ -30,7 +30,7 @@ use std::time::Duration;
 use serde::Deserialize;
 
 pub use self::file::ConfigFile;
-pub use self::handler::{Handler, HandlerKind, OnExhausted};
+pub use self::handler::{Batch, Handler, HandlerKind, OnExhausted};
 pub use self::in_code::InCode;
 pub use self::jobs::{Job, OnMissed};
 pub use self::leadership::{Leadership, Probe};

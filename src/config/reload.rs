@@ -26,8 +26,10 @@ impl Config {
         let (old, new) = (self.handler.clone(), file.handler.clone());
         // A running `http` handler needs its `url`, which a file for another type may lack.
         if old.kind == new.kind || old.kind != HandlerKind::Http {
-            let Handler { kind, tls, run, listen, advertise, .. } = old;
-            next.handler = Handler { kind, tls, run, listen, advertise, ..new };
+            let Handler { kind, tls, run, listen, advertise, events, .. } = old;
+            // The limits may change, but not whether the user's code gets batches.
+            let batch = old.batch.map(|old| new.batch.unwrap_or(old));
+            next.handler = Handler { kind, tls, run, listen, advertise, events, batch, ..new };
         }
         // No `..`, so that a new setting cannot be forgotten here.
         let Self {

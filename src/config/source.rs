@@ -9,7 +9,7 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::{seconds, values};
-use crate::key::{Compression, Encoding, Rule, Selector};
+use crate::key::{Compression, Encoding, Rule, Selector, TopicRules};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(from = "Written")]
@@ -52,6 +52,13 @@ impl From<Written> for Source {
         let topic_rules = topics.iter().filter_map(own_rule).collect();
         let topics = topics.into_iter().map(|Topic(it)| it.name).collect();
         Self { topics, channel, key, topic_rules, on_missing_key, order, max_wait }
+    }
+}
+
+impl Source {
+    /// A running cluster takes keys by those of its stored layout instead.
+    pub fn rules(&self) -> TopicRules {
+        TopicRules::new(&self.key, &self.topic_rules, &self.topics)
     }
 }
 

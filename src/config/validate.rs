@@ -21,6 +21,8 @@ const MAX_ITEMS: u32 = 10_000_000;
 const MAX_JOB_CONCURRENCY: usize = 32;
 const MAX_ADDRESS: usize = 300;
 const MAX_CONCURRENCY: usize = 100_000;
+const MAX_BATCH: usize = 10_000;
+const MAX_LINGER: Duration = Duration::from_mins(1);
 const MAX_WINDOW: usize = 10_000_000;
 const DURATIONS: RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_hours(24);
 /// Keeps `msg_timeout` under nsqd's default `--max-msg-timeout`.
@@ -163,11 +165,17 @@ impl Config {
 
     fn validate_handler(&self) -> Result<(), Fault> {
         let (handler, missing) = (&self.handler, "is required for this handler.type");
+        if let Some(batch) = handler.batch {
+            at_most("handler.batch.messages", batch.messages.get(), MAX_BATCH)?;
+            require("handler.batch.bytes", batch.bytes >= 1 << 10, "must be at least 1KiB")?;
+            require("handler.batch.linger", batch.linger <= MAX_LINGER, "must be at most 1m")?;
+        }
         match handler.kind {
             HandlerKind::Http => require("handler.url", handler.url.is_some(), missing),
             HandlerKind::Exec => require("handler.run", !handler.run.is_empty(), missing),
             HandlerKind::Nsq => {
                 require("handler.listen", handler.listen.is_some(), missing)?;
+                require("handler.events", !handler.events, "cannot be told to NSQ consumers")?;
                 if let Some(channel) = &handler.channel {
                     // No nsqd sees this name, so an ephemeral one loses nothing.
                     name("handler.channel", channel.strip_suffix("#ephemeral").unwrap_or(channel))?;

@@ -189,6 +189,12 @@ pub fn size<'de, D: Deserializer<'de>>(input: D) -> Result<usize, D::Error> {
     parsed(input, parse, "a size, such as 512KiB or 64MiB")
 }
 
+pub fn rate<'de, D: Deserializer<'de>>(input: D) -> Result<Option<f64>, D::Error> {
+    let parse = |text: &str| text.parse().ok().filter(|it| (0.001..=1e9).contains(it));
+    parsed(input, parse, "a number of messages a second, from 0.001 to 1000000000, or left out")
+        .map(Some)
+}
+
 pub fn url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Url>, D::Error> {
     let is_http = |url: &Url| matches!(url.scheme(), "http" | "https");
     let url = String::deserialize(input)?.parse::<Url>().ok().filter(is_http);

@@ -49,6 +49,7 @@ pub async fn built_in(context: &HandlerContext) -> Result<(Option<AnyHandler>, O
             tracing::info!("NSQ consumers can connect to {bound}");
             address = settings.advertise.clone().or(Some(bound));
             AnyHandler::new(Nsq::start(listener, &config.source.topics[0], context), None)
+                .taking_runs()
         }
     };
     Ok((Some(handler), address))

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::ser::{Serialize, SerializeStruct, Serializer};
 
+use super::Run;
 use crate::key::Shard;
 use crate::nsq::{Message, MessageId};
 use crate::records::Epoch;
@@ -21,6 +22,7 @@ pub struct Delivery {
     pub(crate) message: Message,
     /// Whether its ID was made from that of a pack.
     pub(crate) is_from_pack: bool,
+    pub(crate) run: Option<Run>,
     pub(crate) fence: Fence,
 }
 
@@ -47,6 +49,7 @@ impl Delivery {
             attempts: 1,
             message: Message::new(MessageId::NONE, 0, body.into()),
             is_from_pack: false,
+            run: None,
             fence: Fence::unlimited(),
         }
     }
@@ -148,11 +151,11 @@ impl Delivery {
     pub(super) fn is_wanted(&self, reply: &super::Reply) -> bool {
         !reply.is_closed() && self.fence.holds()
     }
+}
 
-    pub(crate) fn write_line(&self, out: &mut Vec<u8>) {
-        serde_json::to_writer(&mut *out, self).expect("a delivery is plain data");
-        out.push(b'\n');
-    }
+pub(super) fn write_line(out: &mut Vec<u8>, value: &impl Serialize) {
+    serde_json::to_writer(&mut *out, value).expect("it is plain data");
+    out.push(b'\n');
 }
 
 impl Serialize for Delivery {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
-use super::{Delivery, Failure, Handler};
+use super::{Delivery, Failure, Handler, Outcomes};
 use crate::config::Live;
 use crate::key::Shard;
 use crate::records::Epoch;
@@ -16,26 +16,40 @@ use crate::sys::tasks::panic_text;
 const READY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub type Answer = BoxFuture<'static, Result<(), Failure>>;
+/// One for each message.
+pub type BatchAnswer = BoxFuture<'static, Vec<Result<(), Failure>>>;
 
 #[derive(Clone)]
-pub struct AnyHandler(Arc<dyn DynHandler>);
+pub struct AnyHandler {
+    inner: Arc<dyn DynHandler>,
+    /// Whether `handler.batch` gives it a [`Run`](super::Run) of calls for a key, in place of batches.
+    pub takes_runs: bool,
+}
 
 impl AnyHandler {
     /// With `config`, calls are cut off at its `handler.timeout`.
     pub fn new<H: Handler>(handler: H, config: Option<Live>) -> Self {
-        Self(Arc::new(Guarded { handler, config }))
+        Self { inner: Arc::new(Guarded { handler, config }), takes_runs: false }
+    }
+
+    pub(super) fn taking_runs(self) -> Self {
+        Self { takes_runs: true, ..self }
     }
 
     pub fn handle(&self, delivery: Delivery) -> Answer {
-        Arc::clone(&self.0).handle(delivery)
+        Arc::clone(&self.inner).handle(delivery)
+    }
+
+    pub fn handle_batch(&self, batch: Vec<Delivery>) -> BatchAnswer {
+        Arc::clone(&self.inner).handle_batch(batch)
     }
 
     pub fn notify(&self, event: Lifecycle) -> Answer {
-        Arc::clone(&self.0).notify(event)
+        Arc::clone(&self.inner).notify(event)
     }
 }
 
-/// The handler's calls other than `handle`.
+/// The handler's calls that carry no message.
 #[derive(Clone, Copy)]
 pub enum Lifecycle {
     Ready,
@@ -46,6 +60,7 @@ pub enum Lifecycle {
 
 trait DynHandler: Send + Sync {
     fn handle(self: Arc<Self>, delivery: Delivery) -> Answer;
+    fn handle_batch(self: Arc<Self>, batch: Vec<Delivery>) -> BatchAnswer;
     fn notify(self: Arc<Self>, event: Lifecycle) -> Answer;
 }
 
@@ -65,6 +80,12 @@ impl<H: Handler> DynHandler for Guarded<H> {
         guard(self.timeout(), async move { self.handler.handle(delivery).await }).boxed()
     }
 
+    fn handle_batch(self: Arc<Self>, batch: Vec<Delivery>) -> BatchAnswer {
+        let count = batch.len();
+        let call = guard(self.timeout(), async move { self.handler.handle_batch(batch).await });
+        call.map(move |answer| for_each_of(count, answer)).boxed()
+    }
+
     fn notify(self: Arc<Self>, event: Lifecycle) -> Answer {
         let timeout =
             if matches!(event, Lifecycle::Ready) { Some(READY_TIMEOUT) } else { self.timeout() };
@@ -81,11 +102,23 @@ impl<H: Handler> DynHandler for Guarded<H> {
     }
 }
 
+fn for_each_of(count: usize, answer: Result<Outcomes, Failure>) -> Vec<Result<(), Failure>> {
+    let failure = match answer {
+        Ok(Outcomes::AllDone) => return vec![Ok(()); count],
+        Ok(Outcomes::Each(outcomes)) if outcomes.len() == count => return outcomes,
+        Ok(Outcomes::Each(outcomes)) => {
+            Failure::retry(format_args!("{} outcomes for a batch of {count}", outcomes.len()))
+        }
+        Err(failure) => failure,
+    };
+    vec![Err(failure.shared()); count]
+}
+
 /// Turns a panic or a timeout into a failure.
-pub async fn guard(
+pub async fn guard<T>(
     timeout: Option<Duration>,
-    call: impl Future<Output = Result<(), Failure>>,
-) -> Result<(), Failure> {
+    call: impl Future<Output = Result<T, Failure>>,
+) -> Result<T, Failure> {
     let call = AssertUnwindSafe(call).catch_unwind();
     let answer = match timeout {
         Some(limit) => tokio::time::timeout(limit, call).await.map_err(|_| timed_out(limit))?,

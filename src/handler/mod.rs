@@ -4,21 +4,24 @@ mod built_in;
 mod delivery;
 mod doubt;
 mod erased;
+mod event;
 mod exec;
+mod failure;
 mod health;
 mod http;
 pub mod nsq;
+mod outcome;
 mod stdout;
 
-use std::error::Error;
-use std::fmt::{self, Display};
-use std::ops::Deref;
-use std::time::Duration;
+use std::collections::HashMap;
+use std::sync::Arc;
 
 pub use self::built_in::{HandlerContext, built_in};
 pub use self::delivery::Delivery;
-pub use self::erased::{Answer, AnyHandler, Lifecycle, guard};
+pub use self::erased::{Answer, AnyHandler, BatchAnswer, Lifecycle, guard};
+pub use self::failure::{Failure, FailureKind};
 pub use self::health::{HandlerHealth, HandlerState};
+pub use self::nsq::Run;
 
 /// The work that a member does on its shards.
 ///
@@ -30,6 +33,49 @@ pub use self::health::{HandlerHealth, HandlerState};
 pub trait Handler: Send + Sync + 'static {
     /// Handles one message, which is finished once this returns `Ok`. A panic is a failed attempt.
     fn handle(&self, delivery: Delivery) -> impl Future<Output = Result<(), Failure>> + Send;
+
+    /// Called in place of [`Self::handle`] with `handler.batch`. The deliveries are of one shard and
+    /// epoch, and those of a key stand together, in order. By default it gives them to `handle`, one
+    /// at a time.
+    ///
+    /// `Err` or a panic fails the whole batch. It is then halved and tried again until the message at
+    /// fault is alone, so undo what it did, or take repeats.
+    ///
+    /// ```
+    /// use nsqshard::{Delivery, Failure, Handler, Outcomes};
+    ///
+    /// struct Warehouse;
+    ///
+    /// impl Handler for Warehouse {
+    ///     async fn handle_batch(&self, batch: Vec<Delivery>) -> Result<Outcomes, Failure> {
+    ///         insert_in_one_transaction(&batch).await?;
+    ///         Ok(Outcomes::AllDone)
+    ///     }
+    ///
+    ///     async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
+    ///         Ok(insert_in_one_transaction(&[delivery]).await?)
+    ///     }
+    /// }
+    /// # async fn insert_in_one_transaction(_: &[Delivery]) -> std::io::Result<()> { Ok(()) }
+    /// ```
+    fn handle_batch(
+        &self,
+        batch: Vec<Delivery>,
+    ) -> impl Future<Output = Result<Outcomes, Failure>> + Send {
+        async {
+            let (mut outcomes, mut failed) = (Vec::new(), HashMap::new());
+            for delivery in batch {
+                let key = Arc::clone(&delivery.key);
+                let outcome = match failed.get(&key).cloned() {
+                    Some(failure) => Err(failure),
+                    None => guard(None, async { self.handle(delivery).await }).await,
+                };
+                failed.extend(outcome.clone().err().map(|failure| (key, failure)));
+                outcomes.push(outcome);
+            }
+            Ok(Outcomes::Each(outcomes))
+        }
+    }
 
     /// Asked about once a second, with 5 s to answer. A member is granted shards only after `Ok`.
     fn ready(&self) -> impl Future<Output = Result<(), Failure>> + Send {
@@ -67,145 +113,16 @@ where
     }
 }
 
-/// Why a message was not handled.
-///
-/// `?` turns any type that implements [`std::error::Error`] into a [retry](Self::retry).
-/// `anyhow::Error` and `Box<dyn Error>` do not implement it: use [`Self::from_boxed`].
-///
-/// ```
-/// # use std::time::Duration;
-/// let failure = nsqshard::Failure::unavailable("no database").after(Duration::from_secs(3));
-/// assert!(failure.is_unavailable() && !failure.is_retry() && !failure.is_reject());
-/// assert_eq!(failure.delay(), Some(Duration::from_secs(3)));
-/// assert_eq!(failure.reason(), "no database");
-/// assert_eq!(failure.to_string(), "no database");
-/// ```
+/// What became of the messages of a batch.
 #[derive(Clone, Debug)]
-pub struct Failure {
-    pub(crate) kind: FailureKind,
-    pub(crate) reason: String,
-    pub(crate) delay: Option<Duration>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FailureKind {
-    Retry,
-    /// The call outlasted `handler.timeout`. It is retried, but does not show that the handler works.
-    TimedOut,
-    Reject,
-    Unavailable,
-}
-
-/// A reason travels in heartbeats and logs, so it is kept short.
-const MAX_REASON_CHARS: usize = 300;
-const MAX_DELAY: Duration = Duration::from_hours(1);
-
-impl Failure {
-    /// This attempt failed. The message is tried again before any later one of its key.
-    pub fn retry(reason: impl Display) -> Self {
-        Self::new(FailureKind::Retry, reason)
-    }
-
-    /// The message can never succeed. It is dead-lettered, and its key moves on.
-    pub fn reject(reason: impl Display) -> Self {
-        Self::new(FailureKind::Reject, reason)
-    }
-
-    /// The handler cannot work now, through no fault of the message. No attempt is used up.
-    pub fn unavailable(reason: impl Display) -> Self {
-        Self::new(FailureKind::Unavailable, reason)
-    }
-
-    /// A [retry](Self::retry) for an `anyhow::Error`, a `Box<dyn Error>` or the like. As with `?`,
-    /// the reason includes the error's causes.
-    ///
-    /// ```
-    /// # use anyhow::Context;
-    /// # use nsqshard::Failure;
-    /// let parsed = "x".parse::<u32>().context("no amount");
-    /// let failure = parsed.map_err(Failure::from_boxed).unwrap_err();
-    /// assert!(failure.is_retry());
-    /// assert_eq!(failure.reason(), "no amount: invalid digit found in string");
-    /// ```
-    pub fn from_boxed(error: impl Deref<Target: Error>) -> Self {
-        Self::from(&*error)
-    }
-
-    /// Waits this long, at most an hour, before the next try, in place of the backoff. Zero
-    /// leaves the backoff, so that a failure is never retried in a tight loop.
-    #[must_use]
-    pub fn after(self, delay: Duration) -> Self {
-        Self { delay: (!delay.is_zero()).then(|| delay.min(MAX_DELAY)), ..self }
-    }
-
-    /// Whether it uses an attempt, after which the message is tried again. See [`Self::retry`].
-    pub fn is_retry(&self) -> bool {
-        matches!(self.kind, FailureKind::Retry | FailureKind::TimedOut)
-    }
-
-    /// Whether it was made by [`Self::reject`].
-    pub fn is_reject(&self) -> bool {
-        self.kind == FailureKind::Reject
-    }
-
-    /// Whether it was made by [`Self::unavailable`].
-    pub fn is_unavailable(&self) -> bool {
-        self.kind == FailureKind::Unavailable
-    }
-
-    /// The first 300 characters of the reason that it was given. `Display` prints the same.
-    pub fn reason(&self) -> &str {
-        &self.reason
-    }
-
-    /// The wait that [`Self::after`] set, if any.
-    pub fn delay(&self) -> Option<Duration> {
-        self.delay
-    }
-
-    fn new(kind: FailureKind, reason: impl Display) -> Self {
-        Self {
-            kind,
-            reason: format!("{reason:#}").chars().take(MAX_REASON_CHARS).collect(),
-            delay: None,
-        }
-    }
-}
-
-impl Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&self.reason)
-    }
-}
-
-impl<E: Error> From<E> for Failure {
-    fn from(error: E) -> Self {
-        let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-        Self::retry(causes.map(ToString::to_string).collect::<Vec<_>>().join(": "))
-    }
+#[non_exhaustive]
+pub enum Outcomes {
+    /// Every one was handled.
+    AllDone,
+    /// One for each delivery, in their order. Those behind a failure of their own key are delivered
+    /// again, whatever is said of them here.
+    Each(Vec<Result<(), Failure>>),
 }
 
 /// Where a built-in handler's own task sends the answer to a call.
 type Reply = tokio::sync::oneshot::Sender<Result<(), Failure>>;
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[derive(Debug, thiserror::Error)]
-    #[error("outer")]
-    struct Outer(#[source] fmt::Error);
-
-    #[test]
-    fn every_way_to_hold_an_error_gives_a_retry_with_its_causes() {
-        for failure in [
-            Failure::from(Outer(fmt::Error)),
-            Failure::from_boxed(anyhow::Error::new(Outer(fmt::Error))),
-            Failure::from_boxed(Box::<dyn Error>::from(Outer(fmt::Error))),
-            Failure::from_boxed(Box::<dyn Error + Send + Sync>::from(Outer(fmt::Error))),
-        ] {
-            assert!(failure.is_retry());
-            assert_eq!(failure.reason(), format!("outer: {}", fmt::Error));
-        }
-    }
-}

@@ -5,9 +5,11 @@ use std::io::{self, Write};
 use std::os::fd::AsFd;
 use std::sync::mpsc;
 
+use futures_util::future::join_all;
 use tokio::sync::oneshot;
 
-use super::{Delivery, Failure, Handler, Reply};
+use super::delivery::write_line;
+use super::{Delivery, Failure, Handler, Outcomes, Reply};
 
 type Line = (Delivery, Reply);
 
@@ -36,7 +38,7 @@ fn print(queue: &mpsc::Receiver<Line>, mut out: File) -> io::Result<()> {
         let mut lines: Vec<_> = std::iter::once(first).chain(queue.try_iter()).collect();
         lines.retain(|(delivery, written)| delivery.is_wanted(written));
         text.clear();
-        lines.iter().for_each(|(delivery, _)| delivery.write_line(&mut text));
+        lines.iter().for_each(|(delivery, _)| write_line(&mut text, delivery));
         out.write_all(&text)?;
         lines.into_iter().for_each(|(_, written)| _ = written.send(Ok(())));
     }
@@ -44,9 +46,18 @@ fn print(queue: &mpsc::Receiver<Line>, mut out: File) -> io::Result<()> {
 }
 
 impl Handler for Stdout {
-    async fn handle(&self, delivery: Delivery) -> Result<(), Failure> {
+    /// The line is queued before the future is polled, which keeps a batch in order.
+    fn handle(&self, delivery: Delivery) -> impl Future<Output = Result<(), Failure>> {
         let (written, confirmation) = oneshot::channel();
         let _ = self.lines.send((delivery, written));
-        confirmation.await.unwrap_or_else(|_| Err(Failure::unavailable("the line was not written")))
+        async {
+            confirmation
+                .await
+                .unwrap_or_else(|_| Err(Failure::unavailable("the line was not written")))
+        }
+    }
+
+    async fn handle_batch(&self, batch: Vec<Delivery>) -> Result<Outcomes, Failure> {
+        Ok(Outcomes::Each(join_all(batch.into_iter().map(|it| self.handle(it))).await))
     }
 }

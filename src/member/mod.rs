@@ -7,6 +7,7 @@ mod key_requests;
 mod layout_notices;
 mod nsqds;
 pub mod preflight;
+mod rate;
 mod reshard;
 mod roles;
 mod session_loop;

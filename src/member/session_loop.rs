@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use super::first_election::FirstElection;
 use super::key_requests::OpenRequests;
 use super::layout_notices::LayoutNotices;
+use super::rate::RateKeeper;
 use super::roles::Roles;
 use super::{MemberContext, ProcessState, Readiness, etcd_room, reshard};
 use crate::cluster::{Prepared, Rollback, Session, View};
@@ -54,6 +55,8 @@ pub struct SessionLoop<'a> {
     /// Until when this member shares the doubt of all other owners, while they are in doubt.
     shares_doubt_until: Option<Duration>,
     layout_notices: LayoutNotices,
+    /// Unless the member only routes.
+    rate: Option<RateKeeper>,
 }
 
 impl<'a> SessionLoop<'a> {
@@ -72,6 +75,7 @@ impl<'a> SessionLoop<'a> {
             plans_from: if regroups { uptime() + REGROUP } else { Duration::ZERO },
             shares_doubt_until: None,
             layout_notices: LayoutNotices::new(&context),
+            rate: process.handler.as_ref().map(|it| RateKeeper::new(&context, it.throttle.clone())),
             process,
             context,
             session,
@@ -102,7 +106,7 @@ impl<'a> SessionLoop<'a> {
                 if !self.may_act(&view, rollback) {
                     break;
                 }
-                self.follow(&view.state, &config, leaving);
+                self.follow(&view.state, &config, leaving, &wake);
                 if writing.is_none() {
                     let changes = self.plan(&view, &config, leaving, &wake);
                     if !changes.is_empty() {
@@ -177,10 +181,15 @@ impl<'a> SessionLoop<'a> {
         holds
     }
 
-    fn follow(&mut self, state: &State, config: &Arc<Config>, leaving: bool) {
+    fn follow(&mut self, state: &State, config: &Arc<Config>, leaving: bool, wake: &NextWake) {
         self.set_leads(state.leads(&self.session.me));
         let Session { me, fence, .. } = &self.session;
         self.requests.take(state, me, &self.context);
+        if let Some(at) =
+            self.rate.as_mut().and_then(|it| it.follow(state, me, config.handler.rate))
+        {
+            wake.has_passed(at);
+        }
         self.roles.follow(state, leaving);
         self.process.jobs.follow(state, me, config, fence);
         if let Some(stored) = &state.layout {
@@ -248,6 +257,8 @@ impl<'a> SessionLoop<'a> {
                 changes.extend(plan::next_changes(state, &facts));
             }
             changes.extend(self.process.jobs.changes(state, &facts));
+            let owns_shards = self.roles.duties.shards().next().is_some();
+            changes.extend(self.rate.as_mut().and_then(|it| it.change(state, &facts, owns_shards)));
         }
         changes.extend(self.process.events.observe(state, &me, facts.unix_ms));
         if self.leading.is_some() && !config.jobs.is_empty() {

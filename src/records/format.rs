@@ -56,6 +56,7 @@ pub fn name(edit: &Edit) -> String {
         Edit::Beat(lease, _) => format!("beats/{}", lease.0),
         Edit::Source(name, _) => format!("sources/{name}"),
         Edit::PackFill(_) => "pack_fill".to_owned(),
+        Edit::Rate(_) => "rate".to_owned(),
         Edit::Assignment(id, _) => format!("assignments/{id}"),
         Edit::Claim(role, _) => claim(*role),
         Edit::Requirement(capability, role, _) => requirement(capability, *role),
@@ -86,6 +87,7 @@ pub fn value(edit: &Edit) -> Option<String> {
         Edit::Beat(_, beat) => beat.as_ref().map(|Beat| String::new()),
         Edit::Source(_, record) => write(record),
         Edit::PackFill(record) => write(record),
+        Edit::Rate(record) => write(record),
         Edit::Assignment(_, record) => write(record),
         Edit::Claim(_, record) => write(record),
         Edit::Requirement(_, _, record) => write_as(REQUIREMENT_FORMAT, record),
@@ -132,6 +134,7 @@ pub fn decode(name: &str, value: Option<&[u8]>) -> Result<Option<Edit>, String> 
         }
         ("sources", name) => Edit::Source(name.to_owned(), read(value)?),
         ("pack_fill", "") => Edit::PackFill(read(value)?),
+        ("rate", "") => Edit::Rate(read(value)?),
         ("assignments", id) => Edit::Assignment(id.to_owned(), read(value)?),
         _ if let Some(role) = role_of_claim(name) => Edit::Claim(role, read(value)?),
         ("skips", lease) if let Ok(lease) = lease.parse() => Edit::Skip(Lease(lease), read(value)?),

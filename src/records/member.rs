@@ -175,13 +175,18 @@ pub struct StuckKey {
 }
 
 impl StuckKey {
-    /// Otherwise it is only parked.
+    /// Otherwise it is only parked or postponed.
     pub fn is_stuck(&self) -> bool {
         self.state.is_none_or(KeyState::is_stuck)
     }
 
     pub fn headline(&self) -> String {
-        format!("key {:?} is {}", self.key, if self.is_stuck() { "stuck" } else { "parked" })
+        let condition = match self.state {
+            Some(KeyState::Postponed) => "postponed",
+            _ if self.is_stuck() => "stuck",
+            _ => "parked",
+        };
+        format!("key {:?} is {condition}", self.key)
     }
 
     /// How long the key has waited and why, as in `for 8s; last error "HTTP 500"`.

@@ -124,6 +124,8 @@ pub enum KeyState {
     Exhausted,
     /// Its call has had no answer for 5 s.
     Unanswered,
+    /// The handler has asked for it to wait.
+    Postponed,
     Dropping,
     /// Its shard is.
     Paused,
@@ -142,6 +144,7 @@ impl KeyState {
             Self::Failing => "its oldest message is being retried",
             Self::Exhausted => "it has used its attempts, and waits for `keys retry`",
             Self::Unanswered => "no answer yet",
+            Self::Postponed => "the handler has postponed it",
             Self::Dropping => "its messages are being dead-lettered",
             Self::Paused => "its shard is paused",
             Self::Flowing => "the handler is working through them",

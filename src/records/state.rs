@@ -20,6 +20,7 @@ pub struct State {
     /// By [`source_name`].
     pub sources: BTreeMap<String, Arc<SourceRecord>>,
     pub pack_fill: Arc<PackFill>,
+    pub rate: Arc<RateShares>,
     pub controls: Controls,
     /// The reshard under way, or else the latest.
     pub reshard: Option<Arc<Reshard>>,
@@ -49,6 +50,7 @@ pub enum Edit {
     Assignment(String, Option<Assignment>),
     Source(String, Option<Arc<SourceRecord>>),
     PackFill(Option<Arc<PackFill>>),
+    Rate(Option<Arc<RateShares>>),
     Claim(Role, Option<Claim>),
     Requirement(Capability, Role, Option<Requirement>),
     Controls(Option<Controls>),
@@ -115,6 +117,7 @@ impl State {
                 self.pack_fill = fill.unwrap_or_default();
                 false
             }
+            Edit::Rate(shares) => replace(&mut self.rate, shares.unwrap_or_default()),
             Edit::Assignment(id, assignment) => set(&mut self.assignments, id, assignment),
             Edit::Claim(role, claim) => set(&mut self.claims, role, claim),
             Edit::Requirement(capability, role, requirement) => {
@@ -287,6 +290,7 @@ impl Edit {
                 | Assignment(_, None)
                 | Source(_, None)
                 | PackFill(None)
+                | Rate(None)
                 | Claim(_, None)
                 | Requirement(_, _, None)
                 | Controls(None)

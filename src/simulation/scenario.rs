@@ -38,6 +38,8 @@ pub struct Scenario {
     pub recovery: Load,
     /// The calls that each shard may have running.
     pub concurrency: usize,
+    /// `handler.batch.messages`, and whether the handler takes runs.
+    pub batch: Option<(usize, bool)>,
     pub keys: u64,
     /// When the producer publishes, and how many messages.
     pub bursts: Vec<(Time, u64)>,
@@ -225,6 +227,7 @@ impl Scenario {
             window: Load { messages: one_of(rng, &[12, 20_000]), ..ROOMY },
             recovery: ROOMY,
             concurrency: one_of(rng, &[1, 64]),
+            batch: (seed % 7 >= 3).then_some((2 + seed as usize % 9, seed % 7 >= 5)),
             keys: rng.u64(1..=8),
             bursts: Vec::new(),
             faults: Vec::new(),

@@ -19,7 +19,7 @@ use super::nsqd::{ConnectionId, Nsqd};
 use super::producer::{Producer, body, is_long, number_of};
 use super::role::{DEAD_LETTER_TOPIC, shard_place};
 use super::scenario::{LONE_FAULT, OUTLASTS_FAULTS, Scenario};
-use crate::config::Config;
+use crate::config::{Batch, Config};
 use crate::key::Shard;
 use crate::records::ShelfNames;
 use crate::records::pack::{self, Entry, MAX_ENTRIES, Pack};
@@ -392,6 +392,9 @@ fn config_of(scenario: &Scenario) -> Config {
     let mut config = BY_SHARD_COUNT[scenario.shards as usize - 1].clone();
     config.etcd.as_mut().expect("the file has one").lease_ttl =
         std::time::Duration::from_nanos(scenario.lease_ttl);
+    config.handler.batch = scenario
+        .batch
+        .map(|(messages, _)| Batch { messages: messages.try_into().unwrap(), ..Batch::default() });
     // With the default, one unlucky retry after a long fault could outlast `PATIENCE`.
     config.handler.max_backoff = std::time::Duration::from_secs(10);
     config

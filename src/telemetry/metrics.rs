@@ -95,6 +95,7 @@ pub struct Metrics {
     pub inexact_recoveries: IntCounterVec,
     pub leader: IntGauge,
     pub shards_owned: IntGauge,
+    pub rate_share: Gauge,
     pub shard_moves: IntCounterVec,
     pub reconnects: IntCounterVec,
     pub fenced: IntCounter,
@@ -198,7 +199,7 @@ impl Default for Metrics {
                 "handler_failures_total",
                 "Handler calls that did not succeed.",
                 "outcome",
-                &["retry", "reject", "unavailable"],
+                &["retry", "reject", "postpone", "unavailable"],
             ),
             skipped: counter("skipped_messages_total", "Messages with no key that were dropped."),
             out_of_order: counters(
@@ -303,6 +304,13 @@ impl Default for Metrics {
                 &Unproved::ALL.map(Unproved::label),
             ),
             leader: gauge("leader", "1 on the leader, 0 on a follower."),
+            rate_share: add(
+                &registry,
+                Gauge::with_opts(opts(
+                    "handler_rate_share",
+                    "The messages a second that this member has of handler.rate.",
+                )),
+            ),
             shards_owned: gauge("shards_owned", "Shards that this member is consuming."),
             shard_moves: counters(
                 "shard_moves_total",

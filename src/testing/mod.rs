@@ -115,7 +115,7 @@ pub fn origin(topic: &str) -> Origin {
 }
 
 pub fn key_rule() -> KeyRule {
-    KeyRule::new(Keys::Rules(layout(1).rules(&config(1)).into()), OnMissingKey::DeadLetter)
+    KeyRule::new(Keys::Rules(config(1).source.rules().into()), OnMissingKey::DeadLetter)
 }
 
 /// Of a channel that has no parked shelves.

@@ -19,6 +19,7 @@ pub mod proxy;
 pub mod rig;
 pub mod secure;
 pub mod servers;
+pub mod web_server;
 pub mod wire;
 
 use std::panic::Location;

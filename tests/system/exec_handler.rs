@@ -8,12 +8,14 @@ use crate::support::metrics::metric;
 use crate::support::rig::SHARD_TOPICS;
 use crate::support::{wait_for, wait_until};
 
-/// `answer LINE OUTCOME` answers a delivery.
+/// `answer LINE OUTCOME` answers a delivery, and `answer_as LINE ID OUTCOME` any of its `ids`.
 const PRELUDE: &str = r#"cd "$(dirname "$0")"
 answer() { echo "$1" | sed -E 's/^\{("shard":[0-9]+),.*,("id":"[0-9a-f]+"),.*/{\1,\2,"outcome":"'"$2"'"}/'; }
+answer_as() { echo "{$(echo "$1" | grep -Eo '"shard":[0-9]+' | head -n 1),\"id\":\"$2\",\"outcome\":\"$3\"$4}"; }
+ids() { echo "$1" | grep -Eo '"id":"[^"]+"' | cut -d '"' -f 4; }
 "#;
 
-fn with_child(script: &str, settings: &str) -> Standalone {
+pub fn with_child(script: &str, settings: &str) -> Standalone {
     let solo = Standalone::new(&format!("{{type: exec, run: [sh, SCRIPT], {settings}}}"));
     let path = solo.scratch.write("child.sh", format!("{PRELUDE}{script}"));
     solo.edit_config("SCRIPT", path.to_str().unwrap());
@@ -147,4 +149,18 @@ fn no_child_is_left_behind() {
 fn a_program_that_does_not_exist_is_named() {
     let error = Standalone::new("{type: exec, run: [./absent]}").error(&["run", "--standalone"]);
     assert!(error.contains(r#"handler.run: cannot start "./absent""#), "{error}");
+}
+
+#[test]
+fn a_child_postpones_one_key_alone() {
+    let script = r#"while read -r line; do echo "$line" >>given; case $line in
+        *'"key":"key-'[01]'"'*) answer_as "$line" "$(ids "$line")" postpone ',"retry_after":600';;
+        *) answer "$line" done;; esac; done"#;
+    let solo = with_child(script, "max_attempts: 1");
+    solo.edit_config("count: 6", "count: 1");
+    let _member = solo.run(Stdio::null());
+    solo.output(&["load", "--count", "50", "--keys", "5"]);
+    wait_until("the other keys", || metric(&solo.admin, "handled_messages_total") == 30.0);
+    wait_until("the listing", || solo.output(&["keys", "list"]).matches("postponed").count() == 2);
+    assert_eq!(fs::read_to_string(solo.scratch.path("given")).unwrap().lines().count(), 32);
 }

@@ -10,8 +10,10 @@ use serde_json::Value;
 use tokio::runtime::Runtime;
 
 use crate::standalone::Standalone;
+use crate::support::metrics::metric;
 use crate::support::process::{Process, free_address};
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
+use crate::support::web_server::WebServer;
 use crate::support::{get, wait_for, wait_until};
 
 #[derive(Clone)]
@@ -217,4 +219,41 @@ fn a_member_whose_handler_stays_unavailable_gives_up_its_shards_and_tries_again(
     wait_until("another try", || member.log().matches("shard 0: granted").count() >= 2);
     drop(member);
     rig.verify();
+}
+
+#[test]
+fn a_wait_for_one_key_holds_up_no_other_and_uses_no_attempt() {
+    let is_over = Arc::new(Mutex::new(false));
+    let has_ended = Arc::clone(&is_over);
+    let server = WebServer::start(move |delivery| {
+        let waits = delivery["key"].as_str() <= Some("key-1") && !*has_ended.lock().unwrap();
+        let status = if waits { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::OK };
+        (status, [("retry-after", "600"), ("nsqshard-scope", "key")])
+    });
+    let solo = Standalone::new(&format!("{{type: http, url: '{}', max_attempts: 1}}", server.url));
+    solo.edit_config("count: 6", "count: 1");
+    let _member = solo.run(Stdio::null());
+    let handled = || metric(&solo.admin, "handled_messages_total");
+    solo.output(&["load", "--count", "10000", "--keys", "5"]);
+    wait_until("the other keys", || handled() == 6000.0);
+    assert_eq!(metric(&solo.admin, r#"handler_failures_total{outcome="postpone"}"#), 2.0);
+    wait_until("the finding", || solo.output(&["doctor"]).contains("is postponed"));
+    *is_over.lock().unwrap() = true;
+    solo.output(&["keys", "retry", "key-0"]);
+    wait_until("the key that was retried", || handled() == 8000.0);
+}
+
+#[test]
+fn a_valid_traceparent_in_the_body_is_sent_as_the_header() {
+    const VALID: &str = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01";
+    let server = WebServer::start(|_| ());
+    let solo =
+        Standalone::new(&format!("{{type: http, url: '{}', traceparent: meta.trace}}", server.url));
+    let _member = solo.run(Stdio::null());
+    for trace in [VALID, &format!("{VALID}\r\nX-Admin: 1"), "00"] {
+        solo.nsqd.publish("in", serde_json::json!({"ID": 1, "meta": {"trace": trace}}).to_string());
+    }
+    wait_until("the calls", || server.requests().len() == 3);
+    let headers = server.requests().into_iter().map(|it| it.headers.get("traceparent").cloned());
+    assert_eq!(Vec::from_iter(headers), [Some(VALID.parse().unwrap()), None, None]);
 }

@@ -3,6 +3,7 @@
 mod admin_access;
 mod admin_connections;
 mod backlog;
+mod batches;
 mod chaos;
 mod checker;
 mod commands;
@@ -16,9 +17,11 @@ mod etcd_limits;
 mod etcd_restores;
 mod exec_handler;
 mod former_homes;
+mod handler_events;
 mod http_connections;
 mod http_handler;
 mod jobs;
+mod key_rules;
 mod leadership;
 mod library;
 mod many_nsqd;
@@ -32,6 +35,7 @@ mod packs;
 mod parked_homes;
 mod parked_keys;
 mod python;
+mod rate;
 mod reach;
 #[path = "../release/mod.rs"]
 mod release;

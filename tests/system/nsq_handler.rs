@@ -30,7 +30,7 @@ pub fn consumer(solo: &Standalone, command: &mut Command) -> Process {
     Process::start(command, solo.scratch.path("consumers.log"))
 }
 
-fn go_consumer(solo: &Standalone, flags: &[&str]) -> Process {
+pub fn go_consumer(solo: &Standalone, flags: &[&str]) -> Process {
     consumer(solo, go_program("examples/go-consumer").args(["-topic", "in"]).args(flags))
 }
 

@@ -1,5 +1,6 @@
 //! pynsq and the Python examples. `make test-python` installs what they need, and runs them.
 
+use std::collections::BTreeMap;
 use std::process::{Command, Stdio};
 
 use crate::nsq_handler::{assert_complete_and_ordered, consumer, printed, start};
@@ -67,4 +68,24 @@ fn the_wallet_example_ends_with_exact_balances() {
     let mut wallet = python("examples/wallet/run.py");
     wallet.env("PYTHONDONTWRITEBYTECODE", "1").args([NSQSHARD, &format!("{ROOT}/.tools/bin")]);
     assert!(wallet.succeeds().contains("events were applied once and in order"));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_state_example_flushes_each_shard_and_loads_it_again() {
+    let solo = Standalone::new(&format!(
+        "{{type: exec, run: [python3, '{ROOT}/examples/exec_state.py', DIR], events: true, batch: {{}}}}"
+    ));
+    solo.edit_config("DIR", solo.scratch.path("state").to_str().unwrap());
+    for round in 1..=2 {
+        let mut member = solo.run(Stdio::null());
+        solo.output(&["load", "--count", "300"]);
+        wait_until("the messages", || metric(&solo.admin, "handled_messages_total") == 300.0);
+        assert!(member.terminate().success());
+        let counts = (0..6).flat_map(|shard| {
+            let file = std::fs::read(solo.scratch.path(&format!("state/{shard}.json"))).unwrap();
+            serde_json::from_slice::<BTreeMap<String, u64>>(&file).unwrap().into_values()
+        });
+        assert_eq!(Vec::from_iter(counts), [3 * round; 100]);
+    }
 }

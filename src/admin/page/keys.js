@@ -13,6 +13,7 @@ const STATES = {
   failing: "Its oldest message is being retried.",
   unanswered: "Its call has had no answer yet.",
   exhausted: "It has used its attempts, and waits for nsqshard keys retry.",
+  postponed: "The handler has postponed it.",
   dropping: "Its messages are being dead-lettered.",
   paused: "Its shard is paused.",
   flowing: "The handler is working through them.",

@@ -93,6 +93,52 @@ fn errors_name_the_file_the_setting_and_what_is_allowed() {
         ("[in]", "[c.shard.3]", "source.topics: \"c.shard.3\" must not also be"),
         ("[in]", "[c.dead]", "source.topics: \"c.dead\" must not also be"),
         ("[in]", "[in, in]", "source.topics: lists \"in\" twice"),
+        (
+            "[in]",
+            "[{name: in, key: id}]",
+            "source.topics: \"in\" has a key, encoding or compression of its own, which needs shards.format: packed",
+        ),
+        (
+            "[in]",
+            "[{name: in, encoding: protobuf}]",
+            "source.topics: \"in\" is protobuf, so its key must be field numbers such as \"2.1\", not \"ID\"",
+        ),
+        (
+            "[in]",
+            "[{name: in, encoding: mspack}]",
+            "source.topics[0].encoding: unknown value \"mspack\"; did you mean msgpack?",
+        ),
+        ("[in]", "[{key: id}]", "source.topics[0].name: is required"),
+        ("[in]", "[{name: in, key: }]", "source.topics[0].key: must be a path, {first_of"),
+        (
+            "[in]",
+            "[in], key: [a, b]",
+            "source.key: must be a path, {first_of: [a, b]} or {join: [a, b]}, not a list",
+        ),
+        (
+            "[in]",
+            "[in], key: {firstof: [a]}",
+            "source.key.firstof: unknown setting; did you mean first_of?",
+        ),
+        ("[in]", "[in], key: {join: []}", "source.key: must list from 1 to 16 paths"),
+        (
+            "[in]",
+            "[in], key: {join: [a], first_of: [b]}",
+            "source.key: must have either first_of or join",
+        ),
+        (
+            "discard",
+            "discard, batch: {messages: 10001}",
+            "handler.batch.messages: 10001 must be from 1 to 10000",
+        ),
+        ("discard", "discard, batch: 200", "handler.batch: must hold `name: value` pairs"),
+        (
+            "discard",
+            "discard, rate: 100/s",
+            "handler.rate: \"100/s\" must be a number of messages a second",
+        ),
+        ("discard", "discard, rate: 0", "handler.rate: \"0\" must be a number"),
+        ("discard", "nsq, listen: 'a:1', events: true", "handler.events: cannot be told to NSQ"),
         (":4150", "", "nsq.nsqd[0]: \"127.0.0.1\" must be host:port"),
         ("cluster: c", "cluster: c\ndrain_timeout: 5", "drain_timeout: \"5\" must be a duration"),
         ("cluster: c", "cluster: c\nadmin: {token:abc}", "admin: must hold `name: value` pairs"),
@@ -174,6 +220,35 @@ fn a_reload_takes_what_is_safe_and_names_the_rest() {
     let (next, refused) = parse(MINIMAL, &[]).unwrap().reloaded(&parse(&changed, &[]).unwrap());
     assert_eq!((next.handler.concurrency.get(), next.handler.kind), (3, HandlerKind::Discard));
     assert_eq!((next.source.topics, refused), (vec!["in".to_owned()], vec!["source", "handler"]));
+}
+
+#[test]
+fn a_reload_changes_the_limits_of_batches_but_not_what_the_handler_is_sent() {
+    let with = |settings: &str| {
+        parse(&MINIMAL.replace("discard", &format!("discard, {settings}")), &[]).unwrap()
+    };
+    for (old, new, is_taken) in [
+        ("batch: {}", "batch: {messages: 5, linger: 0s}, rate: 0.5", true),
+        ("batch: {}", "", false),
+        ("", "batch: {}", false),
+        ("", "events: true", false),
+    ] {
+        let (next, refused) = with(old).reloaded(&with(new));
+        assert_eq!((next, refused.is_empty()), (with(if is_taken { new } else { old }), is_taken));
+    }
+}
+
+#[test]
+fn a_topic_has_a_rule_of_its_own_only_where_it_differs_and_its_path_is_as_written() {
+    let topics = "[7, {name: same, key: ID}, {name: p, key: 2.10, encoding: protobuf}, \
+                  {name: m, key: {join: [1.0, 3]}, encoding: msgpack, compression: zstd}]";
+    let yaml = MINIMAL.replace("[in]", topics).replace("count: 6", "count: 6, format: packed");
+    let source = parse(&yaml, &[]).unwrap().source;
+    assert_eq!(source.topics, ["7", "same", "p", "m"]);
+    assert_eq!(
+        Vec::from_iter(source.topic_rules.values().map(ToString::to_string)),
+        [r#"{join: [1.0, 3], separator: ":"} in msgpack with zstd"#, "2.10 in protobuf"]
+    );
 }
 
 #[test]

@@ -158,12 +158,12 @@ impl Connection {
             (_, None) => return refuse("E_INVALID SUB must come first"),
             (Command::Rdy(count), Some(consumer)) => consumer.rdy = count,
             (Command::Fin(id), Some(consumer)) => match consumer.answer(&id) {
-                Some(reply) => _ = reply.send(Ok(())),
+                Some(caller) => caller.answer(Ok(())),
                 None => self.not_in_flight("FIN", &id),
             },
             (Command::Req(id, delay), Some(consumer)) => match consumer.answer(&id) {
-                Some(reply) => {
-                    _ = reply.send(Err(Failure::retry("the consumer sent REQ").after(delay)))
+                Some(caller) => {
+                    caller.answer(Err(Failure::retry("the consumer sent REQ").after(delay)))
                 }
                 None => self.not_in_flight("REQ", &id),
             },

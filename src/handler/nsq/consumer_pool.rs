@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::protocol::{self, Refusal, refuse};
+use super::run::Caller;
 use super::wire_id::{WireId, id_of};
 use crate::handler::erased::timed_out;
 use crate::handler::{Delivery, Failure, Reply};
@@ -21,7 +22,7 @@ pub const MAX_HOLD: Duration = Duration::from_mins(15);
 pub struct ConsumerPool {
     channel: String,
     consumers: BTreeMap<SocketAddr, Consumer>,
-    waiting: VecDeque<(Delivery, Reply)>,
+    waiting: VecDeque<(Delivery, Caller)>,
 }
 
 pub struct Consumer {
@@ -30,6 +31,8 @@ pub struct Consumer {
     pub rdy: usize,
     closing: bool,
     in_flight: HashMap<WireId, InFlight>,
+    /// These continue runs that it has, and wait for its `RDY`.
+    assigned: VecDeque<(Delivery, Caller)>,
     /// How many messages it has been sent.
     sent: u64,
     /// The number of the furthest message that it has answered or touched.
@@ -41,7 +44,7 @@ pub struct Consumer {
 }
 
 struct InFlight {
-    reply: Reply,
+    caller: Caller,
     /// Its place among those sent to this consumer, from 1.
     number: u64,
     sent: Instant,
@@ -71,6 +74,7 @@ impl ConsumerPool {
                 rdy: 0,
                 closing: false,
                 in_flight: HashMap::new(),
+                assigned: VecDeque::new(),
                 sent: 0,
                 furthest_answer: 0,
                 is_silent: false,
@@ -97,14 +101,15 @@ impl ConsumerPool {
     }
 
     /// With no consumer the reply is dropped, which the caller reads as unavailable.
-    pub fn offer(&mut self, delivery: Delivery, reply: Reply) {
+    pub fn offer(&mut self, mut delivery: Delivery, reply: Reply) {
+        let caller = Caller::new(reply, delivery.run.take());
         if !self.has_consumer() {
             return;
         }
         if self.waiting.len() == self.waiting.capacity() {
-            self.waiting.retain(|(_, reply)| !reply.is_closed());
+            self.waiting.retain(|(_, caller)| !caller.reply.is_closed());
         }
-        self.waiting.push_back((delivery, reply));
+        self.waiting.push_back((delivery, caller));
         if self.waiting.len() == 1 {
             self.wake_consumers();
         }
@@ -120,19 +125,31 @@ impl ConsumerPool {
         let others = self.consumers.iter().filter(|(other, it)| **other != who && it.room() > 0);
         let loads: Vec<_> = others.map(|(_, it)| it.in_flight.len()).collect();
         let Some(consumer) = self.consumers.get_mut(&who) else { return };
+        if consumer.rdy == 0 && consumer.in_flight.is_empty() && !consumer.assigned.is_empty() {
+            return self.give_back_assigned(who);
+        }
+        let has_room = |it: &Consumer, out: &BytesMut| it.room() > 0 && out.len() < max_bytes;
+        while has_room(consumer, out)
+            && let Some((delivery, caller)) = consumer.assigned.pop_front()
+        {
+            consumer.send(&delivery, caller, out, now);
+        }
         let total = self.waiting.len() + consumer.in_flight.len() + loads.iter().sum::<usize>();
         let (fair, before) = (total.div_ceil(loads.len() + 1), self.waiting.len());
-        while consumer.room() > 0
+        let mut for_others = Vec::new();
+        while has_room(consumer, out)
             && consumer.in_flight.len() < fair
-            && out.len() < max_bytes
-            && let Some((delivery, reply)) = self.waiting.pop_front()
+            && let Some((delivery, mut caller)) = self.waiting.pop_front()
         {
-            if delivery.is_wanted(&reply) {
-                let id = id_of(&delivery);
-                protocol::message(out, &id, &delivery);
-                consumer.sent += 1;
-                let message = InFlight { reply, number: consumer.sent, sent: now, touched: now };
-                consumer.in_flight.insert(id, message);
+            match caller.assign(who) {
+                holder if holder == who => consumer.send(&delivery, caller, out, now),
+                holder => for_others.push((holder, delivery, caller)),
+            }
+        }
+        for (holder, delivery, caller) in for_others {
+            if let Some(other) = self.consumers.get_mut(&holder).filter(|it| !it.closing) {
+                other.assigned.push_back((delivery, caller));
+                other.wake.notify_one();
             }
         }
         if (1..before).contains(&self.waiting.len()) {
@@ -140,9 +157,21 @@ impl ConsumerPool {
         }
     }
 
+    /// For a consumer that has backed off, so that others can go on with its runs.
+    fn give_back_assigned(&mut self, who: SocketAddr) {
+        let assigned = self.consumers.get_mut(&who).map(|it| std::mem::take(&mut it.assigned));
+        for (delivery, mut caller) in assigned.into_iter().flatten().rev() {
+            caller.unassign();
+            self.waiting.push_front((delivery, caller));
+        }
+        self.wake_consumers();
+    }
+
     /// After `CLS` it gets no more, and may still answer what it has.
     pub fn close(&mut self, who: SocketAddr) {
-        self.consumers.entry(who).and_modify(|consumer| consumer.closing = true);
+        self.consumers
+            .entry(who)
+            .and_modify(|it| (it.closing, it.assigned) = (true, VecDeque::new()));
         if !self.has_consumer() {
             self.waiting.clear();
         }
@@ -160,11 +189,21 @@ impl Consumer {
         if self.closing { 0 } else { self.rdy.saturating_sub(self.in_flight.len()) }
     }
 
-    pub fn answer(&mut self, id: &WireId) -> Option<Reply> {
+    fn send(&mut self, delivery: &Delivery, caller: Caller, out: &mut BytesMut, now: Instant) {
+        if delivery.is_wanted(&caller.reply) && !caller.is_behind_a_failure() {
+            let id = id_of(delivery);
+            protocol::message(out, &id, delivery);
+            self.sent += 1;
+            self.in_flight
+                .insert(id, InFlight { caller, number: self.sent, sent: now, touched: now });
+        }
+    }
+
+    pub fn answer(&mut self, id: &WireId) -> Option<Caller> {
         self.stuck_on = None;
         let message = self.in_flight.remove(id)?;
         self.furthest_answer = self.furthest_answer.max(message.number);
-        Some(message.reply)
+        Some(message.caller)
     }
 
     pub fn touch(&mut self, id: &WireId, now: Instant) -> bool {
@@ -189,7 +228,7 @@ impl Consumer {
             self.is_silent = true;
             self.stuck_on = self.stuck_on.or(in_hand.filter(|it| *it == id));
             let was_reached = late.number <= self.furthest_answer || Some(id) == in_hand;
-            let _ = late.reply.send(Err(match was_reached {
+            late.caller.answer(Err(match was_reached {
                 true => timed_out(limit),
                 false => Failure::unavailable("the consumer has not got to it in its timeout"),
             }));
@@ -199,9 +238,12 @@ impl Consumer {
 
 #[cfg(test)]
 mod tests {
+    use std::net::{IpAddr, Ipv4Addr};
+
     use tokio::sync::oneshot;
 
     use super::*;
+    use crate::handler::Run;
 
     const TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -226,6 +268,62 @@ mod tests {
         consumer.expire(now + 2 * TIMEOUT);
         let failures = calls.map(|mut call| call.try_recv().unwrap().unwrap_err());
         failures.iter().map(|failure| if failure.is_retry() { 'A' } else { '-' }).collect()
+    }
+
+    const FIRST: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 1);
+    const SECOND: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 2);
+
+    /// A run of three messages, of which the first consumer has the first, and has no more `RDY`.
+    fn begun_run() -> (ConsumerPool, [oneshot::Receiver<Result<(), Failure>>; 3]) {
+        let (mut pool, run) = (ConsumerPool::default(), Some(Run::default()));
+        for (who, rdy) in [(FIRST, 1), (SECOND, 9)] {
+            pool.subscribe(who, "c", TIMEOUT, Arc::default()).unwrap();
+            pool.consumer(who).unwrap().rdy = rdy;
+        }
+        let calls = [1, 2, 3].map(|id| {
+            let (reply, call) = oneshot::channel();
+            pool.offer(Delivery { run: run.clone(), ..Delivery::new("k", "").with_id(id) }, reply);
+            call
+        });
+        assert_eq!(in_flight(&mut pool), [vec![1], vec![]]);
+        (pool, calls)
+    }
+
+    /// Lets each consumer take what it can, and returns what each has, in the order sent.
+    fn in_flight(pool: &mut ConsumerPool) -> [Vec<u8>; 2] {
+        [FIRST, SECOND].map(|who| {
+            pool.take(who, &mut BytesMut::new(), usize::MAX, Instant::now());
+            let messages = pool.consumers.get(&who).into_iter().flat_map(|it| &it.in_flight);
+            BTreeMap::from_iter(messages.map(|(id, it)| (it.number, id[15] - b'0')))
+                .into_values()
+                .collect()
+        })
+    }
+
+    fn answer_the_first(pool: &mut ConsumerPool, result: Result<(), Failure>) {
+        pool.consumer(FIRST).unwrap().answer(b"0000000000000001").unwrap().answer(result);
+    }
+
+    #[test]
+    fn a_run_stays_with_its_consumer_unless_that_has_answered_all_and_backed_off() {
+        for (rdy, expected) in [(2, [vec![2, 3], vec![]]), (0, [vec![], vec![2, 3]])] {
+            let (mut pool, _calls) = begun_run();
+            answer_the_first(&mut pool, Ok(()));
+            pool.consumer(FIRST).unwrap().rdy = rdy;
+            assert_eq!(in_flight(&mut pool), expected);
+        }
+    }
+
+    #[test]
+    fn nothing_more_of_a_run_is_sent_after_a_failure_or_a_disconnect() {
+        let endings: [fn(&mut ConsumerPool); 2] =
+            [|pool| answer_the_first(pool, Err(Failure::retry("no"))), |pool| pool.remove(FIRST)];
+        for end in endings {
+            let (mut pool, mut calls) = begun_run();
+            end(&mut pool);
+            assert!(in_flight(&mut pool).concat().is_empty());
+            assert_eq!(calls[2].try_recv().unwrap_err(), oneshot::error::TryRecvError::Closed);
+        }
     }
 
     #[test]

@@ -3,6 +3,7 @@
 mod connection;
 mod consumer_pool;
 pub mod protocol;
+mod run;
 mod wire_id;
 
 use std::collections::VecDeque;
@@ -17,6 +18,7 @@ use tokio::sync::oneshot;
 use tokio::task::{AbortHandle, JoinSet};
 
 use self::consumer_pool::ConsumerPool;
+pub use self::run::Run;
 use super::{Delivery, Failure, Handler, HandlerContext};
 use crate::config::Live;
 use crate::sys::tasks;

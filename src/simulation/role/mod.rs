@@ -1,5 +1,6 @@
 //! One grant of the router or of a shard, with the channels that it reads.
 
+mod calls;
 mod input;
 mod router;
 mod worker;

@@ -1,5 +1,6 @@
 //! Drives the real [`ShardMachine`].
 
+use super::calls::Calls;
 use super::input::{Input, shelved_by};
 use super::{RoleStart, Signal, key_rule, shard_place};
 use crate::config::Config;
@@ -10,16 +11,13 @@ use crate::records::Grant;
 use crate::simulation::clock::Time;
 use crate::simulation::scenario::Scenario;
 use crate::simulation::world::Environment;
-use crate::stream::worker::dispatcher::{KeyHead, Turn};
+use crate::stream::worker::dispatcher::{Dispatcher, Grouping, Turn};
 use crate::stream::worker::machine::{Action, Event, ShardMachine, Steering};
 
 pub struct Worker {
     machine: ShardMachine,
-    member: usize,
-    grant: Grant,
     concurrency: usize,
-    /// With when each ends.
-    calls: Vec<(Time, KeyHead)>,
+    calls: Calls,
 }
 
 impl Worker {
@@ -37,13 +35,20 @@ impl Worker {
             shard,
             scenario.shards.try_into().unwrap(),
             (key_rule(), packs),
-            &config.handler,
+            Dispatcher::new(
+                &config.handler,
+                scenario.batch.is_some_and(|(_, takes_runs)| takes_runs),
+            ),
             Steering::default(),
             parking,
             env.clock.instant(),
         );
-        let (grant, concurrency) = (Grant { shard, epoch: start.epoch }, scenario.concurrency);
-        (Self { machine, member: start.member, grant, concurrency, calls: Vec::new() }, input)
+        let (grant, grouping) = (Grant { shard, epoch: start.epoch }, machine.grouping());
+        let calls = Calls::new(start.member, grant, matches!(grouping, Grouping::Batches(_)));
+        (
+            Self { machine, concurrency: scenario.concurrency * grouping.calls_of_a_key(), calls },
+            input,
+        )
     }
 
     pub fn poll(
@@ -56,7 +61,7 @@ impl Worker {
         let (machine, now) = (&mut self.machine, env.clock.instant());
         if !lease_holds {
             machine.handle(Event::LeaseLost, now);
-            self.calls.clear();
+            self.calls.cancel();
         }
         for signal in signals {
             let event = match signal {
@@ -78,22 +83,23 @@ impl Worker {
             machine.handle(Event::Drained, now);
         }
         input.shelf_events(env).into_iter().for_each(|it| machine.handle(Event::Shelf(it), now));
-        let time = env.clock.now;
-        for (_, head) in self.calls.extract_if(.., |(ends_at, _)| *ends_at <= time) {
-            let answer = env.handler.end(self.grant, &head.message, time, &mut env.rng);
-            machine.handle(Event::Answered(head, answer), now);
-        }
+        self.calls.take_ended(env).into_iter().for_each(|it| machine.handle(it, now));
+        *machine.results() = Default::default();
         let wake_at = env.clock.time_of(machine.advance(now));
         self.machine.take_actions().into_iter().for_each(|it| self.perform(it, input, env));
+        let mut start = |turn| match self.machine.grouping() {
+            Grouping::Batches(_) => self.machine.start_batch(turn, usize::MAX, now),
+            _ => self.machine.start_call(turn, now).map(|it| vec![it]),
+        };
         while self.calls.len() < self.concurrency
-            && let Some(head) =
-                [Turn::Retry, Turn::First].into_iter().find_map(|it| self.machine.start_call(it))
+            && let Some(attempts) = [Turn::Retry, Turn::First].into_iter().find_map(&mut start)
         {
-            let ends_at =
-                env.handler.start(self.member, self.grant, &head.message, time, &mut env.rng);
-            self.calls.push((ends_at, head));
+            self.calls.add(attempts);
         }
-        self.calls.iter().map(|(ends_at, _)| *ends_at).fold(wake_at, Time::min)
+        // What is left lingers, and the machine says for how long when it is next asked.
+        let is_left = self.calls.len() < self.concurrency && self.machine.has_call(Turn::First);
+        let wake_at = if is_left { env.clock.now + 1 } else { wake_at };
+        self.calls.work(env).map_or(wake_at, |it| it.min(wake_at))
     }
 
     fn perform(&mut self, action: Action, input: &mut Input, env: &mut Environment) {
@@ -109,7 +115,7 @@ impl Worker {
             Action::DrainSubscription => input.subscriber.tell(SubscriptionEvent::Drain, env),
             Action::ReportDrainTimeout => env.totals.drain_timeouts += 1,
             Action::CloseSubscription => {
-                self.calls.clear();
+                self.calls.cancel();
                 input.close(env);
             }
         }

@@ -14,15 +14,15 @@ use tokio::task::yield_now;
 use tokio::time::{Instant, sleep_until};
 
 use super::SharedHandler;
-use super::call::Call;
-use super::dispatcher::{KeyHead, Turn};
-use super::machine::{Action, Event, ShardMachine, Steering};
+use super::call::{Call, RunningCall};
+use super::dispatcher::{Attempt, Dispatcher, Grouping, Turn};
+use super::machine::{Action, Event, Results, ShardMachine, Steering};
 use super::requests::{KeyView, Request};
 use super::waiting_keys::WaitingKeysSlot;
-use crate::handler::{Delivery, Failure, FailureKind};
+use crate::handler::{Delivery, FailureKind};
 use crate::nsq::parking::ParkingDriver;
 use crate::nsq::subscription::shelves::ShelfEvent;
-use crate::nsq::{Message, MessageId, Subscription};
+use crate::nsq::{MessageId, Subscription};
 use crate::records::{Grant, KeyAction, Mark, Role};
 use crate::stream::context::{RoleContext, shard_channel};
 use crate::stream::dead_letter::{DeadLetters, Letter};
@@ -45,11 +45,9 @@ pub struct Driver<'a> {
     parking: ParkingDriver,
     waiting: WaitingKeysSlot,
     misplaced: NoticeSlot,
-    calls: FuturesUnordered<Call>,
+    calls: FuturesUnordered<RunningCall>,
     /// Lets the next call be a retry.
     retry_permit: Option<OwnedSemaphorePermit>,
-    /// When handled messages were routed and published, until they are counted as one batch.
-    handled: Vec<(i64, Option<i64>)>,
     /// Skip requests that wait for their dead letters to be confirmed.
     skipping: Vec<(MessageId, oneshot::Sender<()>)>,
     /// Requests that wait for a key's oldest messages to be read, by their tickets.
@@ -73,7 +71,7 @@ impl<'a> Driver<'a> {
                 shard,
                 layout.shard_count,
                 (rule, context.packs()),
-                &context.config.handler,
+                Dispatcher::new(&context.config.handler, handler.inner.takes_runs),
                 first_steering,
                 parked,
                 Instant::now(),
@@ -85,7 +83,6 @@ impl<'a> Driver<'a> {
             misplaced: context.nsq.telemetry.notices.slot(NoticeKind::Order, Role::Shard(shard)),
             calls: FuturesUnordered::new(),
             retry_permit: None,
-            handled: Vec::new(),
             skipping: Vec::new(),
             showing: HashMap::new(),
             context,
@@ -125,8 +122,8 @@ impl<'a> Driver<'a> {
                 }
                 Some(first) = self.calls.next() => self.take_answers(first),
                 permit = completion(&mut retry_slot) => self.retry_permit = Some(permit),
-                permit = completion(&mut slot) => {
-                    if self.start_calls(permit).is_continue() {
+                (permit, allowed) = completion(&mut slot) => {
+                    if self.start_calls(permit, allowed).is_continue() {
                         yield_now().await;
                     }
                 }
@@ -136,7 +133,7 @@ impl<'a> Driver<'a> {
             if let Some(events) = self.parking.next().now_or_never() {
                 self.tell_of_shelves(events);
             }
-            self.count_handled();
+            self.count_results();
             let now = Instant::now();
             self.machine.handle(Event::Window(self.subscription.window()), now);
             let wake_at = self.machine.advance(now);
@@ -159,7 +156,7 @@ impl<'a> Driver<'a> {
             }
             if slot.is_none() && (self.machine.has_call(Turn::First) || self.retry_permit.is_some())
             {
-                slot = Some(acquire(&self.handler.slots));
+                slot = Some(self.await_call());
             }
         }
     }
@@ -208,41 +205,68 @@ impl<'a> Driver<'a> {
         ControlFlow::Continue(())
     }
 
+    /// A slot, and how many messages the rate allows in it.
+    fn await_call(&self) -> BoxFuture<'a, (OwnedSemaphorePermit, usize)> {
+        let (handler, wanted) = (self.handler, self.machine.grouping().most_in_a_call());
+        async move { (acquire(&handler.slots).await, handler.throttle.wait_for(wanted).await) }
+            .boxed()
+    }
+
     /// Breaks if it can start no more, and continues if only its turn is over.
-    fn start_calls(&mut self, permit: OwnedSemaphorePermit) -> ControlFlow<()> {
-        let (now, fence, mut spare) = (Instant::now(), &self.context.nsq.fence, Some(permit));
-        while now.elapsed() < BURST {
-            let free_slot = || Arc::clone(&self.handler.slots).try_acquire_owned().ok();
-            let Some(permit) = spare.take().or_else(free_slot) else {
-                return ControlFlow::Break(());
-            };
+    fn start_calls(&mut self, permit: OwnedSemaphorePermit, allowed: usize) -> ControlFlow<()> {
+        let (now, SharedHandler { slots, throttle, .. }) = (Instant::now(), self.handler);
+        let (mut permit, mut allowed) = (Some(permit), allowed);
+        loop {
             let retry_permit = self.take_retry_permit();
             let turn = if retry_permit.is_some() { Turn::Retry } else { Turn::First };
-            let Some(head) = fence.holds().then(|| self.machine.start_call(turn)).flatten() else {
-                return ControlFlow::Break(());
-            };
-            let mut call = self.handler.inner.handle(Delivery {
-                shard: self.grant.shard,
-                epoch: self.grant.epoch,
-                key: Arc::clone(&head.key),
-                attempts: head.attempts,
-                message: head.message.clone(),
-                is_from_pack: self.context.layout.is_packed() || head.message.source.is_some(),
-                fence: fence.clone(),
-            });
+            let call = self.start_call(turn, allowed, now);
+            throttle.give_back(allowed - call.as_ref().map_or(0, |it| it.attempts().len()));
+            let Some(mut call) = call else { return ControlFlow::Break(()) };
             // Polled here, so that the call starts straight after the fence was checked.
-            if let Some(answer) = (&mut call).now_or_never() {
-                self.on_answer(head, answer, now);
-                spare = Some(permit);
-            } else {
-                self.calls.push(Call {
-                    head: Some(head),
-                    answer: call,
-                    _slots: (permit, retry_permit),
-                });
+            if let Some(answered) = (&mut call).now_or_never() {
+                self.machine.handle(answered, now);
+            } else if let Some(permit) = permit.take() {
+                self.calls.push(RunningCall { call, _slots: (permit, retry_permit) });
+            }
+            if now.elapsed() >= BURST {
+                return ControlFlow::Continue(());
+            }
+            permit = permit.or_else(|| Arc::clone(slots).try_acquire_owned().ok());
+            let wanted = self.machine.grouping().most_in_a_call();
+            allowed = permit.as_ref().map_or(0, |_| throttle.take(wanted));
+            if allowed == 0 {
+                return ControlFlow::Break(());
             }
         }
-        ControlFlow::Continue(())
+    }
+
+    fn start_call(&mut self, turn: Turn, most: usize, now: Instant) -> Option<Call> {
+        if !self.context.nsq.fence.holds() {
+            return None;
+        }
+        Some(if let Grouping::Batches(_) = self.machine.grouping() {
+            let batch = self.machine.start_batch(turn, most, now)?;
+            let answers =
+                self.handler.inner.handle_batch(batch.iter().map(|it| self.delivery(it)).collect());
+            Call::Batch(batch, answers)
+        } else {
+            let attempt = self.machine.start_call(turn, now)?;
+            let answer = self.handler.inner.handle(self.delivery(&attempt));
+            Call::One(Some(attempt), answer)
+        })
+    }
+
+    fn delivery(&self, attempt: &Attempt) -> Delivery {
+        Delivery {
+            shard: self.grant.shard,
+            epoch: self.grant.epoch,
+            key: Arc::clone(&attempt.key),
+            attempts: attempt.number,
+            message: attempt.message.clone(),
+            is_from_pack: self.context.layout.is_packed() || attempt.message.source.is_some(),
+            run: attempt.run.clone(),
+            fence: self.context.nsq.fence.clone(),
+        }
     }
 
     /// `None` unless a retry is due.
@@ -251,46 +275,33 @@ impl<'a> Driver<'a> {
         self.machine.has_call(Turn::Retry).then(|| self.retry_permit.take().or_else(free))?
     }
 
-    fn take_answers(&mut self, first: (KeyHead, Result<(), Failure>)) {
+    fn take_answers(&mut self, first: Event<'_>) {
         let (now, mut next) = (Instant::now(), Some(first));
-        while let Some((head, answer)) = next {
-            self.on_answer(head, answer, now);
+        while let Some(answered) = next {
+            self.machine.handle(answered, now);
             next = self.calls.next().now_or_never().flatten();
         }
     }
 
-    fn on_answer(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {
-        match &answer {
-            Ok(()) => {
-                let Message { timestamp, source, .. } = &head.message;
-                self.handled.push((*timestamp, source.as_ref().map(|it| it.published)));
-            }
-            Err(failure) => self.count_failure(&head.key, failure),
+    fn count_results(&mut self) {
+        let (metrics, health) = (&self.context.nsq.telemetry.metrics, &self.handler.health);
+        let Results { handled, failures } = self.machine.results();
+        for (key, failure) in failures.drain(..) {
+            let (outcome, was_answered) = match failure.kind {
+                FailureKind::Retry => ("retry", true),
+                FailureKind::TimedOut => ("retry", false),
+                FailureKind::Reject => ("reject", true),
+                FailureKind::Postponed => ("postpone", true),
+                FailureKind::Unavailable => ("unavailable", false),
+            };
+            metrics.handler_failures.with_label_values(&[outcome]).inc();
+            if was_answered { health.answered() } else { health.unanswered(&key, &failure.reason) }
         }
-        self.machine.handle(Event::Answered(head, answer), now);
-    }
-
-    fn count_failure(&self, key: &Arc<str>, failure: &Failure) {
-        let (outcome, was_answered) = match failure.kind {
-            FailureKind::Retry => ("retry", true),
-            FailureKind::TimedOut => ("retry", false),
-            FailureKind::Reject => ("reject", true),
-            FailureKind::Unavailable => ("unavailable", false),
-        };
-        self.context.nsq.telemetry.metrics.handler_failures.with_label_values(&[outcome]).inc();
-        match was_answered {
-            true => self.handler.health.answered(),
-            false => self.handler.health.unanswered(key, &failure.reason),
-        }
-    }
-
-    fn count_handled(&mut self) {
-        if !self.handled.is_empty() {
-            let metrics = &self.context.nsq.telemetry.metrics;
-            metrics.handled.inc_by(self.handled.len() as u64);
-            observe_ages(&metrics.handle_latency, self.handled.iter().map(|it| it.0));
-            observe_ages(&metrics.end_to_end_latency, self.handled.drain(..).filter_map(|it| it.1));
-            self.handler.health.answered();
+        if !handled.is_empty() {
+            metrics.handled.inc_by(handled.len() as u64);
+            observe_ages(&metrics.handle_latency, handled.iter().map(|it| it.0));
+            observe_ages(&metrics.end_to_end_latency, handled.drain(..).filter_map(|it| it.1));
+            health.answered();
         }
     }
 
@@ -298,11 +309,11 @@ impl<'a> Driver<'a> {
         let (Request::Skip(key, _) | Request::Act(key, ..)) = &request;
         let (key, now) = (key.clone(), Instant::now());
         let cancel = || {
-            let is_its_call = |call: &Call| call.head.as_ref().is_some_and(|head| *head.key == key);
+            let is_its_call = |it: &RunningCall| it.call.attempts().iter().any(|it| *it.key == key);
             let (cancelled, others): (Vec<_>, _) =
                 std::mem::take(&mut self.calls).into_iter().partition(is_its_call);
             self.calls.extend(others);
-            cancelled.into_iter().find_map(|call| call.head)
+            cancelled.into_iter().flat_map(|it| it.call.cancel()).collect()
         };
         match request {
             Request::Skip(_, confirm) => {

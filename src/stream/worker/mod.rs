@@ -6,6 +6,7 @@ mod driver;
 pub mod machine;
 mod requests;
 mod shared_handler;
+mod throttle;
 mod waiting_keys;
 
 use std::time::Duration;
@@ -17,6 +18,7 @@ use self::driver::Driver;
 pub use self::machine::Steering;
 pub use self::requests::{KeyRequests, KeyView};
 pub use self::shared_handler::SharedHandler;
+pub use self::throttle::Throttle;
 pub use self::waiting_keys::WaitingKeys;
 use crate::handler::Lifecycle;
 use crate::key::Shard;

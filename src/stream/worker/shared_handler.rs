@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use tokio::sync::Semaphore;
 
-use super::{KeyRequests, WaitingKeys};
-use crate::config::Live;
+use super::dispatcher::Grouping;
+use super::{KeyRequests, Throttle, WaitingKeys};
+use crate::config::{self, Live};
 use crate::handler::{AnyHandler, HandlerHealth};
 
 #[derive(Clone)]
 pub struct SharedHandler {
     pub inner: AnyHandler,
     pub health: HandlerHealth,
+    pub throttle: Arc<Throttle>,
     pub(super) requests: KeyRequests,
     pub(super) waiting_keys: WaitingKeys,
     /// One permit per running call. Waiters are served in turn, so no shard starves.
@@ -26,6 +28,7 @@ impl SharedHandler {
         Self {
             inner: handler,
             health: HandlerHealth::default(),
+            throttle: Throttle::new().into(),
             requests,
             waiting_keys,
             slots: Arc::new(Semaphore::new(0)),
@@ -35,15 +38,22 @@ impl SharedHandler {
 
     /// Keeps the slots at `handler.concurrency`. A lower value takes effect as calls end.
     pub async fn follow_concurrency(self, config: Live) {
-        tokio::join!(follow(&self.slots, 1, config.clone()), follow(&self.retry_slots, 2, config));
+        let calls = |settings: &config::Handler| {
+            settings.concurrency.get()
+                * Grouping::new(settings, self.inner.takes_runs).calls_of_a_key()
+        };
+        let retries = |settings: &config::Handler| settings.concurrency.get().div_ceil(2);
+        tokio::join!(
+            follow(&self.slots, calls, config.clone()),
+            follow(&self.retry_slots, retries, config)
+        );
     }
 }
 
-/// Keeps `permits` at one `part` of the concurrency.
-async fn follow(permits: &Semaphore, part: usize, mut config: Live) {
+async fn follow(permits: &Semaphore, count: impl Fn(&config::Handler) -> usize, mut config: Live) {
     let mut slots = 0;
     loop {
-        let wanted = config.borrow_and_update().handler.concurrency.get().div_ceil(part);
+        let wanted = count(&config.borrow_and_update().handler);
         permits.add_permits(wanted.saturating_sub(slots));
         slots = slots.max(wanted);
         tokio::select! {

@@ -66,7 +66,7 @@ impl Drop for WaitingKeysSlot {
 fn worst(keys: &[WaitingKey], done_in_packs: u64) -> Option<StuckKey> {
     let worst = keys.iter().min_by_key(|it| {
         (
-            it.error.is_none(),
+            it.error.is_none() || it.state == KeyState::Postponed,
             !it.state.is_stuck(),
             it.oldest_ms.unwrap_or(u64::MAX),
             Reverse(it.seconds),

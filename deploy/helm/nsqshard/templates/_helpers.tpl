@@ -102,10 +102,14 @@ namespace="{{ .Release.Namespace }}", job="{{ include "nsqshard.name" . }}"
 {{- $config := omit (include "nsqshard.config" . | fromYaml) "drain_timeout" "jobs" -}}
 {{- $live := dict
   "log" (list "level")
-  "handler" (list "concurrency" "max_attempts" "backoff" "max_backoff" "timeout" "unavailable_after" "url" "health_url" "headers")
+  "handler" (list "concurrency" "max_attempts" "backoff" "max_backoff" "timeout" "unavailable_after" "url" "health_url" "headers" "rate" "traceparent")
   "shards" (list "count")
   "source" (list "key")
   "nsq" (list "nsqd") -}}
+{{- $handler := get $config "handler" | default dict -}}
+{{- if kindIs "map" (get $handler "batch") -}}
+  {{- $_ := set $handler "batch" true -}}
+{{- end -}}
 {{- range $section, $settings := $live -}}
   {{- range $settings -}}
     {{- $_ := unset (get $config $section | default dict) . -}}

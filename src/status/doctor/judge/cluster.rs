@@ -177,6 +177,9 @@ fn stuck(config: &Config, it: &StuckKey) -> Finding {
             "stuck",
             "Fix the handler and run `nsqshard keys retry KEY`, or give its messages up with `nsqshard keys drop KEY`",
         ),
+        Some(KeyState::Postponed) => {
+            ("postponed", "Wait, or try it now with `nsqshard keys retry KEY`")
+        }
         _ if it.is_stuck() => {
             ("stuck", "Fix the handler, or dead-letter that message with `nsqshard skip KEY`")
         }

@@ -7,6 +7,7 @@
 //!
 //! A lost lease goes straight to `Stopped`.
 
+mod answers;
 mod parked_keys;
 mod requests;
 #[cfg(test)]
@@ -19,7 +20,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::dispatcher::{Dispatcher, KeyHead, KeyQueue, Turn};
+pub use self::answers::Results;
+use super::dispatcher::{Attempt, Dispatcher, Grouping, KeyQueue, Turn};
 use crate::config;
 use crate::handler::Failure;
 use crate::key::{Shard, shard_of};
@@ -40,7 +42,9 @@ pub enum Event<'a> {
     /// How many unfinished messages the subscription allows now.
     Window(usize),
     /// The end of a call that [`ShardMachine::start_call`] gave out.
-    Answered(KeyHead, Result<(), Failure>),
+    Answered(Attempt, Result<(), Failure>),
+    /// The same for [`ShardMachine::start_batch`], with an answer for each message.
+    BatchAnswered(Vec<Attempt>, Vec<Result<(), Failure>>),
     LettersConfirmed(Vec<Letter>),
     Shelf(ShelfEvent),
     Steered(Steering),
@@ -112,7 +116,9 @@ pub struct ShardMachine {
     dropping: HashMap<Arc<str>, Option<MessageId>>,
     steering: Steering,
     window: usize,
-    running_calls: usize,
+    /// How many messages are in calls.
+    in_calls: usize,
+    results: Results,
     unconfirmed_letters: usize,
     /// Whether a call has failed since the last [`Self::advance`], or the steering has changed.
     may_need_parking: bool,
@@ -131,7 +137,7 @@ impl ShardMachine {
         shard: Shard,
         shard_count: NonZeroU32,
         (rule, packs): (KeyRule, Packs),
-        settings: &config::Handler,
+        dispatcher: Dispatcher,
         steering: Steering,
         parking: Parking,
         now: Instant,
@@ -142,13 +148,14 @@ impl ShardMachine {
             shard_count,
             rule,
             packs,
-            dispatcher: Dispatcher::new(settings),
+            dispatcher,
             parking,
             early: Vec::new(),
             dropping: HashMap::new(),
             steering,
             window: usize::MAX,
-            running_calls: 0,
+            in_calls: 0,
+            results: Results::default(),
             unconfirmed_letters: 0,
             may_need_parking: false,
             succeeded_at: now,
@@ -166,13 +173,17 @@ impl ShardMachine {
             (_, Phase::Stopped) => {}
             (Event::Delivered(messages), _) if self.is_dispatching() => self.accept(messages, now),
             (Event::Window(window), _) => self.window = window,
-            (Event::Answered(head, answer), _) => self.on_answer(head, answer, now),
+            (Event::Answered(attempt, answer), _) => self.on_answer(attempt, answer, now),
+            (Event::BatchAnswered(batch, answers), _) => self.on_batch_answer(batch, answers, now),
             (Event::LettersConfirmed(letters), _) => {
                 self.unconfirmed_letters -= letters.len();
                 for Letter { message, key, .. } in letters {
                     self.settle(message.id, now);
-                    let parked = key.and_then(|key| self.dispatcher.move_on(key, now));
-                    parked.into_iter().for_each(|key| self.borrow(&key, now));
+                    if let Some(key) = key
+                        && let Some((_, true)) = self.dispatcher.move_on(&key, now)
+                    {
+                        self.borrow(&key, 1, now);
+                    }
                 }
             }
             (Event::Shelf(event), _) => self.on_shelf_event(event, now),
@@ -212,7 +223,7 @@ impl ShardMachine {
                 self.actions.push(Action::ShowWaiting(self.waiting_keys(now)));
             }
         }
-        let retry_at = self.dispatcher.wake(now);
+        let retry_at = self.dispatcher.wake(self.obtainable(), now);
         let deadline = self.advance_drain(now);
         retry_at.into_iter().chain(deadline).fold(self.inspect_at.min(parking_at), Instant::min)
     }
@@ -231,10 +242,36 @@ impl ShardMachine {
     }
 
     /// The next message to give to the handler. Ask only with a free slot, under a lease that holds.
-    pub fn start_call(&mut self, turn: Turn) -> Option<KeyHead> {
-        let head = self.has_call(turn).then(|| self.dispatcher.pop(turn))??;
-        self.running_calls += 1;
-        Some(head)
+    pub fn start_call(&mut self, turn: Turn, now: Instant) -> Option<Attempt> {
+        let attempt = self.has_call(turn).then(|| self.dispatcher.pop(turn, now))??;
+        self.in_calls += 1;
+        Some(attempt)
+    }
+
+    /// In its place with [`Grouping::Batches`]: from 1 to `most` messages.
+    pub fn start_batch(&mut self, turn: Turn, most: usize, now: Instant) -> Option<Vec<Attempt>> {
+        let batch = self.has_call(turn).then(|| self.dispatcher.pop_batch(turn, most, now))?;
+        self.in_calls += batch.len();
+        (!batch.is_empty()).then_some(batch)
+    }
+
+    pub fn grouping(&self) -> Grouping {
+        self.dispatcher.grouping()
+    }
+
+    /// What has come of the calls. The caller empties it.
+    pub fn results(&mut self) -> &mut Results {
+        &mut self.results
+    }
+
+    /// The most messages that a batch could hope for by waiting.
+    fn obtainable(&self) -> usize {
+        let must_empty = self.phase != Phase::Running || self.steering.is_resharding;
+        if must_empty { 1 } else { self.nearly_full() }
+    }
+
+    fn nearly_full(&self) -> usize {
+        self.window - self.window / 4
     }
 
     fn accept(&mut self, mut messages: Vec<Message>, now: Instant) {
@@ -284,23 +321,6 @@ impl ShardMachine {
         why.filter(|it| *it != BadPack::NotAPack)
     }
 
-    fn on_answer(&mut self, head: KeyHead, answer: Result<(), Failure>, now: Instant) {
-        self.running_calls -= 1;
-        let Err(failure) = answer else {
-            self.succeeded_at = now;
-            self.settle(head.message.id, now);
-            let parked = self.dispatcher.succeeded(head.key, now);
-            return parked.into_iter().for_each(|key| self.borrow(&key, now));
-        };
-        let key = Arc::clone(&head.key);
-        let letter = self.dispatcher.failed(head, failure, now);
-        self.dead_letter(letter.into_iter().collect());
-        self.may_need_parking = true;
-        if self.dispatcher.is_exhausted(&key) && self.parking.has_room_for_lanes() {
-            self.park(&key, now);
-        }
-    }
-
     fn dead_letter(&mut self, letters: Vec<Letter>) {
         self.unconfirmed_letters += letters.len();
         self.actions.extend((!letters.is_empty()).then_some(Action::DeadLetter(letters)));
@@ -333,7 +353,7 @@ impl ShardMachine {
         // The calls of stuck keys have had their time while the others still flowed.
         let is_given_up = |it: &KeyQueue| it.is_parked && it.is_stuck(now);
         let has_answers =
-            || self.running_calls == 0 || self.dispatcher.queues().all(|(_, it)| is_given_up(it));
+            || self.in_calls == 0 || self.dispatcher.queues().all(|(_, it)| is_given_up(it));
         // A parked message is finished in the channel before its dead letter is confirmed.
         let has_letters = self.unconfirmed_letters > 0 && !self.parking.is_empty();
         let is_at_rest = self.parking.is_at_rest() && !has_letters;
@@ -341,7 +361,7 @@ impl ShardMachine {
         match self.phase {
             Phase::AwaitingCalls { deadline } if is_done() || deadline <= now => {
                 let may_repeat =
-                    self.running_calls > 0 || has_letters || !self.parking.is_nearly_at_rest();
+                    self.in_calls > 0 || has_letters || !self.parking.is_nearly_at_rest();
                 if may_repeat && !self.parking.is_empty() {
                     self.actions.push(Action::ReportDrainTimeout);
                 }
@@ -360,7 +380,7 @@ impl ShardMachine {
     fn cannot_drain(&self) -> bool {
         let is_stopped = self.steering.is_paused || self.dispatcher.is_backing_off();
         let needs_shelf = self.parking.unwritten() > 0 || !self.early.is_empty();
-        (self.dispatcher.only_waits() && is_stopped)
+        (is_stopped && self.dispatcher.only_waits())
             || (self.dispatcher.is_empty() && needs_shelf && self.parking.is_obstructed())
     }
 

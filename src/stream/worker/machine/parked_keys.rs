@@ -66,9 +66,7 @@ impl ShardMachine {
         }
         for key in self.parking.take_ready_lanes() {
             self.park(&key, now);
-            if self.dispatcher.queue(&key).is_none() {
-                self.borrow(&key, now);
-            }
+            self.borrow(&key, 1, now);
         }
         if is_leaving && !self.parking.is_empty() {
             self.dispatcher.give_up_parked().iter().for_each(|key| self.parking.give_back(key));
@@ -91,17 +89,29 @@ impl ShardMachine {
         self.actions.extend(peeked.map(|(ticket, messages)| Action::Peeked(ticket, messages)));
     }
 
-    /// Gives the dispatcher the next message of a parked key that it has none of.
-    pub(super) fn borrow(&mut self, key: &Arc<str>, now: Instant) {
-        let count = if self.dropping.contains_key(key) { DROP_BATCH } else { 1 };
+    /// Gives the dispatcher `count` messages of a parked key that it has none of, or what its run
+    /// has room for. A key that may be failing should get one, since what it has stays in memory.
+    pub(super) fn borrow(&mut self, key: &Arc<str>, count: usize, now: Instant) {
+        let is_dropping = self.dropping.contains_key(key);
+        let count = match self.dispatcher.queue(key) {
+            None if is_dropping => DROP_BATCH,
+            None => count,
+            Some(_) => self.dispatcher.room_in_run(key),
+        };
+        if count == 0 {
+            return;
+        }
         let Borrowed { messages, is_last } = self.parking.borrow(key, count);
+        if is_last {
+            self.dispatcher.unpark(key);
+        }
         messages.into_iter().for_each(|it| self.dispatcher.push(key, it, !is_last, now));
-        if count == DROP_BATCH {
+        if is_dropping {
             self.go_on_dropping(key, is_last);
         }
     }
 
-    /// Parks all that the dispatcher has of a key. Its oldest stays there too, to be tried.
+    /// Parks all that the dispatcher has of a key. What is being tried, or is next, stays there too.
     pub(super) fn park(&mut self, key: &str, now: Instant) {
         let Some((borrowed, rest)) = self.dispatcher.park(key) else { return };
         borrowed.into_iter().for_each(|it| self.parking.park_borrowed(key, it, now));
@@ -130,7 +140,7 @@ impl ShardMachine {
         let unparked = self.dispatcher.queues().filter(|(_, queue)| !queue.is_parked);
         let held = unparked.map(|(_, queue)| queue.len()).sum::<usize>() + self.parking.unwritten();
         let lacks_slots = self.dispatcher.ready_since().is_some_and(|it| now - it >= SLOT_WAIT);
-        let is_crowded = held >= self.window - self.window / 4 && !lacks_slots;
+        let is_crowded = held >= self.nearly_full() && !lacks_slots;
         self.crowded_looks = if is_crowded { self.crowded_looks + 1 } else { 0 };
         let share = self.window.div_ceil(HOT_PART);
         if self.crowded_looks >= CROWDED_LOOKS {

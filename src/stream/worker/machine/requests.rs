@@ -9,25 +9,25 @@ use tokio::time::Instant;
 use super::{Action, Phase, ShardMachine};
 use crate::nsq::MessageId;
 use crate::records::{KeyState, WaitingKey};
-use crate::stream::dead_letter::{Letter, Reason};
-use crate::stream::worker::dispatcher::{KeyHead, KeyQueue};
+use crate::stream::dead_letter::Reason;
+use crate::stream::worker::dispatcher::{Attempt, KeyQueue};
 
 /// A key that has waited for less than this is not listed, even if it is failing.
 const LIST_AFTER: Duration = Duration::from_secs(1);
 
 impl ShardMachine {
     /// Dead-letters the message that `key` is stuck on, and returns its ID. `cancel` must end the
-    /// key's call, if one is running.
+    /// calls that have a message of the key, and return all their messages.
     pub fn skip(
         &mut self,
         key: &str,
-        cancel: impl FnOnce() -> Option<KeyHead>,
+        cancel: impl FnOnce() -> Vec<Attempt>,
         now: Instant,
     ) -> Option<MessageId> {
         self.dispatcher.queue(key).filter(|it| self.is_dispatching() && it.is_stuck(now))?;
-        let KeyHead { key, message, .. } = self.take_head(key, cancel)?;
-        let id = message.id;
-        let letter = Letter { message, key: Some(key), reason: Reason::Skipped };
+        let key = self.withdraw(key, cancel)?;
+        let letter = self.dispatcher.letter(&key, Reason::Skipped);
+        let id = letter.message.id;
         self.dead_letter(vec![letter]);
         Some(id)
     }
@@ -37,7 +37,7 @@ impl ShardMachine {
     }
 
     /// Starts to dead-letter all that waits for a stuck or parked key. `cancel` is as for a skip.
-    pub fn drop_key(&mut self, key: &str, cancel: impl FnOnce() -> Option<KeyHead>, now: Instant) {
+    pub fn drop_key(&mut self, key: &str, cancel: impl FnOnce() -> Vec<Attempt>, now: Instant) {
         let is_due = self.parking.parked_at(key).is_some()
             || self.dispatcher.queue(key).is_some_and(|it| it.is_stuck(now));
         if !is_due || self.phase != Phase::Running || self.dropping.contains_key(key) {
@@ -46,8 +46,8 @@ impl ShardMachine {
         // As a parked key, each of its batches is borrowed, which is where a drop goes on.
         self.park(key, now);
         self.dropping.insert(key.into(), None);
-        if let Some(head) = self.take_head(key, cancel) {
-            let letters = self.dispatcher.drop_from(head, None);
+        if let Some(key) = self.withdraw(key, cancel) {
+            let letters = self.dispatcher.drop_from(&key, None);
             self.dead_letter(letters);
         }
     }
@@ -57,9 +57,9 @@ impl ShardMachine {
         let (end, queue) = (self.dropping[key], self.dispatcher.queue(key));
         let is_old = |id: MessageId| end.is_none_or(|end| id < end);
         let has_old = queue.is_some_and(|it| is_old(it.head.id));
-        let has_new = queue.is_some_and(|it| !is_old(it.behind.back().unwrap_or(&it.head).id));
-        if has_old && let Some(head) = self.dispatcher.withdraw(key) {
-            let letters = self.dispatcher.drop_from(head, end);
+        let has_new = queue.is_some_and(|it| !is_old(it.newest().id));
+        if has_old && self.dispatcher.withdraw(key).is_some() {
+            let letters = self.dispatcher.drop_from(key, end);
             self.dead_letter(letters);
         }
         if is_last || has_new {
@@ -70,8 +70,8 @@ impl ShardMachine {
     /// Asks for copies of a key's oldest messages, which come as [`Action::Peeked`].
     pub fn peek(&mut self, ticket: u64, key: &str, count: usize) {
         match self.dispatcher.queue(key).filter(|queue| !queue.is_parked) {
-            Some(KeyQueue { head, behind, .. }) => {
-                let oldest = [head].into_iter().chain(behind).take(count).cloned();
+            Some(queue) => {
+                let oldest = queue.messages().take(count).cloned();
                 self.actions.push(Action::Peeked(ticket, oldest.collect()));
             }
             None => self.parking.peek(ticket, key, count),
@@ -86,6 +86,7 @@ impl ShardMachine {
             Some(queue) if queue.is_being_dropped() => KeyState::Dropping,
             _ if self.dispatcher.is_exhausted(key) => KeyState::Exhausted,
             _ if self.steering.is_paused => KeyState::Paused,
+            Some(queue) if queue.is_postponed() => KeyState::Postponed,
             Some(queue) if queue.error().is_some() => KeyState::Failing,
             Some(queue) if queue.is_stuck(now) => KeyState::Unanswered,
             _ => KeyState::Flowing,
@@ -115,11 +116,10 @@ impl ShardMachine {
         keys.into_iter().filter_map(|key| self.waiting_key(key, now)).collect()
     }
 
-    fn take_head(
-        &mut self,
-        key: &str,
-        cancel: impl FnOnce() -> Option<KeyHead>,
-    ) -> Option<KeyHead> {
-        cancel().inspect(|_| self.running_calls -= 1).or_else(|| self.dispatcher.withdraw(key))
+    fn withdraw(&mut self, key: &str, cancel: impl FnOnce() -> Vec<Attempt>) -> Option<Arc<str>> {
+        let cancelled = cancel();
+        self.in_calls -= cancelled.len();
+        self.dispatcher.recall(cancelled);
+        self.dispatcher.withdraw(key)
     }
 }

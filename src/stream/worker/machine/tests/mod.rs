@@ -1,3 +1,5 @@
+mod batches;
+
 use super::*;
 use crate::nsq::subscription::shelves::ShelfFlags;
 use crate::records::KeyState;
@@ -13,11 +15,15 @@ fn holding(keys: &str, now: Instant) -> ShardMachine {
 }
 
 fn holding_with(settings: &config::Handler, keys: &str, now: Instant) -> ShardMachine {
+    holding_in(Dispatcher::new(settings, false), keys, now)
+}
+
+fn holding_in(dispatcher: Dispatcher, keys: &str, now: Instant) -> ShardMachine {
     let mut worker = ShardMachine::new(
         Shard(0),
         std::num::NonZeroU32::MIN,
         (key_rule(), Packs::Possible),
-        settings,
+        dispatcher,
         Steering::default(),
         parking(now),
         now,
@@ -44,7 +50,10 @@ fn at(worker: &mut ShardMachine, now: Instant) -> Vec<Action> {
 fn a_message_is_finished_only_once_it_is_handled_or_its_dead_letter_is_confirmed() {
     let now = Instant::now();
     let mut worker = holding("ab", now);
-    let (a, b) = (worker.start_call(Turn::First).unwrap(), worker.start_call(Turn::First).unwrap());
+    let (a, b) = (
+        worker.start_call(Turn::First, now).unwrap(),
+        worker.start_call(Turn::First, now).unwrap(),
+    );
     assert_eq!(at(&mut worker, now), []);
     assert_eq!(after(&mut worker, Event::Answered(a, Ok(())), now), [Action::Finish(vec![id(0)])]);
     let rejected = after(&mut worker, Event::Answered(b, Err(Failure::reject("no"))), now);
@@ -58,10 +67,10 @@ fn a_drain_that_runs_out_of_time_starts_no_call_and_waits_for_those_that_run() {
     let now = Instant::now();
     let (mut worker, deadline) = (holding("aa", now), now + DRAIN_TIMEOUT);
     assert_eq!(after(&mut worker, Event::Drain { deadline }, now), [Action::DrainSubscription]);
-    let running = worker.start_call(Turn::First).unwrap();
+    let running = worker.start_call(Turn::First, now).unwrap();
     assert_eq!(at(&mut worker, deadline), [Action::ReportDrainTimeout]);
     worker.handle(Event::Answered(running, Ok(())), deadline);
-    assert!(worker.start_call(Turn::First).is_none());
+    assert!(worker.start_call(Turn::First, now).is_none());
     assert_eq!(at(&mut worker, deadline), [Action::Finish(vec![id(0)]), Action::CloseSubscription]);
 }
 
@@ -69,7 +78,7 @@ fn a_drain_that_runs_out_of_time_starts_no_call_and_waits_for_those_that_run() {
 fn a_call_that_never_ends_does_not_hold_the_shard_for_ever() {
     let now = Instant::now();
     let mut worker = holding("a", now);
-    worker.start_call(Turn::First).unwrap();
+    worker.start_call(Turn::First, now).unwrap();
     assert_eq!(after(&mut worker, Event::Drained, now), []);
     assert_eq!(at(&mut worker, now + CALL_GRACE), [Action::CloseSubscription]);
 }
@@ -79,7 +88,7 @@ fn a_paused_shard_starts_no_call_and_gives_up_a_drain_at_once() {
     let now = Instant::now();
     let mut worker = holding("a", now);
     worker.handle(Event::Steered(Steering { is_paused: true, is_resharding: false }), now);
-    assert!(worker.start_call(Turn::First).is_none());
+    assert!(worker.start_call(Turn::First, now).is_none());
     let drained = after(&mut worker, Event::Drain { deadline: now + DRAIN_TIMEOUT }, now);
     assert_eq!(drained, [Action::DrainSubscription, Action::CloseSubscription]);
 }
@@ -88,7 +97,7 @@ fn a_paused_shard_starts_no_call_and_gives_up_a_drain_at_once() {
 fn a_stuck_key_stays_stuck_through_a_reshard_but_a_pause_does_not_count_as_waiting() {
     let now = Instant::now();
     let (mut worker, later) = (holding("a", now), now + SLOW_KEY);
-    let _running = worker.start_call(Turn::First).unwrap();
+    let _running = worker.start_call(Turn::First, now).unwrap();
     let mut state_after = |is_paused, is_resharding| {
         worker.handle(Event::Steered(Steering { is_paused, is_resharding }), later);
         worker.waiting_key("a", later).unwrap().state
@@ -103,8 +112,10 @@ fn a_stuck_key_stays_stuck_through_a_reshard_but_a_pause_does_not_count_as_waiti
 fn a_lost_lease_finishes_what_was_handled_and_waits_for_nothing() {
     let now = Instant::now();
     let mut worker = holding("ab", now);
-    let (a, _running) =
-        (worker.start_call(Turn::First).unwrap(), worker.start_call(Turn::First).unwrap());
+    let (a, _running) = (
+        worker.start_call(Turn::First, now).unwrap(),
+        worker.start_call(Turn::First, now).unwrap(),
+    );
     worker.handle(Event::Answered(a, Ok(())), now);
     let actions = after(&mut worker, Event::LeaseLost, now);
     assert_eq!(actions, [Action::Finish(vec![id(0)]), Action::CloseSubscription]);
@@ -114,7 +125,7 @@ fn a_lost_lease_finishes_what_was_handled_and_waits_for_nothing() {
 fn only_a_stuck_key_is_skipped_and_its_next_message_waits_for_the_dead_letter() {
     let now = Instant::now();
     let mut worker = holding("aa", now);
-    let running = worker.start_call(Turn::First);
+    let running = Vec::from_iter(worker.start_call(Turn::First, now));
     assert_eq!(worker.skip("a", || panic!("its call must go on"), now), None);
     assert_eq!(worker.skip("a", || running, now + SLOW_KEY), Some(id(0)));
     assert!(matches!(at(&mut worker, now + SLOW_KEY)[..], [Action::DeadLetter(_)]));
@@ -134,7 +145,7 @@ fn answer_for_a_second(
     for now in (0..=10).map(|tenth| start + Duration::from_millis(100) * tenth) {
         worker.advance(now);
         while let Some(head) =
-            worker.start_call(Turn::Retry).or_else(|| worker.start_call(Turn::First))
+            worker.start_call(Turn::Retry, now).or_else(|| worker.start_call(Turn::First, now))
         {
             let answer = answer(&head.key);
             worker.handle(Event::Answered(head, answer), now);
@@ -173,7 +184,7 @@ fn a_hot_key_is_parked_only_if_the_window_is_full_and_the_handler_has_room() {
     {
         let now = Instant::now();
         let mut worker = holding(keys, now);
-        (0..calls).for_each(|_| _ = worker.start_call(Turn::First).unwrap());
+        (0..calls).for_each(|_| _ = worker.start_call(Turn::First, now).unwrap());
         (0..=10).for_each(|tenth| _ = worker.advance(now + Duration::from_millis(100) * tenth));
         assert_eq!(parked(&worker), expected, "{keys} with {calls} calls");
     }
@@ -193,8 +204,8 @@ fn an_exhausted_key_waits_for_a_retry_and_then_has_all_its_attempts() {
         (KeyState::Exhausted, 2, false)
     );
     worker.retry("a");
-    let head = worker.start_call(Turn::First).unwrap();
-    assert_eq!((head.message.id, head.attempts), (id(0), 1));
+    let head = worker.start_call(Turn::First, now).unwrap();
+    assert_eq!((head.message.id, head.number), (id(0), 1));
 }
 
 #[test]
@@ -203,7 +214,7 @@ fn a_drop_takes_what_waits_in_order_and_leaves_what_comes_later() {
     let mut worker = holding("aaa", now);
     answer_for_a_second(&mut worker, |_| Err(Failure::retry("no")), now);
     let now = now + Duration::from_secs(1);
-    worker.drop_key("a", || None, now);
+    worker.drop_key("a", Vec::new, now);
     worker.handle(Event::Delivered(vec![keyed(3, "a")]), now);
     let mut dropped = Vec::new();
     while let Some(letters) = at(&mut worker, now).into_iter().find_map(|action| match action {
@@ -214,7 +225,7 @@ fn a_drop_takes_what_waits_in_order_and_leaves_what_comes_later() {
         worker.handle(Event::LettersConfirmed(letters), now);
     }
     assert_eq!(
-        (dropped, worker.start_call(Turn::First).unwrap().message.id),
+        (dropped, worker.start_call(Turn::First, now).unwrap().message.id),
         (vec![id(0), id(1), id(2)], id(3))
     );
 }
@@ -224,8 +235,8 @@ fn a_hot_key_is_parked_though_each_look_finds_its_next_call_just_ready() {
     let start = Instant::now();
     let mut worker = holding(&"a".repeat(WINDOW), start);
     for tenth in 0..=10 {
-        let (head, now) =
-            (worker.start_call(Turn::First).unwrap(), start + Duration::from_millis(100) * tenth);
+        let now = start + Duration::from_millis(100) * tenth;
+        let head = worker.start_call(Turn::First, now).unwrap();
         worker.handle(Event::Answered(head, Ok(())), now);
         worker.handle(Event::Delivered(vec![keyed(100 + u64::from(tenth), "a")]), now);
         worker.advance(now);
@@ -240,7 +251,7 @@ fn a_hot_key_is_parked_though_each_look_finds_its_next_call_just_ready() {
 fn a_drain_waits_for_the_dead_letter_of_a_parked_message() {
     let now = Instant::now();
     let mut worker = holding("a", now);
-    let head = worker.start_call(Turn::First).unwrap();
+    let head = worker.start_call(Turn::First, now).unwrap();
     let rejected = after(&mut worker, Event::Answered(head, Err(Failure::reject("no"))), now);
     let Ok([Action::DeadLetter(letters)]) = <[_; 1]>::try_from(rejected) else { panic!() };
     let flags = ShelfFlags { max_msg_size: 1000, mem_queue_size: 0, max_rdy_count: 100 };
@@ -257,4 +268,28 @@ fn a_drain_waits_for_the_dead_letter_of_a_parked_message() {
         !actions.contains(&Action::CloseSubscription),
         "its copy has yet to be taken off the shelf"
     );
+}
+
+#[test]
+fn a_key_that_only_waits_for_its_turn_is_not_stuck() {
+    let now = Instant::now();
+    let (mut worker, later) = (holding("ab", now), now + 2 * SLOW_KEY);
+    let _running = worker.start_call(Turn::First, later).unwrap();
+    assert_eq!(worker.waiting_keys(later), []);
+    assert_eq!(worker.waiting_keys(later + SLOW_KEY).len(), 1);
+}
+
+#[test]
+fn a_postponed_key_waits_alone_and_uses_no_attempt() {
+    let (now, wait) = (Instant::now(), Duration::from_secs(30));
+    let mut worker = holding("aabbc", now);
+    let answer =
+        |key: &str| if key == "c" { Ok(()) } else { Err(Failure::postpone("no").after(wait)) };
+    answer_for_a_second(&mut worker, answer, now);
+    assert_eq!((worker.results().handled.len(), worker.results().failures.len()), (1, 2));
+    assert_eq!(worker.waiting_key("a", now).unwrap().state, KeyState::Postponed);
+    assert_eq!(parked(&worker), "ab");
+    worker.advance(now + wait);
+    let next = worker.start_call(Turn::First, now + wait).unwrap();
+    assert_eq!((next.message.id, next.number), (id(0), 1));
 }

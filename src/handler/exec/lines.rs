@@ -1,52 +1,45 @@
-//! A line of the child's stdout, read in bounded memory however long it is.
+//! Reads the child's output by lines, in bounded memory however long they are.
 
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
-use crate::handler::Failure;
-use crate::key::Shard;
-
+const MAX_PIECE: u64 = 64 << 10;
 /// Enough for the 300 characters of a reason, even if each is written as two `\u` escapes.
 const MAX_STRING: usize = 4 << 10;
 const MAX_KEPT: usize = 1 << 20;
 
-#[derive(Deserialize)]
-pub struct Answer {
-    pub shard: Shard,
-    pub id: String,
-    outcome: Outcome,
-    /// Any value, since a poor reason must not cost the answer.
-    error: Option<Box<RawValue>>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Outcome {
-    Done,
-    Retry,
-    Reject,
-    Unavailable,
-}
-
-impl Answer {
-    pub fn result(&self) -> Result<(), Failure> {
-        let reason = || {
-            let json = self.error.as_ref().map_or("no reason given", |error| error.get());
-            serde_json::from_str(json).unwrap_or_else(|_| json.to_owned())
-        };
-        match self.outcome {
-            Outcome::Done => Ok(()),
-            Outcome::Retry => Err(Failure::retry(reason())),
-            Outcome::Reject => Err(Failure::reject(reason())),
-            Outcome::Unavailable => Err(Failure::unavailable(reason())),
+/// Passes on each line that is not blank. A long one is abridged.
+pub async fn each_line(pipe: impl AsyncRead + Unpin, mut on_line: impl FnMut(&str)) {
+    let mut pass_on = |line: &[u8]| {
+        if let line @ [_, ..] = line.trim_ascii_end() {
+            on_line(&String::from_utf8_lossy(line));
         }
+    };
+    let mut long: Option<AbridgedLine> = None;
+    each_piece(pipe, |piece| {
+        let ends_line = piece.ends_with(b"\n");
+        if ends_line && long.is_none() {
+            return pass_on(piece);
+        }
+        long.get_or_insert_default().extend(piece);
+        long.take_if(|_| ends_line).into_iter().for_each(|line| pass_on(&line.finish()));
+    })
+    .await;
+    long.into_iter().for_each(|line| pass_on(&line.finish()));
+}
+
+/// Passes on each line with its ending, or a long one in pieces.
+pub async fn each_piece(pipe: impl AsyncRead + Unpin, mut on_piece: impl FnMut(&[u8])) {
+    let (mut pipe, mut piece) = (BufReader::new(pipe), Vec::new());
+    while let Ok(1..) = (&mut pipe).take(MAX_PIECE).read_until(b'\n', &mut piece).await {
+        on_piece(&piece);
+        piece.clear();
     }
 }
 
 /// A line of JSON without what no answer needs: the ends of long strings, and the contents of
 /// nested lists and objects.
 #[derive(Default)]
-pub struct AbridgedLine {
+struct AbridgedLine {
     kept: Vec<u8>,
     depth: usize,
     string: Option<OpenString>,
@@ -61,7 +54,7 @@ struct OpenString {
 }
 
 impl AbridgedLine {
-    pub fn extend(&mut self, piece: &[u8]) {
+    fn extend(&mut self, piece: &[u8]) {
         for &byte in piece {
             if self.keeps(byte) && self.kept.len() < MAX_KEPT {
                 self.kept.push(byte);
@@ -69,7 +62,7 @@ impl AbridgedLine {
         }
     }
 
-    pub fn finish(self) -> Vec<u8> {
+    fn finish(self) -> Vec<u8> {
         self.kept
     }
 
@@ -105,9 +98,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::handler::Failure;
+    use crate::handler::outcome::Outcome;
+    use crate::key::Shard;
     use crate::testing::seeded;
 
-    fn read(line: &str) -> Answer {
+    fn read(line: &str) -> Outcome {
         let mut abridged = AbridgedLine::default();
         line.as_bytes().chunks(1000).for_each(|piece| abridged.extend(piece));
         let kept = abridged.finish();
@@ -135,7 +131,7 @@ mod tests {
                 "id": "a", "outcome": "reject", "shard": 1,
             });
             let answer = read(&line.to_string());
-            prop_assert_eq!((answer.shard, &*answer.id), (Shard(1), "a"));
+            prop_assert_eq!((answer.shard, answer.id.as_deref()), (Some(Shard(1)), Some("a")));
             prop_assert_eq!(answer.result().unwrap_err().reason, Failure::reject(error).reason);
         }
     }
