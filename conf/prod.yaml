@@ -20,7 +20,9 @@ leader_consumes: auto              # the leader only routes while a follower can
 handler:
   type: http
   url: http://127.0.0.1:8080/      # your worker, in the same pod
-  concurrency: 256                 # keys at once
+  concurrency: 256                 # calls at once
+  # batch: {messages: 200}         # each call is then a JSON array; see docs/batches.md
+  # rate: 1000                     # messages a second, for the whole cluster
   max_attempts: 0                  # retry for ever, so that no key ever skips a message
   # For existing NSQ consumers, in place of type, url and max_attempts above:
   # type: nsq

@@ -5,6 +5,7 @@
 mod backlog;
 mod cut_off;
 mod dead_letters;
+mod encodings;
 mod etcd_growth;
 mod failover;
 mod handlers;
@@ -31,6 +32,7 @@ fn main() {
     let sections: [(&str, fn()); _] = [
         ("routing", throughput::routing),
         ("variations", throughput::variations),
+        ("encodings", encodings::routing),
         ("memory", throughput::memory),
         ("backlog, cold", backlog::cold_starts),
         ("backlog, producers", backlog::racing_producers),
@@ -39,6 +41,7 @@ fn main() {
         ("latency", latency::publish_to_handler),
         ("idle", latency::idle),
         ("handlers", handlers::rates),
+        ("batches", handlers::batches),
         ("failing", handlers::every_key_failing),
         ("failover", failover::pauses),
         ("parking, keys", parking::failing_keys),

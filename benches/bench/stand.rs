@@ -48,6 +48,8 @@ impl fmt::Display for Format {
 pub struct Stand {
     pub nsqd: Server,
     pub admin: String,
+    /// How many a load has.
+    pub keys: u64,
     _etcd: Etcd,
     pub scratch: Scratch,
 }
@@ -66,7 +68,7 @@ impl Stand {
         );
         scratch.write("config.yaml", config);
         nsqd.create("in", CHANNEL);
-        Self { nsqd, admin, _etcd: etcd, scratch }
+        Self { nsqd, admin, keys: KEYS, _etcd: etcd, scratch }
     }
 
     fn nsqshard(&self) -> Command {
@@ -152,7 +154,7 @@ impl Stand {
     pub fn load(&self, flags: &[&str]) {
         let mut load = self.nsqshard();
         assert!(
-            load.args(["load", &format!("--keys={KEYS}")])
+            load.args(["load", &format!("--keys={}", self.keys)])
                 .args(flags)
                 .output()
                 .unwrap()
@@ -163,8 +165,14 @@ impl Stand {
 
     /// Publishes a backlog, with the channel paused.
     pub fn fill(&self, count: u64, size: usize) {
+        self.fill_by(count, || {
+            self.load(&[&format!("--count={count}"), &format!("--size={size}")])
+        });
+    }
+
+    pub fn fill_by(&self, count: u64, publish: impl FnOnce()) {
         self.nsqd.order(&format!("/channel/pause?topic=in&channel={CHANNEL}"));
-        self.load(&[&format!("--count={count}"), &format!("--size={size}")]);
+        publish();
         wait_up_to(PATIENCE, "nsqd to copy the backlog to the channel", || {
             (self.nsqd.total("in", "depth") == count).then_some(())
         });

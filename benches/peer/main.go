@@ -12,7 +12,7 @@ import (
 )
 
 func main() {
-	serve := flag.String("serve", "", "serve HTTP here, with 500 on /fail")
+	serve := flag.String("serve", "", "serve HTTP here, with 500 on /fail and after 50 ms on /slow")
 	nsqd := flag.String("nsqd", "", "consume from here")
 	handlers := flag.Int("handlers", 1, "concurrent handlers")
 	work := flag.Duration("work", 0, "how long each message takes")
@@ -20,6 +20,9 @@ func main() {
 
 	if *serve != "" {
 		log.Fatal(http.ListenAndServe(*serve, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if r.URL.Path == "/slow" {
+				time.Sleep(50 * time.Millisecond)
+			}
 			if _, err := io.Copy(io.Discard, r.Body); err != nil || r.URL.Path == "/fail" {
 				w.WriteHeader(http.StatusInternalServerError)
 			}

@@ -110,9 +110,9 @@ impl Member {
         Self { handler: Some(AnyHandler::new(handler, Some(self.live()))), ..self }
     }
 
-    /// Takes keys with `function` instead of `source.key`. Router and owner each call it, so it
-    /// must depend on the body alone, and every member must have the same one. A panic counts as
-    /// [`Keyed::Missing`].
+    /// Takes keys with `function` instead of `source.key` and the topics' own rules. Router and owner
+    /// each call it, so it must depend on the body alone, and every member must have the same one. A
+    /// panic counts as [`Keyed::Missing`].
     ///
     /// ```
     /// # use nsqshard::{Keyed, Member};

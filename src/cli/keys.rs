@@ -52,7 +52,9 @@ pub async fn run(config: &Config, action: Action) -> Result<()> {
         Action::Retry { key } => {
             let waiting = remote.act_on_key(&key, KeyAction::Retry).await?.waiting;
             match waiting.map(|it| it.state) {
-                Some(KeyState::Failing) => print(format_args!("trying key {key:?} now")),
+                Some(KeyState::Failing | KeyState::Postponed) => {
+                    print(format_args!("trying key {key:?} now"))
+                }
                 Some(KeyState::Paused) => bail!("key {key:?} is tried when its shard is resumed"),
                 _ => bail!("key {key:?} is not failing"),
             }

@@ -88,7 +88,7 @@ pub async fn run(config: &Config, steer: Steer) -> Result<()> {
         Steer::Skip { key } => {
             ensure!(
                 remote.skip(&key).await?,
-                "key {key:?} is not stuck: none of its messages is failing, or has waited for 5 s"
+                "key {key:?} is not stuck: none of its messages is failing, or has had no answer for 5 s"
             );
             format!("dead-lettered the message that key {key:?} was stuck on")
         }

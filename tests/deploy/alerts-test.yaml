@@ -243,6 +243,7 @@ tests:
       - {series: 'nsqshard_leader{job="nsqshard", instance="a"}', values: 1x60}
       - {series: 'nsqshard_handled_messages_total{job="nsqshard", instance="a"}', values: 0+1000x60}
       - {series: 'nsqshard_handler_failures_total{job="nsqshard", instance="a", outcome="retry"}', values: 0+10x20 300+100x39}
+      - {series: 'nsqshard_handler_failures_total{job="nsqshard", instance="a", outcome="postpone"}', values: 0+500x60}
     promql_expr_test:
       - {eval_time: 20m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}
       - {eval_time: 30m, expr: 'ALERTS{alertstate="firing"}', exp_samples: []}

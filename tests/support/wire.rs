@@ -7,14 +7,14 @@ use std::time::Duration;
 
 use super::DEADLINE;
 
-pub struct Wire {
+pub struct Wire<T = String> {
     stream: TcpStream,
     topic: String,
     /// For the next `MPUB`.
-    pub bodies: Vec<String>,
+    pub bodies: Vec<T>,
 }
 
-impl Wire {
+impl<T: AsRef<[u8]>> Wire<T> {
     pub fn to(nsqd: &str, topic: &str) -> Self {
         let mut stream = connect(nsqd, DEADLINE);
         send(&mut stream, "IDENTIFY", r#"{"heartbeat_interval": -1}"#);
@@ -52,8 +52,8 @@ pub fn send(nsqd: &mut TcpStream, command: &str, body: impl AsRef<[u8]>) {
 }
 
 /// As one `MPUB`.
-pub fn send_batch(nsqd: &mut TcpStream, topic: &str, bodies: impl Iterator<Item = String>) {
-    let bodies = Vec::from_iter(bodies.map(|it| sized(it.as_bytes())));
+pub fn send_batch(nsqd: &mut TcpStream, topic: &str, bodies: impl Iterator<Item: AsRef<[u8]>>) {
+    let bodies = Vec::from_iter(bodies.map(|it| sized(it.as_ref())));
     let batch = [&(bodies.len() as u32).to_be_bytes()[..], &bodies.concat()].concat();
     send(nsqd, &format!("MPUB {topic}"), batch);
 }

@@ -88,7 +88,9 @@ fn locate_shows_the_key_of_a_sample_or_why_it_has_none() {
         let error = solo.error(&[&["locate", "--body", &file(body)], flags].concat());
         assert!(error.contains(why), "{error}");
     }
-    assert!(solo.error(&["load", "--count=1", "--topic=clicks"]).contains("load publishes plain JSON"));
+    assert!(
+        solo.error(&["load", "--count=1", "--topic=clicks"]).contains("load publishes plain JSON")
+    );
 }
 
 fn member_of(rig: &Rig) -> Launched {

@@ -137,7 +137,7 @@ groups:
 
       - alert: NsqshardHandlerFailing
         expr: |-
-          sum by (namespace, job) (rate(nsqshard_handler_failures_total{job="nsqshard"}[5m]))
+          sum by (namespace, job) (rate(nsqshard_handler_failures_total{job="nsqshard", outcome!="postpone"}[5m]))
           > 0.05 * sum by (namespace, job) (rate(nsqshard_handled_messages_total{job="nsqshard"}[5m]))
         for: 10m
         labels: {severity: warning}
