@@ -48,8 +48,7 @@ pub async fn built_in(context: &HandlerContext) -> Result<(Option<AnyHandler>, O
             let bound = Address { port: listener.local_addr()?.port(), ..listen };
             tracing::info!("NSQ consumers can connect to {bound}");
             address = settings.advertise.clone().or(Some(bound));
-            AnyHandler::new(Nsq::start(listener, &config.source.topics[0], context), None)
-                .taking_runs()
+            Nsq::start(listener, &config.source.topics[0], context)
         }
     };
     Ok((Some(handler), address))

@@ -2,6 +2,7 @@
 
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -24,16 +25,22 @@ pub struct AnyHandler {
     inner: Arc<dyn DynHandler>,
     /// Whether `handler.batch` gives it a [`Run`](super::Run) of calls for a key, in place of batches.
     pub takes_runs: bool,
+    /// How many of its calls wait for the user's code to ask for them, if it can tell.
+    pub queued: Arc<AtomicUsize>,
 }
 
 impl AnyHandler {
     /// With `config`, calls are cut off at its `handler.timeout`.
     pub fn new<H: Handler>(handler: H, config: Option<Live>) -> Self {
-        Self { inner: Arc::new(Guarded { handler, config }), takes_runs: false }
+        Self {
+            inner: Arc::new(Guarded { handler, config }),
+            takes_runs: false,
+            queued: Arc::default(),
+        }
     }
 
-    pub(super) fn taking_runs(self) -> Self {
-        Self { takes_runs: true, ..self }
+    pub(super) fn taking_runs(self, queued: Arc<AtomicUsize>) -> Self {
+        Self { takes_runs: true, queued, ..self }
     }
 
     pub fn handle(&self, delivery: Delivery) -> Answer {

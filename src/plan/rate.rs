@@ -17,7 +17,7 @@ const HEADROOM: f64 = 1.5;
 #[derive(Clone, Copy)]
 pub struct RateUse {
     pub messages: usize,
-    /// Whether calls have waited for it, and none of it has gone unused.
+    /// Whether it is what holds the calls back.
     pub is_short: bool,
 }
 

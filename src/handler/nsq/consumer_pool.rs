@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::BytesMut;
@@ -23,6 +24,8 @@ pub struct ConsumerPool {
     channel: String,
     consumers: BTreeMap<SocketAddr, Consumer>,
     waiting: VecDeque<(Delivery, Caller)>,
+    /// The length of `waiting`, for the rate limit.
+    pub queued: Arc<AtomicUsize>,
 }
 
 pub struct Consumer {
@@ -110,6 +113,7 @@ impl ConsumerPool {
             self.waiting.retain(|(_, caller)| !caller.reply.is_closed());
         }
         self.waiting.push_back((delivery, caller));
+        self.queued.store(self.waiting.len(), Relaxed);
         if self.waiting.len() == 1 {
             self.wake_consumers();
         }
@@ -152,6 +156,7 @@ impl ConsumerPool {
                 other.wake.notify_one();
             }
         }
+        self.queued.store(self.waiting.len(), Relaxed);
         if (1..before).contains(&self.waiting.len()) {
             self.wake_consumers();
         }
@@ -174,6 +179,7 @@ impl ConsumerPool {
             .and_modify(|it| (it.closing, it.assigned) = (true, VecDeque::new()));
         if !self.has_consumer() {
             self.waiting.clear();
+            self.queued.store(0, Relaxed);
         }
         self.wake_consumers();
     }
@@ -312,6 +318,15 @@ mod tests {
             pool.consumer(FIRST).unwrap().rdy = rdy;
             assert_eq!(in_flight(&mut pool), expected);
         }
+    }
+
+    #[test]
+    fn it_says_how_many_wait_for_rdy() {
+        let (mut pool, _calls) = begun_run();
+        pool.offer(Delivery::new("other", ""), oneshot::channel().0);
+        assert_eq!(pool.queued.load(Relaxed), 1);
+        in_flight(&mut pool);
+        assert_eq!(pool.queued.load(Relaxed), 0);
     }
 
     #[test]

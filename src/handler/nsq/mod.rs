@@ -19,7 +19,7 @@ use tokio::task::{AbortHandle, JoinSet};
 
 use self::consumer_pool::ConsumerPool;
 pub use self::run::Run;
-use super::{Delivery, Failure, Handler, HandlerContext};
+use super::{AnyHandler, Delivery, Failure, Handler, HandlerContext};
 use crate::config::Live;
 use crate::sys::tasks;
 
@@ -40,7 +40,7 @@ struct Server {
 }
 
 impl Nsq {
-    pub fn start(listener: TcpListener, topic: &str, context: &HandlerContext) -> Self {
+    pub fn start(listener: TcpListener, topic: &str, context: &HandlerContext) -> AnyHandler {
         let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
         let server = Arc::new(Server {
             topic: topic.to_owned(),
@@ -50,7 +50,8 @@ impl Nsq {
         });
         let accepting = tasks::supervised(accept(listener, Arc::clone(&server)));
         context.tasks.spawn(context.stop.clone().run_until_cancelled_owned(accepting));
-        Self { server }
+        let queued = Arc::clone(&server.pool.lock().queued);
+        AnyHandler::new(Self { server }, None).taking_runs(queued)
     }
 }
 

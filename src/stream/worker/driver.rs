@@ -136,6 +136,7 @@ impl<'a> Driver<'a> {
             self.count_results();
             let now = Instant::now();
             self.machine.handle(Event::Window(self.subscription.window()), now);
+            self.machine.handle(Event::LargestBatch(self.handler.throttle.largest_batch()), now);
             let wake_at = self.machine.advance(now);
             if self
                 .machine
@@ -244,16 +245,24 @@ impl<'a> Driver<'a> {
         if !self.context.nsq.fence.holds() {
             return None;
         }
-        Some(if let Grouping::Batches(_) = self.machine.grouping() {
-            let batch = self.machine.start_batch(turn, most, now)?;
-            let answers =
-                self.handler.inner.handle_batch(batch.iter().map(|it| self.delivery(it)).collect());
-            Call::Batch(batch, answers)
-        } else {
+        let Grouping::Batches(limits) = self.machine.grouping() else {
             let attempt = self.machine.start_call(turn, now)?;
             let answer = self.handler.inner.handle(self.delivery(&attempt));
-            Call::One(Some(attempt), answer)
-        })
+            return Some(Call::One(Some(attempt), answer));
+        };
+        let batch = self.machine.start_batch(turn, most, now)?;
+        let answers =
+            self.handler.inner.handle_batch(batch.iter().map(|it| self.delivery(it)).collect());
+        if most >= limits.messages.get() {
+            return Some(Call::Batch(batch, answers));
+        }
+        let throttle = Arc::clone(&self.handler.throttle);
+        if batch.len() == most && self.machine.has_more_for(&batch) {
+            throttle.note_cut_batch();
+        }
+        let timed =
+            answers.inspect(move |_| throttle.note_batch_time(now.elapsed().max(limits.linger)));
+        Some(Call::Batch(batch, timed.boxed()))
     }
 
     fn delivery(&self, attempt: &Attempt) -> Delivery {

@@ -26,9 +26,9 @@ impl SharedHandler {
     /// It has no slots until [`Self::follow_concurrency`] runs.
     pub fn new(handler: AnyHandler, requests: KeyRequests, waiting_keys: WaitingKeys) -> Self {
         Self {
-            inner: handler,
             health: HandlerHealth::default(),
-            throttle: Throttle::new().into(),
+            throttle: Throttle::new(Arc::clone(&handler.queued)).into(),
+            inner: handler,
             requests,
             waiting_keys,
             slots: Arc::new(Semaphore::new(0)),

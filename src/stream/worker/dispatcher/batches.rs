@@ -6,7 +6,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Attempt, Dispatcher, Grouping, Key, Turn, send_next};
-use crate::handler::Failure;
+use crate::handler::{Failure, FailureKind};
+
+/// Each step of that search takes a whole timeout, so it takes fewer.
+const PARTS_AFTER_TIMEOUT: usize = 16;
 
 struct Filling {
     attempts: Vec<Attempt>,
@@ -59,20 +62,27 @@ impl Dispatcher {
 
     /// For the keys whose messages, all that they have under way, shared in the failure of a batch.
     /// None uses an attempt.
-    pub fn suspect(&mut self, mut keys: Vec<Key>, failure: &Failure, now: Instant) {
+    pub fn suspect(&mut self, keys: Vec<Key>, failure: &Failure, now: Instant) {
         for key in &keys {
             let queue = self.queues.get_mut(key).expect("a key in a call has a queue");
             queue.suspects = std::mem::take(&mut queue.under_way);
         }
-        // An outage would soon leave only single messages, so it halves one batch in each pause.
-        let stays_whole =
-            failure.is_unavailable() && (failure.delay.is_some() || self.is_backing_off());
+        let parts = match failure.kind {
+            // An outage would soon leave only single messages, so it halves one batch in each pause.
+            FailureKind::Unavailable if self.is_backing_off() => 1,
+            FailureKind::TimedOut => PARTS_AFTER_TIMEOUT,
+            _ => 2,
+        };
         let earlier = self.unavailable.take();
         if failure.is_unavailable() {
             self.note_unavailable(&keys[0], earlier, failure.delay, now);
         }
-        let second_half = keys.split_off(if stays_whole { keys.len() } else { keys.len() / 2 });
-        self.suspected.extend([keys, second_half].into_iter().filter(|keys| !keys.is_empty()));
+        self.suspected.extend(keys.chunks(keys.len().div_ceil(parts)).map(<[Key]>::to_vec));
+    }
+
+    /// Whether this key or another has more that could have gone into the key's batch.
+    pub fn has_more(&self, key: &str) -> bool {
+        !self.ready.is_empty() || self.queues[key].next().is_some()
     }
 
     pub(super) fn linger(&self) -> Duration {

@@ -84,6 +84,7 @@ struct Unavailable {
 #[derive(Clone, Copy)]
 struct Policy {
     grouping: Grouping,
+    timeout: Duration,
     max_attempts: u32,
     on_exhausted: OnExhausted,
     retries: Backoff,
@@ -94,6 +95,7 @@ impl Policy {
     fn new(settings: &config::Handler, takes_runs: bool) -> Self {
         Self {
             grouping: Grouping::new(settings, takes_runs),
+            timeout: settings.timeout,
             max_attempts: settings.max_attempts,
             on_exhausted: settings.on_exhausted,
             retries: Backoff::new(settings.backoff, settings.max_backoff),
@@ -312,13 +314,14 @@ impl Dispatcher {
             .push_back(key);
     }
 
-    /// For calls that were cancelled, with all that their keys had under way.
+    /// For calls that were cancelled, with all that their keys had under way. The handler may still be
+    /// at work on them, so the keys wait until the calls would have timed out.
     pub fn recall(&mut self, attempts: Vec<Attempt>) {
         for key in BTreeSet::from_iter(attempts.into_iter().map(|it| it.key)) {
             self.ready.retain(|it| *it != key);
             let queue = self.queues.get_mut(&key).expect("a key in a call has a queue");
             (queue.under_way, queue.suspects, queue.run) = (0, 0, None);
-            self.list(key);
+            self.delayed.insert((queue.since + self.policy.timeout, queue.head.id), key);
         }
     }
 

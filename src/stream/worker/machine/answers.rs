@@ -41,6 +41,12 @@ impl ShardMachine {
         now: Instant,
     ) {
         self.in_calls -= batch.len();
+        // A wait needs no search, unless it could be for any of several keys.
+        let has_one_key = batch.iter().all(|it| it.key == batch[0].key);
+        let is_wait =
+            |it: &Failure| it.is_postponed() || (it.is_unavailable() && it.delay.is_some());
+        let needs_search =
+            |it: &Failure| it.is_shared && batch.len() > 1 && !(has_one_key && is_wait(it));
         let (mut suspects, mut shared, mut failed_key) = (Vec::new(), None, None);
         for (Attempt { key, .. }, answer) in batch.iter().zip(answers) {
             if failed_key == Some(key) {
@@ -48,7 +54,7 @@ impl ShardMachine {
             }
             failed_key = answer.is_err().then_some(key);
             match answer {
-                Err(failure) if failure.is_shared && batch.len() > 1 => {
+                Err(failure) if needs_search(&failure) => {
                     suspects.push(Arc::clone(key));
                     shared = Some(failure);
                 }

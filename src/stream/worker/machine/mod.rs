@@ -41,6 +41,8 @@ pub enum Event<'a> {
     Delivered(Vec<Message>),
     /// How many unfinished messages the subscription allows now.
     Window(usize),
+    /// The most messages that the rate allows in one batch now.
+    LargestBatch(usize),
     /// The end of a call that [`ShardMachine::start_call`] gave out.
     Answered(Attempt, Result<(), Failure>),
     /// The same for [`ShardMachine::start_batch`], with an answer for each message.
@@ -116,6 +118,7 @@ pub struct ShardMachine {
     dropping: HashMap<Arc<str>, Option<MessageId>>,
     steering: Steering,
     window: usize,
+    largest_batch: usize,
     /// How many messages are in calls.
     in_calls: usize,
     results: Results,
@@ -154,6 +157,7 @@ impl ShardMachine {
             dropping: HashMap::new(),
             steering,
             window: usize::MAX,
+            largest_batch: usize::MAX,
             in_calls: 0,
             results: Results::default(),
             unconfirmed_letters: 0,
@@ -173,6 +177,7 @@ impl ShardMachine {
             (_, Phase::Stopped) => {}
             (Event::Delivered(messages), _) if self.is_dispatching() => self.accept(messages, now),
             (Event::Window(window), _) => self.window = window,
+            (Event::LargestBatch(count), _) => self.largest_batch = count,
             (Event::Answered(attempt, answer), _) => self.on_answer(attempt, answer, now),
             (Event::BatchAnswered(batch, answers), _) => self.on_batch_answer(batch, answers, now),
             (Event::LettersConfirmed(letters), _) => {
@@ -255,6 +260,11 @@ impl ShardMachine {
         (!batch.is_empty()).then_some(batch)
     }
 
+    /// Whether a batch that has just started could have been larger.
+    pub fn has_more_for(&self, batch: &[Attempt]) -> bool {
+        batch.last().is_some_and(|last| self.dispatcher.has_more(&last.key))
+    }
+
     pub fn grouping(&self) -> Grouping {
         self.dispatcher.grouping()
     }
@@ -267,7 +277,7 @@ impl ShardMachine {
     /// The most messages that a batch could hope for by waiting.
     fn obtainable(&self) -> usize {
         let must_empty = self.phase != Phase::Running || self.steering.is_resharding;
-        if must_empty { 1 } else { self.nearly_full() }
+        if must_empty { 1 } else { self.nearly_full().min(self.largest_batch) }
     }
 
     fn nearly_full(&self) -> usize {

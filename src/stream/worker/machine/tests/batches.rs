@@ -56,7 +56,8 @@ fn a_batch_lingers_only_while_more_could_fit_and_come() {
     let now = Instant::now();
     let mut worker = batching(4, "abc", now);
     assert_eq!((worker.advance(now), worker.has_call(Turn::First)), (now + LINGER, false));
-    let endings = [Event::Window(4), Event::Drain { deadline: now + DRAIN_TIMEOUT }];
+    let endings =
+        [Event::Window(4), Event::LargestBatch(3), Event::Drain { deadline: now + DRAIN_TIMEOUT }];
     for event in endings {
         let mut worker = batching(4, "abc", now);
         worker.handle(event, now);
@@ -88,22 +89,44 @@ fn the_messages_behind_a_failure_are_repeated_whatever_was_said_of_them() {
 }
 
 #[test]
-fn an_unavailable_handler_that_names_a_wait_gets_the_same_batch_after_it() {
+fn an_unavailable_handler_that_names_a_wait_gets_the_halves_after_it() {
     let now = Instant::now();
     let mut worker = batching(4, "aabc", now);
     let batch = next_batch(&mut worker, now);
     fail_whole(&mut worker, batch, Failure::unavailable("busy").after(SLOW_KEY), now);
     assert!(next_batch(&mut worker, now + SLOW_KEY / 2).is_empty());
-    assert_eq!(numbers(&next_batch(&mut worker, now + SLOW_KEY)), [0, 1, 2, 3]);
+    let halves = [(); 2].map(|()| numbers(&next_batch(&mut worker, now + SLOW_KEY)));
+    assert_eq!(halves, [vec![0, 1, 2], vec![3]]);
 }
 
 #[test]
-fn a_skip_cancels_the_batch_and_the_other_keys_lose_nothing() {
+fn an_outage_halves_one_batch_in_each_pause() {
+    let now = Instant::now();
+    let mut worker = batching(2, "abcd", now);
+    for batch in [(); 2].map(|()| next_batch(&mut worker, now)) {
+        fail_whole(&mut worker, batch, Failure::unavailable("busy").after(SLOW_KEY), now);
+    }
+    assert_eq!([(); 3].map(|()| next_batch(&mut worker, now + SLOW_KEY).len()), [1, 1, 2]);
+}
+
+#[test]
+fn a_batch_of_one_key_is_postponed_with_no_search() {
+    let now = Instant::now();
+    let mut worker = batching(4, "aaaa", now);
+    let batch = next_batch(&mut worker, now);
+    fail_whole(&mut worker, batch, Failure::postpone("no").after(SLOW_KEY), now);
+    assert!(next_batch(&mut worker, now + SLOW_KEY / 2).is_empty());
+    assert_eq!(numbers(&next_batch(&mut worker, now + SLOW_KEY)), [0]);
+}
+
+#[test]
+fn a_skip_cancels_the_batch_and_the_other_keys_wait_until_it_would_have_timed_out() {
     let now = Instant::now();
     let (mut worker, later) = (batching(4, "aabb", now), now + SLOW_KEY);
     let batch = next_batch(&mut worker, now);
     assert_eq!(worker.skip("a", || batch, later), Some(id(0)));
-    let again = next_batch(&mut worker, later);
+    assert!(next_batch(&mut worker, later).is_empty());
+    let again = next_batch(&mut worker, now + config(1).handler.timeout);
     assert_eq!((numbers(&again), again[0].number), (vec![2, 3], 1));
 }
 
