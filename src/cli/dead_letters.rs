@@ -6,7 +6,7 @@ use super::output::{print, printable, shorten, table};
 use crate::cluster::RecordReader;
 use crate::config::Config;
 use crate::records::{Layout, State};
-use crate::stream::dead_letter::{CHANNEL, DeadLetterReader, Gaps, ListedLetter};
+use crate::stream::dead_letter::{CHANNEL, Choice, DeadLetterReader, Gaps, ListedLetter};
 use crate::sys::clock::rfc3339;
 
 const HEADER: [&str; 4] = ["TIME", "KEY", "WHY", "BODY"];
@@ -34,7 +34,11 @@ enum Action {
         json: bool,
     },
     /// Route dead letters again. They arrive after newer messages of their keys
-    Redrive,
+    Redrive {
+        /// The source topic of the letters whose own is not known, as from plain shards
+        #[arg(long)]
+        topic: Option<String>,
+    },
 }
 
 pub async fn run(config: &Config, Options { action, key, channel }: Options) -> Result<()> {
@@ -48,8 +52,9 @@ pub async fn run(config: &Config, Options { action, key, channel }: Options) -> 
     let (reader, key) = (DeadLetterReader::new(config, layout, state, &channel), key.as_deref());
     let Gaps { failures, warnings } = match action {
         Action::List { json } => list(&reader, key, json).await?,
-        Action::Redrive => {
-            let (redriven, gaps) = reader.redrive(key).await;
+        Action::Redrive { topic } => {
+            topic.iter().try_for_each(|it| super::require_source_topic(config, it))?;
+            let (redriven, gaps) = reader.redrive(Choice { key, topic: topic.as_deref() }).await;
             print(format_args!("dead letters sent to {}: {redriven}", config.redrive_topic()))?;
             gaps
         }

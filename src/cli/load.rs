@@ -67,7 +67,7 @@ pub async fn run(config: &Config, options: Options) -> Result<()> {
     config.sharding().context(super::NO_STREAM)?;
     let client = Client::for_command(config);
     let topic = options.topic.as_ref().unwrap_or(&config.source.topics[0]);
-    ensure!(config.source.topics.contains(topic), "--topic {topic:?} is not one of source.topics");
+    super::require_source_topic(config, topic)?;
     let rule = config.source.rules().of(topic).clone();
     let is_json = rule == Rule::of_json(rule.key.clone());
     ensure!(is_json, "load publishes plain JSON, and the key of {topic} is {rule}");

@@ -59,9 +59,7 @@ fn rule_for(config: &Config, topic: Option<&String>) -> Result<Rule> {
     let (topics, rules) = (&config.source.topics, config.source.rules());
     let rule = rules.of(topic.unwrap_or(&topics[0]));
     match topic {
-        Some(topic) => {
-            ensure!(topics.contains(topic), "--topic {topic:?} is not one of source.topics")
-        }
+        Some(topic) => super::require_source_topic(config, topic)?,
         None => ensure!(
             topics.iter().all(|it| rules.of(it) == rule),
             "the topics' rules differ, so name one with --topic: {}",

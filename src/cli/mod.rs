@@ -160,6 +160,14 @@ async fn execute(file: &Path, command: Command) -> Result<()> {
     }
 }
 
+fn require_source_topic(config: &config::Config, topic: &String) -> Result<()> {
+    anyhow::ensure!(
+        config.source.topics.contains(topic),
+        "--topic {topic:?} is not one of source.topics"
+    );
+    Ok(())
+}
+
 fn warn_of_faults(Salvaged { config, faults, left_out }: Salvaged) -> config::Config {
     faults.iter().for_each(|fault| tracing::warn!("{fault}"));
     if !faults.is_empty() {

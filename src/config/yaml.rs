@@ -31,19 +31,24 @@ pub fn read(text: &str) -> Result<Node, Fault> {
     Ok(root)
 }
 
-/// YAML reads the protobuf path `2.10` as the number 2.1. A lone `source.key`, or a topic's name
-/// alone, keeps that reading, since stored layouts depend on it.
+/// YAML reads the protobuf path `2.10` as the number 2.1. Stored layouts depend on that reading, so it
+/// stays for a topic's name alone, and for a lone `source.key` while no topic is a section.
 fn keep_paths_as_written(root: &mut Node) {
-    for (section, name) in [("source", "key"), ("source", "topics"), ("handler", "traceparent")] {
-        match root.get_mut(section).and_then(|it| it.get_mut(name)) {
-            Some(Node::Float(..)) if section == "source" => {}
-            Some(Node::List(topics)) => {
-                let sections = topics.iter_mut().filter(|it| matches!(it, Node::Section(_)));
-                sections.for_each(Node::keep_as_written);
-            }
-            setting => setting.into_iter().for_each(Node::keep_as_written),
+    let mut has_sections = false;
+    if let Some(Node::List(topics)) = setting(root, "source", "topics") {
+        for topic in topics.iter_mut().filter(|it| matches!(it, Node::Section(_))) {
+            topic.keep_as_written();
+            has_sections = true;
         }
     }
+    let key =
+        setting(root, "source", "key").filter(|it| has_sections || matches!(it, Node::Section(_)));
+    key.into_iter().for_each(Node::keep_as_written);
+    setting(root, "handler", "traceparent").into_iter().for_each(Node::keep_as_written);
+}
+
+fn setting<'a>(root: &'a mut Node, section: &str, name: &str) -> Option<&'a mut Node> {
+    root.get_mut(section)?.get_mut(name)
 }
 
 fn node(yaml: Yaml) -> Result<Node, Fault> {

@@ -78,6 +78,8 @@ pub fn keys(body: &[u8]) {
         assert_eq!(joined, parts.map(|(first, second)| format!("{first}+{second}").into()));
     }
     for compression in [Compression::Gzip, Compression::Zstd, Compression::Snappy] {
-        assert!(!compression.expand(body).is_ok_and(|expanded| expanded.len() > 16 << 20));
+        let mut expanded = Vec::new();
+        let is_refused = compression.expand(body, &mut expanded).is_err();
+        assert!(expanded.len() <= (16 << 20) + usize::from(is_refused));
     }
 }

@@ -1,9 +1,11 @@
 //! Expands a compressed body, up to a limit.
 
+use std::cell::RefCell;
 use std::fmt;
-use std::io::{self, Read};
+use std::io::Read;
 
 use serde::{Deserialize, Serialize};
+use zstd::zstd_safe::{DCtx, ResetDirective, get_frame_content_size};
 
 use super::NoKey;
 
@@ -20,29 +22,47 @@ pub enum Compression {
     Snappy,
 }
 
-impl Compression {
-    pub fn expand(self, body: &[u8]) -> Result<Vec<u8>, NoKey> {
-        let expanded = match self {
-            Self::Gzip => read_to_the_limit(flate2::bufread::MultiGzDecoder::new(body)),
-            Self::Zstd => zstd::Decoder::with_buffer(body).and_then(read_to_the_limit),
-            Self::Snappy if body.starts_with(SNAPPY_STREAM) => {
-                read_to_the_limit(snap::read::FrameDecoder::new(body))
-            }
-            Self::Snappy if snap::raw::decompress_len(body).is_ok_and(|it| it > MAX_EXPANDED) => {
-                return Err(NoKey::ExpandsTooFar);
-            }
-            Self::Snappy => snap::raw::Decoder::new().decompress_vec(body).map_err(Into::into),
-        };
-        let expanded = expanded.map_err(|_| NoKey::NotCompressed(self))?;
-        (expanded.len() <= MAX_EXPANDED).then_some(expanded).ok_or(NoKey::ExpandsTooFar)
-    }
+thread_local! {
+    /// Making one takes longer than expanding a small body does.
+    static ZSTD: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
 }
 
-/// And one byte more, if there is one.
-fn read_to_the_limit(decoder: impl Read) -> io::Result<Vec<u8>> {
-    let mut expanded = Vec::new();
-    decoder.take(MAX_EXPANDED as u64 + 1).read_to_end(&mut expanded)?;
-    Ok(expanded)
+impl Compression {
+    /// After a failure, `expanded` has what came before it.
+    pub fn expand(self, body: &[u8], expanded: &mut Vec<u8>) -> Result<(), NoKey> {
+        if self.declared_size(body) > Some(MAX_EXPANDED as u64) {
+            return Err(NoKey::ExpandsTooFar);
+        }
+        let mut read = |decoder: &mut dyn Read| {
+            decoder.take(MAX_EXPANDED as u64 + 1).read_to_end(expanded).ok()
+        };
+        let size = match self {
+            Self::Gzip => read(&mut flate2::bufread::MultiGzDecoder::new(body)),
+            Self::Zstd => ZSTD.with_borrow_mut(|context| {
+                context.reset(ResetDirective::SessionOnly).ok()?;
+                read(&mut zstd::Decoder::with_context(body, context))
+            }),
+            Self::Snappy if body.starts_with(SNAPPY_STREAM) => {
+                read(&mut snap::read::FrameDecoder::new(body))
+            }
+            Self::Snappy => {
+                expanded.resize(self.declared_size(body).unwrap_or(0) as usize, 0);
+                snap::raw::Decoder::new().decompress(body, expanded).ok()
+            }
+        };
+        (size.ok_or(NoKey::NotCompressed(self))? <= MAX_EXPANDED)
+            .then_some(())
+            .ok_or(NoKey::ExpandsTooFar)
+    }
+
+    /// gzip's is at its end, where a body that was cut short has other bytes.
+    fn declared_size(self, body: &[u8]) -> Option<u64> {
+        match self {
+            Self::Gzip => None,
+            Self::Zstd => get_frame_content_size(body).ok()?,
+            Self::Snappy => snap::raw::decompress_len(body).ok().map(|it| it as u64),
+        }
+    }
 }
 
 impl fmt::Display for Compression {

@@ -38,7 +38,9 @@ pub enum NoKey {
     TooLong,
     #[error("its topic is not known, and no topic's rule finds a key in it")]
     NoRuleFits,
-    #[error("its topic is not known, and the topics' rules find different keys in it")]
+    #[error(
+        "its topic is not known, and the topics' rules find different keys in it; see `redrive --topic`"
+    )]
     Ambiguous,
     #[error("the body has no key field")]
     Missing,
@@ -72,10 +74,15 @@ pub enum Keys {
 }
 
 impl Keys {
-    /// `topic` is the source topic, if that is known.
-    pub fn extract<'a>(&self, topic: Option<&str>, body: &'a [u8]) -> Result<Cow<'a, str>, NoKey> {
+    /// `topic` is the source topic, if that is known. The bytes that it had to expand are added to `work`.
+    pub fn extract<'a>(
+        &self,
+        topic: Option<&str>,
+        body: &'a [u8],
+        work: &mut usize,
+    ) -> Result<Cow<'a, str>, NoKey> {
         match self {
-            Self::Rules(rules) => rules.extract(topic, body),
+            Self::Rules(rules) => rules.extract_counting(topic, body, work),
             Self::Function(function) => match catch_unwind(AssertUnwindSafe(|| function(body))) {
                 Ok(Keyed::By(key)) => Ok(Cow::Owned(key)),
                 Ok(Keyed::Skip) => Err(NoKey::Skipped),

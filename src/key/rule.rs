@@ -34,8 +34,20 @@ impl Rule {
     }
 
     pub fn extract<'a>(&self, body: &'a [u8]) -> Result<Cow<'a, str>, NoKey> {
+        self.extract_counting(body, &mut 0)
+    }
+
+    /// Adds the bytes that it had to expand to `work`.
+    fn extract_counting<'a>(
+        &self,
+        body: &'a [u8],
+        work: &mut usize,
+    ) -> Result<Cow<'a, str>, NoKey> {
         let Some(compression) = self.compression else { return self.extract_expanded(body) };
-        match self.extract_expanded(&compression.expand(body)?)? {
+        let mut expanded = Vec::new();
+        let outcome = compression.expand(body, &mut expanded);
+        *work += expanded.len();
+        match outcome.and_then(|()| self.extract_expanded(&expanded))? {
             key if key.len() > MAX_EXPANDED_KEY => Err(NoKey::TooLong),
             key => Ok(key.into_owned().into()),
         }
@@ -94,22 +106,42 @@ impl TopicRules {
         self.own.get(topic).unwrap_or(&self.usual)
     }
 
-    /// A message from the time of plain shards has no `topic`. It has a key if all the rules that
-    /// find one agree.
     pub fn extract<'a>(&self, topic: Option<&str>, body: &'a [u8]) -> Result<Cow<'a, str>, NoKey> {
+        self.extract_counting(topic, body, &mut 0)
+    }
+
+    /// Adds the bytes that it had to expand to `work`.
+    pub fn extract_counting<'a>(
+        &self,
+        topic: Option<&str>,
+        body: &'a [u8],
+        work: &mut usize,
+    ) -> Result<Cow<'a, str>, NoKey> {
         match topic {
             _ if self.own.is_empty() => self.usual.extract(body),
-            Some(topic) => self.of(topic).extract(body),
-            None => {
-                let outcomes = Vec::from_iter(self.in_use.iter().map(|rule| rule.extract(body)));
-                let mut keys = outcomes.iter().flatten();
-                match (keys.next(), &outcomes[..]) {
-                    (Some(key), _) if keys.all(|other| other == key) => Ok(key.clone()),
-                    (Some(_), _) => Err(NoKey::Ambiguous),
-                    (None, [only]) => only.clone(),
-                    (None, _) => Err(NoKey::NoRuleFits),
-                }
-            }
+            Some(topic) => self.of(topic).extract_counting(body, work),
+            None => self.extract_with_no_topic(body, work),
+        }
+    }
+
+    /// For a message from the time of plain shards, when every topic had the usual rule. It keeps that
+    /// key while some topic does, and else has one if the rules that find one agree.
+    fn extract_with_no_topic<'a>(
+        &self,
+        body: &'a [u8],
+        work: &mut usize,
+    ) -> Result<Cow<'a, str>, NoKey> {
+        if let Some(Ok(key)) = self.in_use.contains(&self.usual).then(|| self.usual.extract(body)) {
+            return Ok(key);
+        }
+        let outcomes =
+            Vec::from_iter(self.in_use.iter().map(|rule| rule.extract_counting(body, work)));
+        let mut keys = outcomes.iter().flatten();
+        match (keys.next(), &outcomes[..]) {
+            (Some(key), _) if keys.all(|other| other == key) => Ok(key.clone()),
+            (Some(_), _) => Err(NoKey::Ambiguous),
+            (None, [only]) => only.clone(),
+            (None, _) => Err(NoKey::NoRuleFits),
         }
     }
 }

@@ -152,17 +152,21 @@ fn a_body_may_expand_to_the_limit_and_no_further() {
 }
 
 #[test]
-fn a_message_of_no_known_topic_has_the_key_that_the_rules_agree_on() {
-    let own = BTreeMap::from([("b".to_owned(), rule(json!({"key": "user", "encoding": "json"})))]);
-    let key = |topics: &[&str], body: &str| {
-        let topics = Vec::from_iter(topics.iter().map(ToString::to_string));
+fn a_message_of_no_known_topic_keeps_the_usual_key_or_has_the_one_that_the_rules_agree_on() {
+    let by_its_name =
+        |name: &str| (name.to_owned(), rule(json!({"key": name, "encoding": "json"})));
+    let own = BTreeMap::from(["b", "c"].map(by_its_name));
+    for (topics, body, key) in [
+        ("b", r#"{"ID":1,"b":2}"#, Ok("2")),
+        ("ab", r#"{"ID":1,"b":2}"#, Ok("1")),
+        ("abc", r#"{"b":2}"#, Ok("2")),
+        ("abc", r#"{"b":2,"c":3}"#, Err(NoKey::Ambiguous)),
+        ("ab", "{}", Err(NoKey::NoRuleFits)),
+    ] {
+        let topics = Vec::from_iter(topics.chars().map(String::from));
         let rules = TopicRules::new(&Selector::default(), &own, &topics);
-        rules.extract(None, body.as_bytes()).map(String::from)
-    };
-    assert_eq!(key(&["b"], r#"{"ID":1,"user":2}"#).as_deref(), Ok("2"));
-    assert_eq!(key(&["a", "b"], r#"{"user":2}"#).as_deref(), Ok("2"));
-    assert_eq!(key(&["a", "b"], r#"{"ID":1,"user":2}"#), Err(NoKey::Ambiguous));
-    assert_eq!(key(&["a", "b"], "{}"), Err(NoKey::NoRuleFits));
+        assert_eq!(rules.extract(None, body.as_bytes()), key.map(Into::into), "{body}");
+    }
 }
 
 proptest! {
@@ -218,8 +222,8 @@ proptest! {
     #[test]
     fn a_compressed_body_has_its_key_unless_it_is_cut(key: String, cut: prop::sample::Index) {
         for (name, body) in compressed(json!({"ID": key}).to_string().as_bytes()) {
-            prop_assert_eq!(key_under(name, &body), Ok(key.clone()));
             prop_assert!(key_under(name, &body[..cut.index(body.len())]).is_err());
+            prop_assert_eq!(key_under(name, &body), Ok(key.clone()));
         }
     }
 

@@ -81,7 +81,12 @@ impl Reshard {
             (_, Step::Releasing) => (Step::Cleaning, ""),
             _ => return None,
         };
-        let next = Self { step, detail: detail.to_owned(), ..self.clone() };
+        let mut next = Self { step, detail: detail.to_owned(), ..self.clone() };
+        if step.is_final() {
+            // The record stays, and version 0.1.0 can read only a key that is one path.
+            let unused = if step == Step::Done { &mut next.from } else { &mut next.to };
+            unused.key = Selector::Path(unused.key.paths()[0].clone());
+        }
         let mut change = Change::by_leader(me, [Edit::Reshard(Some(Arc::new(next)))]);
         if self.step == Step::Releasing && matches!(step, Step::Moving | Step::Cleaning) {
             let epochs = state.claims.values().map(|claim| claim.epoch.next());

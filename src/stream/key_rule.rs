@@ -29,8 +29,10 @@ impl KeyRule {
     }
 
     /// For the router. A key that the message carries may be of an earlier layout, and is not used.
-    pub fn apply<'a>(&self, message: &'a Message) -> KeyOutcome<'a> {
-        match (self.keys.extract(self.topic_of(message), &message.body), self.on_missing_key) {
+    /// The bytes that it had to expand are added to `work`.
+    pub fn apply<'a>(&self, message: &'a Message, work: &mut usize) -> KeyOutcome<'a> {
+        match (self.keys.extract(self.topic_of(message), &message.body, work), self.on_missing_key)
+        {
             (Ok(key), _) => KeyOutcome::Key(key),
             (Err(why @ NoKey::Ambiguous), _) => KeyOutcome::DeadLetter(why),
             (Err(NoKey::Skipped), _) | (Err(_), OnMissingKey::Skip) => KeyOutcome::Drop,
@@ -41,7 +43,7 @@ impl KeyRule {
     /// For the worker, which is spared reading a body whose key has come with it.
     pub fn apply_to_routed<'a>(&self, message: &'a Message) -> KeyOutcome<'a> {
         let carried = message.source.as_ref().and_then(|it| it.key.as_deref());
-        carried.map_or_else(|| self.apply(message), |key| KeyOutcome::Key(key.into()))
+        carried.map_or_else(|| self.apply(message, &mut 0), |key| KeyOutcome::Key(key.into()))
     }
 
     /// The source with which the message is routed: it has the key if its topic has a rule of its own.

@@ -143,3 +143,16 @@ fn a_new_topic_is_not_read_until_its_rule_is_in_the_layout() {
     rig.reshard(6, &[]);
     assert!(deliveries(4, || member.printed()).iter().all(|it| it["key"] == "7"));
 }
+
+#[test]
+fn a_redrive_names_the_topic_of_letters_that_two_rules_could_read() {
+    let solo = with_every_topic();
+    solo.edit_config("name: carts, ", "name: carts, key: b}, {name: other, ");
+    solo.nsqd.publish("test.dead", r#"{"b":1,"data":[{"order":2}]}"#);
+    let _member = solo.run(File::create(solo.scratch.path("out")).unwrap());
+    solo.output(&["dead-letters", "redrive"]);
+    wait_until("the letter", || solo.output(&["dead-letters", "list"]).contains("different keys"));
+    solo.output(&["dead-letters", "redrive", "--topic=refunds"]);
+    let got = deliveries(1, || fs::read_to_string(solo.scratch.path("out")).unwrap());
+    assert_eq!(json!([got[0]["key"], got[0]["topic"]]), json!(["2", "refunds"]));
+}

@@ -114,6 +114,32 @@ fn packs_wait_for_the_first_release_to_leave_and_then_lock_it_out_until_the_shar
 
 #[test]
 #[ignore = "builds the first release"]
+fn a_key_of_several_paths_waits_for_the_first_release_to_leave_and_keeps_it_out_until_it_is_undone()
+{
+    let old = Build::Release("528a53e");
+    old.recorder();
+    let mut rig = Rig::running(Setup::PLANNED, 1);
+    rig.build = old;
+    rig.start("old");
+    rig.settle();
+    let reshard = |rig: &Rig| {
+        let mut command = rig.command(&["reshard", "6"]);
+        rig.launch(command.env("NSQSHARD_SOURCE__KEY__FIRST_OF[0]", "ID"))
+    };
+    assert!(reshard(&rig).error().contains("the capability `keys` is missing on old"));
+    rig.stop("old");
+    reshard(&rig).output();
+    rig.start("old");
+    rig.members["old"].process.wait_for_log("expected a string");
+    rig.wait_for_flow();
+    rig.reshard(6, &[]);
+    assert!(rig.settle().iter().all(|(owner, _)| owner == "old"));
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
+#[ignore = "builds the first release"]
 fn shelves_lock_the_first_release_out_until_they_are_merged() {
     let old = Build::Release("528a53e");
     old.recorder();

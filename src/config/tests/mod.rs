@@ -240,8 +240,8 @@ fn a_reload_changes_the_limits_of_batches_but_not_what_the_handler_is_sent() {
 
 #[test]
 fn a_topic_has_a_rule_of_its_own_only_where_it_differs_and_its_path_is_as_written() {
-    let topics = "[7, {name: same, key: ID}, {name: p, key: 2.10, encoding: protobuf}, \
-                  {name: m, key: {join: [1.0, 3]}, encoding: msgpack, compression: zstd}]";
+    let topics = "[7, {name: same, key: 2.10}, {name: p, encoding: protobuf}, \
+                  {name: m, key: {join: [1.0, 3]}, encoding: msgpack, compression: zstd}], key: 2.10";
     let yaml = MINIMAL.replace("[in]", topics).replace("count: 6", "count: 6, format: packed");
     let source = parse(&yaml, &[]).unwrap().source;
     assert_eq!(source.topics, ["7", "same", "p", "m"]);

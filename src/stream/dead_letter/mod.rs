@@ -20,6 +20,7 @@ use tokio::time::Instant;
 pub use self::listed::ListedLetter;
 pub use self::oldest::OldestLetters;
 pub use self::reader::{CHANNEL, DeadLetterReader, Gaps};
+pub use self::redrive::Choice;
 use crate::config::Nsqd;
 use crate::key::NoKey;
 use crate::nsq::{Body, Message, Publisher, Receipt};

@@ -10,6 +10,7 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::time::timeout;
 
 use super::copy::LetterCopy;
+use super::listed::ListedLetter;
 use super::reader::{DeadLetterReader, Gaps};
 use crate::config::Nsqd;
 use crate::nsq::scan::Scanner;
@@ -19,6 +20,14 @@ use crate::stream::sources::{as_recorded, redrive_channel};
 
 const CONFIRMATION_PATIENCE: Duration = Duration::from_secs(90);
 const REMOVAL_PASSES: usize = 3;
+
+#[derive(Clone, Copy)]
+pub struct Choice<'a> {
+    /// Only the letters with this key.
+    pub key: Option<&'a str>,
+    /// The source topic of those that have no source.
+    pub topic: Option<&'a str>,
+}
 
 struct Outgoing {
     message: Message,
@@ -50,7 +59,7 @@ struct Sent {
 impl DeadLetterReader<'_> {
     /// Returns how many were sent. Letters that arrive meanwhile stay, so it ends even if they
     /// all fail again.
-    pub async fn redrive(&self, key: Option<&str>) -> (usize, Gaps) {
+    pub async fn redrive(&self, choice: Choice<'_>) -> (usize, Gaps) {
         let ((nsqds, mut gaps), mut redriven) = (self.nsqds().await, 0);
         for nsqd in &nsqds {
             let mut letters = match self.open_letters(nsqd).await {
@@ -61,7 +70,7 @@ impl DeadLetterReader<'_> {
                 }
             };
             let mut sent = Sent::default();
-            gaps.note(nsqd, self.send_on(nsqd, &mut letters, key, &mut sent).await);
+            gaps.note(nsqd, self.send_on(nsqd, &mut letters, choice, &mut sent).await);
             redriven += sent.letters.len();
             gaps.note(nsqd, self.remove(nsqd, &mut letters, &sent).await);
             letters.close().await;
@@ -73,19 +82,19 @@ impl DeadLetterReader<'_> {
         &self,
         nsqd: &Nsqd,
         letters: &mut Scanner,
-        key: Option<&str>,
+        choice: Choice<'_>,
         sent: &mut Sent,
     ) -> Result<()> {
         let mut copy = LetterCopy::default();
         copy.add(self, nsqd, letters).await?;
-        letters.kept_during(self.publish(nsqd, copy, key, sent)).await?
+        letters.kept_during(self.publish(nsqd, copy, choice, sent)).await?
     }
 
     async fn publish(
         &self,
         nsqd: &Nsqd,
         copy: LetterCopy,
-        key: Option<&str>,
+        choice: Choice<'_>,
         sent: &mut Sent,
     ) -> Result<()> {
         let Channel { nsqd: home, topic, name } =
@@ -96,14 +105,19 @@ impl DeadLetterReader<'_> {
             Origin { nsqd: nsqd.tcp.to_string(), topic: self.layout.dead_letter_topic.clone() };
         // Redrives may run side by side, so all have the same epoch.
         let packing = self.layout.is_packed().then(|| Packing::new(Series::new(0), origin, false));
+        let named_origin =
+            choice.topic.map(|it| Origin { nsqd: nsqd.tcp.to_string(), topic: it.into() }.into());
         let mut letters = copy.sorted(self.rules()).await?;
         while let Some(batch) = letters.next_batch().await? {
-            let chosen = batch.into_iter().filter(|(letter, _)| letter.has_key(key));
+            let chosen = batch.into_iter().filter(|(letter, _)| letter.has_key(choice.key));
             let (left, chosen): (Vec<_>, Vec<_>) =
                 chosen.partition(|(letter, _)| letter.is_bad_pack());
             bad_packs += left.len();
-            let outgoing =
-                chosen.into_iter().map(|(letter, note)| Outgoing { message: letter.message, note });
+            let outgoing = chosen.into_iter().map(|(ListedLetter { mut message, .. }, note)| {
+                let named = || Some(message.as_source(named_origin.as_ref()?).into());
+                message.source = message.source.clone().or_else(named);
+                Outgoing { message, note }
+            });
             let (receipts, mut inbox) = unbounded_channel();
             publisher.publish_as(packing.as_ref(), &topic, outgoing.collect(), &receipts);
             drop(receipts);

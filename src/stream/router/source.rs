@@ -183,6 +183,9 @@ impl<'a> Driver<'a> {
             if self.perform_all(&input, now).is_break() {
                 return;
             }
+            if self.machine.has_unrouted() {
+                tokio::task::yield_now().await;
+            }
         }
     }
 

@@ -152,8 +152,8 @@ fn missing_channels(queues: &[Queue<'_>]) -> Option<Finding> {
     Some(Finding::fault(
         Code::MissingChannel,
         format!("a channel is missing: {missing}"),
-        "Have a member read it, which creates it. Until then, the topic's messages go only to \
-         any other channel that it has",
+        "Have a member read it, which creates it. A new topic with a rule of its own needs `nsqshard \
+         reshard N` first. Until then, the topic's messages go only to any other channel that it has",
     ))
 }
 

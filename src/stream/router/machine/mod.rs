@@ -27,6 +27,8 @@ use crate::stream::key_rule::{KeyOutcome, KeyRule};
 
 /// For the list of the busiest keys.
 const SAMPLES_PER_BATCH: usize = 4;
+/// Once it has expanded this many bytes of new messages, the rest wait for its next turn.
+const EXPANDED_PER_TURN: usize = 16 << 20;
 /// How long the parked messages may take to come to rest, once the subscription has ended.
 const CLOSING_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -101,7 +103,7 @@ pub struct SourceMachine {
     shard_count: NonZeroU32,
     homes: Vec<Home>,
     parking: Parking,
-    /// Arrived before it was known which homes have parked messages.
+    /// Not routed yet: which homes have parked messages is not known, or their turn has not come.
     early: Vec<Message>,
     window: usize,
     /// Set once it withholds all that it would publish.
@@ -165,13 +167,16 @@ impl SourceMachine {
         if self.phase == Phase::Stopped {
             return None;
         }
+        if self.has_unrouted() {
+            self.accept(Vec::new(), now);
+        }
         let parking_at = self.tend_parked_homes(now);
         self.finish();
         self.give_back();
         let silent_at = self.homes.iter().filter_map(|home| home.unconfirmed.silent_at());
         silent_at
             .filter(|&at| at > now)
-            .chain([parking_at])
+            .chain([if self.has_unrouted() { now } else { parking_at }])
             .min()
             .into_iter()
             .chain(self.advance_drain(now))
@@ -180,6 +185,11 @@ impl SourceMachine {
 
     pub fn take_actions(&mut self) -> Vec<Action> {
         std::mem::take(&mut self.actions)
+    }
+
+    /// Whether its last turn was too short for what it was given.
+    pub fn has_unrouted(&self) -> bool {
+        !self.early.is_empty() && self.parking.is_listed()
     }
 
     /// Since the last call.
@@ -204,16 +214,21 @@ impl SourceMachine {
     }
 
     fn accept(&mut self, mut messages: Vec<Message>, now: Instant) {
-        if !self.parking.is_listed() {
-            return self.early.append(&mut messages);
+        if !self.parking.is_listed() || !self.early.is_empty() {
+            self.early.append(&mut messages);
+            if !self.parking.is_listed() {
+                return;
+            }
+            messages = std::mem::take(&mut self.early);
         }
         for home in 0..self.homes.len() {
             if self.parking.is_parked(&self.homes[home].lane) {
                 self.park(home, now);
             }
         }
-        self.tally.messages += messages.len();
+        let count = messages.len();
         self.route(messages, true, now);
+        self.tally.messages += count - self.early.len();
     }
 
     /// Publishes one batch for each shard. `are_new` is false for messages that were parked.
@@ -222,10 +237,15 @@ impl SourceMachine {
         let likely_batch = 1 + messages.len() / self.by_shard.len() * 5 / 4;
         let stride = messages.len().div_ceil(SAMPLES_PER_BATCH).max(1);
         let mut next_sample = if are_new { fastrand::usize(..stride) } else { usize::MAX };
+        let mut expanded = 0;
         for (index, mut message) in messages.into_iter().enumerate() {
+            if are_new && expanded >= EXPANDED_PER_TURN {
+                self.early.push(message);
+                continue;
+            }
             let is_sampled = index == next_sample;
             next_sample += usize::from(is_sampled) * stride;
-            match self.rule.apply(&message) {
+            match self.rule.apply(&message, &mut expanded) {
                 KeyOutcome::Key(key) => {
                     let shard = shard_of(&key, self.shard_count);
                     let source = self.rule.source_with(&message, &key);

@@ -15,7 +15,7 @@ const REPLAY_WINDOW: usize = 2500;
 impl SourceMachine {
     pub(super) fn on_shelf_event(&mut self, event: ShelfEvent, now: Instant) {
         let lane_of = |message: &Message| {
-            let KeyOutcome::Key(key) = self.rule.apply(message) else { return None };
+            let KeyOutcome::Key(key) = self.rule.apply(message, &mut 0) else { return None };
             Some(
                 self.homes[shard_of(&key, self.shard_count).index() % self.homes.len()]
                     .lane

@@ -25,7 +25,7 @@ pub struct HomeProgress {
 /// Where the next messages for a home come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Supply {
-    /// The parked shelves have not been listed yet.
+    /// The parked shelves have not been listed yet, or some that were delivered are not routed yet.
     Unknown,
     Parked,
     /// All that the subscription has delivered is published.
@@ -34,7 +34,7 @@ pub enum Supply {
 
 impl SourceMachine {
     pub fn progress(&self) -> Progress {
-        let supply = |home: &Home| match self.parking.is_listed() {
+        let supply = |home: &Home| match self.parking.is_listed() && self.early.is_empty() {
             false => Supply::Unknown,
             true if self.parking.is_parked(&home.lane) => Supply::Parked,
             true => Supply::Subscription,
@@ -46,7 +46,8 @@ impl SourceMachine {
         let reached = live.fold(i64::MIN, i64::max);
         homes.iter_mut().filter(|it| is_live(it)).for_each(|it| it.reached = reached);
         Progress {
-            is_occupied: homes.iter().any(|it| it.supply == Supply::Parked)
+            is_occupied: self.has_unrouted()
+                || homes.iter().any(|it| it.supply == Supply::Parked)
                 || self.homes.iter().any(|home| home.unconfirmed.len() > 0),
             is_failing: self.parking.is_failing(),
             homes,

@@ -1,7 +1,7 @@
 use super::*;
 use crate::config::OnMissingKey;
-use crate::key::NoKey;
-use crate::testing::{id, key_rule, keyed, message, parking};
+use crate::key::{Compression, Keys, NoKey, Rule, Selector, TopicRules};
+use crate::testing::{id, key_rule, keyed, message, origin, parking};
 
 /// Keys `a` and `d` belong to shards 1 and 0, each on a home of its own.
 fn machine(rule: KeyRule) -> SourceMachine {
@@ -79,4 +79,26 @@ fn a_silent_home_gets_nothing_newer_until_it_has_confirmed_what_is_parked() {
     assert_eq!(published(delivered), [keyed(3, "d")]);
     let receipts = Event::Receipts(vec![Receipt::Confirmed(vec![keyed(1, "a")])]);
     assert_eq!(published(receipts), [keyed(2, "a")]);
+}
+
+#[test]
+fn bodies_that_expand_far_are_routed_a_few_in_each_turn_and_in_order_with_their_keys() {
+    let rule = Rule { compression: Some(Compression::Zstd), ..Rule::default() };
+    let rules = TopicRules::new(&Selector::default(), &[("t".to_owned(), rule)].into(), &[]);
+    let (keys, origin) = (Keys::Rules(rules.into()), Some(origin("t").into()));
+    let mut router = machine(KeyRule { keys, origin, ..key_rule() });
+    let mut body = br#"{"ID":"a"}"#.to_vec();
+    body.resize(EXPANDED_PER_TURN, b' ');
+    let body = bytes::Bytes::from(zstd::encode_all(&body[..], 1).unwrap());
+    let large = |n| Message::new(id(n), 0, body.clone());
+    let mut turn = |messages| {
+        let batches = after(&mut router, Event::Delivered(messages)).into_iter().map(|action| {
+            let Action::Publish(_, batch) = action else { panic!("{action:?}") };
+            assert!(batch.iter().all(|it| it.source.as_ref().unwrap().key.as_deref() == Some("a")));
+            batch.into_iter().map(|it| it.id.number())
+        });
+        (Vec::from_iter(batches.flatten()), router.progress().homes[0].supply)
+    };
+    assert_eq!(turn((0..3).map(large).collect()), (vec![0, 1], Supply::Unknown));
+    assert_eq!(turn(vec![large(3)]), (vec![2, 3], Supply::Subscription));
 }
