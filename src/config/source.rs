@@ -60,6 +60,14 @@ impl Source {
     pub fn rules(&self) -> TopicRules {
         TopicRules::new(&self.key, &self.topic_rules, &self.topics)
     }
+
+    /// Takes `field` from a body of `topic`, in that topic's encoding.
+    pub fn rule_for(&self, field: Selector, topic: Option<&str>) -> Rule {
+        match topic.and_then(|topic| self.topic_rules.get(topic)) {
+            Some(own) => Rule { key: field, ..*own },
+            None => Rule::of_json(field),
+        }
+    }
 }
 
 impl Default for Source {

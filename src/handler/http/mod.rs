@@ -14,7 +14,6 @@ use self::transport::{Payload, Transport};
 use super::event::ShardEvent;
 use super::{Delivery, Failure, Handler, Outcomes};
 use crate::config::Live;
-use crate::key::TopicRules;
 
 /// Names the event, so that a server can tell one from a delivery without reading it.
 const EVENT: &str = "nsqshard-event";
@@ -22,20 +21,16 @@ const EVENT: &str = "nsqshard-event";
 pub struct Http {
     transport: Transport,
     config: Live,
-    /// As in the file.
-    rules: TopicRules,
 }
 
 impl Http {
     pub fn new(config: Live) -> anyhow::Result<Self> {
-        let rules = config.borrow().source.rules();
-        Ok(Self { transport: Transport::new(config.clone())?, config, rules })
+        Ok(Self { transport: Transport::new(config.clone())?, config })
     }
 
     fn headers_for(&self, deliveries: &[Delivery]) -> HeaderMap {
-        let (field, mut headers) =
-            (self.config.borrow().handler.traceparent.clone(), HeaderMap::new());
-        if let Some(parent) = field.and_then(|it| traceparent::of(deliveries, &it, &self.rules)) {
+        let mut headers = HeaderMap::new();
+        if let Some(parent) = traceparent::of(deliveries, &self.config.borrow()) {
             headers.insert("traceparent", parent);
         }
         headers

@@ -2,19 +2,18 @@
 
 use reqwest::header::HeaderValue;
 
+use crate::config::Config;
 use crate::handler::Delivery;
-use crate::key::{Rule, Selector, TopicRules};
 
 /// W3C asks that so much of a trace's headers be passed on.
 const MAX_LENGTH: usize = 512;
 
 /// A request has one parent, so a batch has the header only if all its messages have the same.
-/// `rules` say how each topic's bodies are read.
-pub fn of(deliveries: &[Delivery], field: &Selector, rules: &TopicRules) -> Option<HeaderValue> {
-    let mut values = deliveries.iter().map(|delivery| {
-        let rule = rules.of(delivery.topic().unwrap_or_default());
-        Rule { key: field.clone(), ..*rule }.extract(delivery.body()).ok()
-    });
+pub fn of(deliveries: &[Delivery], config: &Config) -> Option<HeaderValue> {
+    let field = config.handler.traceparent.as_ref()?;
+    let mut values = deliveries
+        .iter()
+        .map(|it| config.source.rule_for(field.clone(), it.topic()).extract(it.body()).ok());
     let first = values.next()?.filter(|it| is_valid(it))?;
     values.all(|it| it.as_ref() == Some(&first)).then(|| first.parse().ok())?
 }
@@ -44,14 +43,14 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::testing::config;
+    use crate::testing::MINIMAL_CONFIG;
 
     const IDS: &str = "0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331";
 
     fn header(values: &[&str]) -> Option<HeaderValue> {
         let delivery = |value| Delivery::new("k", json!({"meta": {"trace": value}}).to_string());
-        let field = Selector::Path("meta.trace".parse().unwrap());
-        of(&Vec::from_iter(values.iter().map(delivery)), &field, &config(1).source.rules())
+        let yaml = format!("{MINIMAL_CONFIG}handler.traceparent: meta.trace");
+        of(&Vec::from_iter(values.iter().map(delivery)), &Config::parse("test", &yaml, []).unwrap())
     }
 
     #[test]
@@ -70,6 +69,14 @@ mod tests {
         ] {
             assert_eq!(header(&[&invalid]), None, "{invalid}");
         }
+    }
+
+    #[test]
+    fn it_is_read_in_the_encoding_of_the_deliverys_topic() {
+        let settings = "handler.traceparent: t\nshards.format: packed\nsource.topics[0]: {name: in, encoding: msgpack}";
+        let config = Config::parse("test", &format!("{MINIMAL_CONFIG}{settings}"), []).unwrap();
+        let body = rmp_serde::to_vec(&json!({"t": format!("00-{IDS}-01")})).unwrap();
+        assert!(of(&[Delivery::new("k", body).with_source("in", 0, 0)], &config).is_some());
     }
 
     #[test]
