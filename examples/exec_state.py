@@ -19,7 +19,9 @@ FLUSH_SECONDS = 10
 class Shard:
     def __init__(self, file: Path) -> None:
         self.file = file
-        self.counts: Counter[str] = Counter(json.loads(file.read_text()) if file.exists() else {})
+        self.counts: Counter[str] = Counter(
+            json.loads(file.read_text()) if file.exists() else {}
+        )
         self.flushed_at = time.monotonic()
 
     def count(self, keys: list[str]) -> None:
@@ -49,8 +51,13 @@ def main(store: Path) -> None:
                 # Another member may own it by now, so nothing is written.
                 shards.pop(shard, None)
             case _:
-                shards[shard].count([delivery["key"] for delivery in request["deliveries"]])
-        print(json.dumps({"shard": shard, "id": request["id"], "outcome": "done"}), flush=True)
+                shards[shard].count(
+                    [delivery["key"] for delivery in request["deliveries"]]
+                )
+        print(
+            json.dumps({"shard": shard, "id": request["id"], "outcome": "done"}),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
