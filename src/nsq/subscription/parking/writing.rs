@@ -18,7 +18,8 @@ const SLOW_PACE: Duration = Duration::from_micros(100);
 const FLUSH_PAUSE: Duration = Duration::from_millis(20);
 /// How soon it looks again at lanes that were catching up.
 const CATCH_UP_POLL: Duration = Duration::from_millis(10);
-/// A first shelf for fewer than this gets no ballast, so that parking a few messages is quick.
+/// While fewer than this are unread, a new shelf gets no ballast. So parking a few messages is quick,
+/// and so are the small shelves of a lane that is nearly back.
 const BRIEF_MESSAGES: usize = 2500;
 /// With more lanes than this, a filter would let few others pass, and change with each new one.
 const MAX_FILTERED_LANES: usize = 8;
@@ -135,8 +136,7 @@ impl Parking {
         Bounds {
             memory: (self.memory_limit / 2).max(1),
             to_come: shelved,
-            is_brief: self.shelves.unread().all(|it| Some(it) == self.shelves.open_shelf())
-                && shelved + self.evicting.len() < BRIEF_MESSAGES,
+            is_brief: shelved + self.evicting.len() < BRIEF_MESSAGES,
             lowest_to_come: self.evicting.first().copied(),
             lanes: Some(lanes),
         }
@@ -181,5 +181,28 @@ impl Parking {
             }
         }
         self.actions.extend((!finished.is_empty()).then_some(ParkingAction::Finish(finished)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::nsq::shelf::ListedShelf;
+    use crate::nsq::subscription::shelves::ShelfEvent;
+    use crate::nsq::{Budget, Load};
+    use crate::testing::{id, origin};
+
+    #[test]
+    fn a_shelf_is_brief_while_few_messages_are_unread_on_whichever_shelves() {
+        for (messages, is_brief) in [(30, true), (BRIEF_MESSAGES as u64, false)] {
+            let (now, room) = (Instant::now(), Load { messages: 1000, bytes: 1 << 20 });
+            let mut parking =
+                Parking::new(origin("t"), 1, &Budget::new(room, room), Duration::from_secs(3), now);
+            parking.advance(Pace::Stopped, now);
+            let shelf = Shelf::new(id(1).digits(), 1, 1);
+            let listed = ListedShelf { topic: String::new(), shelf, messages, has_client: false };
+            parking.handle(ShelfEvent::Listed(Ok(vec![listed])), |_| None, now);
+            assert_eq!(parking.bounds().is_brief, is_brief);
+        }
     }
 }
