@@ -1,4 +1,7 @@
+use std::time::Duration;
+
 use super::*;
+use crate::handler::Failure;
 use crate::testing::{config, message};
 
 const LATER: Duration = Duration::from_secs(60);
