@@ -37,7 +37,7 @@ mod api;
 pub mod cli;
 mod cluster;
 mod config;
-#[cfg(fuzzing)]
+#[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzz;
 mod handler;

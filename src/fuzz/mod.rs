@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use serde_json::Value;
 
 use crate::handler::nsq::protocol;
-use crate::key::{Compression, Encoding, Rule, Selector};
+use crate::key::{Compression, Encoding, KeyPath, Rule, Selector};
 use crate::nsq::codec;
 use crate::records::pack::{self, Entry};
 
@@ -55,7 +55,8 @@ fn splitting_changes_nothing<T: PartialEq + Debug, E: PartialEq + Debug>(
 
 /// Extraction never panics under any rule, and in JSON agrees with a full parse where that succeeds.
 pub fn keys(body: &[u8]) {
-    let paths = ["ID", "a.b", "a.0", "1", "2.1"].map(|it| it.parse().expect("a valid path"));
+    let paths =
+        ["ID", "a.b", "a.0", "1", "2.1"].map(|it| it.parse::<KeyPath>().expect("a valid path"));
     for path in &paths {
         let key = Rule::of_json(Selector::Path(path.clone())).extract(body);
         let Ok(parsed) = serde_json::from_slice::<Value>(body) else { continue };
@@ -81,5 +82,28 @@ pub fn keys(body: &[u8]) {
         let mut expanded = Vec::new();
         let is_refused = compression.expand(body, &mut expanded).is_err();
         assert!(expanded.len() <= (16 << 20) + usize::from(is_refused));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// So that the targets keep up with the code on a machine that has no `cargo fuzz`.
+    #[test]
+    fn the_targets_hold_for_each_prefix_of_some_valid_inputs() {
+        let inputs: [&[u8]; 6] = [
+            b"\x02\x00\x00\x00\x06\x00\x00\x00\x00OK",
+            b"\x02SUB orders billing\nRDY 1\n",
+            br#"{"ID": "7", "a": {"b": 8, "0": "x"}, "1": "y", "2": [0, "z"]}"#,
+            b"\x82\xa2ID\x07\xa1a\x91\xa1x",
+            b"\x08\x07\x12\x02\x08\x01",
+            b"\x28\xb5\x2f\xfd\x20\x02\x11\x00\x00{}",
+        ];
+        for input in inputs {
+            for prefix in (0..=input.len()).map(|end| &input[..end]) {
+                [frames, commands, packs, keys].iter().for_each(|target| target(prefix));
+            }
+        }
     }
 }
