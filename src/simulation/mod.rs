@@ -126,6 +126,16 @@ fn nothing_is_lost_or_reordered_under_any_seed() {
     assert!(totals.clean_marks_with_shelves > SEEDS as usize / 300, "{totals:?}");
 }
 
+/// Both homes have crashed, and each source has memory for one parked message. If one kept that for
+/// the first home and another for the second, each home would wait for ever.
+#[test]
+fn sources_that_are_short_of_memory_give_each_home_its_parked_messages() {
+    let scenario = scenario_of(231_641_868_629_161);
+    let shape = (scenario.sources.len(), scenario.homes.len(), scenario.recovery.bytes);
+    assert_eq!(shape, (3, 2, 400), "the seed no longer gives this case");
+    assert_eq!(run(scenario, None).failure, None);
+}
+
 #[test]
 fn a_seed_repeats_its_run_exactly() {
     let calls = |seed| run(scenario_of(seed), None).calls;

@@ -69,6 +69,10 @@ impl Lane {
         self.lent.iter()
     }
 
+    pub fn has_lent(&self) -> bool {
+        !self.lent.is_empty()
+    }
+
     pub fn is_lent(&self, id: MessageId) -> bool {
         self.lent.contains(&id)
     }

@@ -50,6 +50,8 @@ impl Parking {
         if self.evicting.is_empty() { ONE_PACK } else { 0 }
     }
 
+    /// A lane with nothing lent comes first. What another has lent may be waiting for it: in the order
+    /// by time, each home waits for every source.
     fn wanted_shelf(&self) -> Option<Shelf> {
         if self.resting_through.is_some() {
             // The next consumer would not know that these are settled.
@@ -58,24 +60,29 @@ impl Parking {
         let blocking = self.asking.iter().map(|name| &self.lanes[name]).filter_map(|lane| {
             let inherited =
                 self.inherited_shelves(lane.filter).next().map(|it| (it.start.into(), it));
-            lane.runs().chain(inherited).min()
+            lane.runs().chain(inherited).min().map(|lowest| (lane.has_lent(), lowest))
         });
         // An inherited shelf may hold lanes that nobody asks for, since nobody knows of them.
         let is_unknown = |shelf: &Shelf| {
             !self.contents.contains_key(shelf) && self.shelves.open_shelf() != Some(*shelf)
         };
-        let unknown = self.shelves.unread().find(is_unknown).map(|it| (it.start.into(), it));
+        let unknown =
+            self.shelves.unread().find(is_unknown).map(|it| (false, (it.start.into(), it)));
         let peeked = self.peeks.iter().find_map(Peek::wanted_shelf);
-        peeked.or(blocking.chain(unknown).min().map(|(_, shelf)| shelf))
+        peeked.or(blocking.chain(unknown).min().map(|(_, (_, shelf))| shelf))
     }
 
-    /// The loaded messages of lanes that stand still, or else of those that have enough, or else the
-    /// higher half. The lowest that is asked for always stays, so loading cannot go round in circles.
+    /// The loaded messages of lanes that stand still, or else of those that have enough, or else of
+    /// those that have some lent while another has none, or else the higher half. The lowest that is
+    /// asked for by a lane with nothing lent always stays, so loading cannot go round in circles.
     fn least_needed(&self, now: Instant) -> Vec<MessageId> {
         let is_asking = |name: &LaneName| self.asking.contains(name) || self.ready.contains(name);
         let mut chosen = self.loaded(|name| !is_asking(name) && !self.lanes[name].is_moving(now));
         if chosen.is_empty() {
             chosen = self.loaded(|name| !is_asking(name));
+        }
+        if chosen.is_empty() && self.asking.iter().any(|name| !self.lanes[name].has_lent()) {
+            chosen = self.loaded(|name| self.lanes[name].has_lent());
         }
         if chosen.is_empty() {
             chosen = self.loaded(|_| true);
