@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::EtcdRoom;
 
-/// The rate is that of this much of the latest time.
+/// The rate of growth is measured over this long.
 const WINDOW: Duration = Duration::from_mins(15);
 /// With the compaction that the manual recommends, a new database has stopped growing by then.
 const SETTLING: Duration = Duration::from_mins(40);
-/// An estimate is also settled once this part of the room that is left has gone within the window.
+/// An estimate is also settled once the growth in the window is `1 / this` of the room left.
 const SETTLED_PART: u64 = 100;
 
 /// The sizes of one node's database file. etcd reuses what it has compacted, and the file then

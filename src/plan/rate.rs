@@ -17,7 +17,7 @@ const HEADROOM: f64 = 1.5;
 #[derive(Clone, Copy)]
 pub struct RateUse {
     pub messages: usize,
-    /// Whether it is what holds the calls back.
+    /// Whether the share is what holds the calls back.
     pub is_short: bool,
 }
 
@@ -99,12 +99,13 @@ impl RateClaim {
     }
 }
 
-/// By more than one `part` of the larger.
+/// Whether `a` and `b` differ by more than `1 / part` of the larger.
 fn differ(a: u32, b: u32, part: u32) -> bool {
     a.abs_diff(b) > a.max(b) / part
 }
 
-/// Each gets what it wants or an equal part of what the more modest leave, and then of what is over.
+/// The max-min fair share of `own`: members that want little get all of it, and the others split
+/// the rest equally. If all have what they want, the surplus is split equally too.
 fn fair_share(shares: &[RateShare], own: usize, least: u32) -> u32 {
     let mut wants = Vec::from_iter(shares.iter().map(|it| it.wants.max(least)));
     wants.sort_unstable();

@@ -38,7 +38,7 @@ impl NewestLayout {
     }
 }
 
-/// It never falls while etcd keeps what it is given.
+/// How far the layout and its reshard have got. This falls only if etcd has gone back.
 fn progress(layout: &Option<Layout>, reshard: &Option<Arc<Reshard>>) -> impl Ord + use<> {
     let stage = |step| match step {
         Step::Settling | Step::Draining | Step::Releasing => 0,

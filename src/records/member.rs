@@ -75,7 +75,7 @@ pub struct Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct EtcdRoom {
     pub days_left: u32,
-    /// Until then, the growth may end with etcd's first compaction.
+    /// False while the growth may still end with etcd's first compaction.
     #[serde(rename = "settled")]
     pub is_settled: bool,
 }
@@ -170,15 +170,15 @@ pub struct Activity {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Failing {
     pub keys: u64,
-    /// Since the first of them did.
+    /// Since the first of them became stuck.
     pub seconds: u64,
-    /// Otherwise their calls have only had no answer.
+    /// False if their calls have only gone unanswered.
     #[serde(default)]
     pub has_errors: bool,
 }
 
 impl Failing {
-    /// Fewer may well be bad messages.
+    /// With fewer keys, the cause may well be bad messages rather than a broken handler.
     pub const MANY_KEYS: u64 = 10;
 }
 
@@ -208,7 +208,7 @@ pub struct StuckKey {
     pub error: Option<String>,
     /// How many keys are stuck or parked on that shard.
     pub keys: u64,
-    /// How many of its messages are.
+    /// How many of this key's messages are parked.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub parked: u64,
     /// How many messages are done or parked, in the packs that the shard's channel still counts.
@@ -220,7 +220,7 @@ pub struct StuckKey {
 }
 
 impl StuckKey {
-    /// Otherwise it is only parked or postponed.
+    /// False for a key that is only parked or postponed.
     pub fn is_stuck(&self) -> bool {
         self.state.is_none_or(KeyState::is_stuck)
     }

@@ -15,7 +15,7 @@ pub struct PackFill {
 }
 
 impl PackFill {
-    /// About how many messages are in a backlog that nsqd gives as `depth`. It is 0 only if that is.
+    /// About how many messages are in a backlog of `depth` packs. Never 0, unless `depth` is.
     pub fn messages(&self, layout: &Layout, shard: Shard, depth: u64) -> u64 {
         match self.shards.binary_search_by_key(&shard, |it| it.0).map(|at| self.shards[at]) {
             Ok((_, packs @ 1.., messages)) if self.generation == layout.generation => {

@@ -89,7 +89,7 @@ pub struct WaitingKey {
     pub state: KeyState,
     pub parked: bool,
     pub messages: u64,
-    /// Whether there may be more, since the owner is still reading the last one's shelves.
+    /// Whether there may be more, since the owner is still reading its predecessor's shelves.
     pub counting: bool,
     /// How long it has waited at this owner.
     pub seconds: u64,
@@ -99,7 +99,7 @@ pub struct WaitingKey {
     /// The ID of its oldest message, if the owner has that in hand.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// Whether its shard is.
+    /// Whether its shard is paused.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub paused: bool,
 }

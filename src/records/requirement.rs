@@ -50,7 +50,8 @@ impl Capability {
         Self::new(PACKS)
     }
 
-    /// For `first_of` and `join`. It is never required: a member that lacks it cannot read the layout.
+    /// For `first_of` and `join`. It is never required, since the layout itself stops a member
+    /// that lacks it.
     pub fn keys() -> Self {
         Self::new(KEYS)
     }

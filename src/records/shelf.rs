@@ -17,6 +17,7 @@ pub struct Shelf {
     pub start: [u8; 16],
     /// The mean over its first packs. With `ballast`, it turns nsqd's counts into a backlog.
     pub messages_per_pack: u16,
+    /// How many filler messages were published ahead of its packs.
     pub ballast: u16,
     /// Keeps a name from ever being used again.
     nonce: [u8; NONCE_BYTES],

@@ -76,7 +76,7 @@ impl<'a> JobEditor<'a> {
         if let Some(run) = self.record.run.take_if(|run| run.is_over()) {
             self.close(run);
         }
-        // A success is shown only if it is the last, so one that is not need never be stored.
+        // The history shows a success only if it ended the run, so an earlier one is not stored.
         if let Some(run) = &mut self.record.run {
             run.shown_ending.take_if(|it| it.outcome == Outcome::Succeeded);
         }

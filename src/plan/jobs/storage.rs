@@ -24,7 +24,8 @@ pub(super) fn requirement(state: &State, facts: &Facts<'_>, job: &Job) -> Option
     leader(state, facts).require(state, &Capability::tickets(), facts.unix_ms, has_stopped).ok()
 }
 
-/// They always include the job's own record, whose compare thus guards the others.
+/// The edits that store `record`. They always include the job's own key, whose compare thus guards
+/// the others.
 pub(super) fn edits(state: &State, name: &str, mut record: JobRecord) -> Vec<Edit> {
     let (mut tickets, mut ending) = (BTreeMap::new(), None);
     if let Some(run) = record.run.as_mut().filter(|run| run.is_stored_apart) {

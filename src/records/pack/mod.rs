@@ -14,7 +14,7 @@ pub use self::reader::{BadPack, declared_entries, unpack, unpack_numbered};
 pub use self::writer::Packer;
 
 const MAGIC: &[u8] = b"NSQP";
-/// The versions.
+/// The two versions of the format. A pack's follows its `MAGIC`.
 const UNNUMBERED: u8 = 1;
 const NUMBERED: u8 = 2;
 /// Where a numbered pack says how many entries it has, and then the number of its first.
@@ -72,7 +72,7 @@ impl Source {
 /// One publisher's messages to a topic, which it numbers from 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Series {
-    /// A series with a higher one began after this had ended.
+    /// A series with a higher epoch began after this one had ended.
     pub epoch: u64,
     pub nonce: u32,
 }
@@ -113,7 +113,7 @@ pub struct Entry {
     pub size: usize,
     pub offset: usize,
     pub bytes: Bytes,
-    /// If that is not the pack's origin, or has a key.
+    /// Absent if the pack's origin is the source and no key is stored, or if none is known.
     pub source: Option<Source>,
 }
 
