@@ -36,7 +36,7 @@ pub struct Handler {
     /// Whether `exec` and `http` are told of each shard's grant and end.
     #[serde(default)]
     pub events: bool,
-    /// Where a body has the value for that header.
+    /// The body's field that `http` sends as the `traceparent` header.
     pub traceparent: Option<Selector>,
     /// 0 retries for ever.
     #[serde(default)]

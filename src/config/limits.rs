@@ -8,7 +8,7 @@ use yaml_rust2::parser::{Event, Parser};
 use super::error::Fault;
 use super::path::SettingPath;
 
-/// No setting lies deeper than 4. The loader, and dropping a tree, recurse once for each level.
+/// No setting lies deeper than 6. The loader, and dropping a tree, recurse once for each level.
 pub const MAX_DEPTH: usize = 32;
 const MAX_VALUES: usize = 100_000;
 const MAX_TEXT_MIB: usize = 2;

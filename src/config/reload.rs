@@ -18,7 +18,8 @@ impl Config {
         next.drain_timeout = file.drain_timeout;
         next.jobs.clone_from(&file.jobs);
         if self.shards.is_some() && file.shards.is_some() {
-            // A member goes by the layout in etcd. It takes these only to report a disagreement.
+            // These move no message, since a member routes by the stored layout. It takes them
+            // so that it can report a disagreement with that.
             (next.shards, next.dead_letter) = (file.shards.clone(), file.dead_letter.clone());
             (next.source.key, next.nsq.nsqd) = (file.source.key.clone(), file.nsq.nsqd.clone());
             next.source.topic_rules.clone_from(&file.source.topic_rules);

@@ -22,7 +22,7 @@ impl ShardEvent {
         Self { event: "lost", shard, epoch }
     }
 
-    /// For the end of a shard, which is not told again.
+    /// For `released` and `lost`, which are not retried.
     pub fn log_failure(self, failure: super::Failure) {
         let Self { event, shard, .. } = self;
         tracing::warn!("shard {shard}: the handler failed on `{event}`: {:?}", failure.reason);

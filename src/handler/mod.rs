@@ -27,7 +27,8 @@ pub use self::nsq::Run;
 ///
 /// Calls for different keys run at once, up to `handler.concurrency`. Calls for one key run one at
 /// a time, in order. A call is cancelled, by dropping its future, when it outlasts
-/// `handler.timeout` or the member loses the shard. Do not block in it: use `spawn_blocking`.
+/// `handler.timeout`, the member loses the shard, or an operator skips its message. Do not
+/// block in it: use `spawn_blocking`.
 ///
 /// Any `async` closure from a [`Delivery`] to `Result<(), Failure>` is a handler.
 pub trait Handler: Send + Sync + 'static {
@@ -96,6 +97,7 @@ pub trait Handler: Send + Sync + 'static {
     }
 
     /// Called instead of [`Self::released`] when the lease is lost, or `granted` never succeeded.
+    /// If the lease is lost during `released`, that call is cancelled and this one follows.
     /// Another member may own the shard already, so drop its state and write nothing.
     fn lost(&self, shard: u32, epoch: u64) -> impl Future<Output = ()> + Send {
         let _ = (shard, epoch);

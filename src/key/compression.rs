@@ -55,7 +55,8 @@ impl Compression {
             .ok_or(NoKey::ExpandsTooFar)
     }
 
-    /// gzip's is at its end, where a body that was cut short has other bytes.
+    /// The expanded size that the body states. gzip's is not used: it is in the last bytes, so
+    /// a body that was cut short would give a false one.
     fn declared_size(self, body: &[u8]) -> Option<u64> {
         match self {
             Self::Gzip => None,

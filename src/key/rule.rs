@@ -61,7 +61,7 @@ impl Rule {
         })
     }
 
-    /// One that no body of this encoding can have.
+    /// A path of the key that no body of this encoding can have, such as a name in protobuf.
     pub fn impossible_path(&self) -> Option<&KeyPath> {
         let is_field = |number: u64| protobuf::FIELD_NUMBERS.contains(&number);
         let is_numbered =

@@ -125,7 +125,8 @@ impl Files {
         *self.latest.lock() = Some(contents.map_err(|error| format!("{error:#}")));
     }
 
-    /// With no refresh, no file is named. The system's roots are read once for the whole process.
+    /// Only an HTTP client that names no file gets here without a refresh. It needs just the
+    /// system's roots, which are read once for the whole process.
     fn contents(&self) -> Result<Contents, String> {
         let latest = self.latest.lock().clone();
         latest.unwrap_or_else(|| self.read_all().map_err(|error| format!("{error:#}")))

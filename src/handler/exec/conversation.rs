@@ -21,7 +21,7 @@ pub type OwnAnswers = Mutex<Vec<Option<Result<(), Failure>>>>;
 
 pub enum Request {
     Delivery(Delivery),
-    /// Its caller has the other reference for as long as it waits.
+    /// The caller holds the answers while it waits, so a dead `Weak` means that it gave up.
     Batch(Vec<Delivery>, Weak<OwnAnswers>),
     Event(ShardEvent),
 }
@@ -145,7 +145,7 @@ impl Conversation {
 }
 
 impl Request {
-    /// A shard's loss is told when the lease has gone.
+    /// An event ignores the fence, since `lost` is sent after the lease has gone.
     fn is_wanted(&self, reply: &Reply) -> bool {
         match self {
             Self::Delivery(delivery) => delivery.is_wanted(reply),
