@@ -11,7 +11,7 @@ use super::remote::{POLL, Remote};
 use crate::config::Config;
 use crate::key::Shard;
 use crate::plan::Command;
-use crate::status::{MemberStatus, Status};
+use crate::status::Status;
 
 /// What a handover may take beyond its drain and a lease.
 const HANDOVER_ALLOWANCE: Duration = Duration::from_secs(10);
@@ -95,9 +95,10 @@ pub async fn run(config: &Config, steer: Steer) -> Result<()> {
 }
 
 async fn cordon(remote: &Remote<'_>, id: String, patience: Duration) -> Result<String> {
+    let before = remote.records().await?.members.into_iter().find(|it| it.id == id);
     remote.steer(&Command::Cordon { member: id.clone() }).await?;
-    if let Some(stoppage) = stoppage(&remote.records().await?.members, &id) {
-        tracing::warn!("{stoppage}; `nsqshard uncordon {id}` undoes this");
+    if let Some(warning) = before.and_then(|it| it.cordon_warning) {
+        tracing::warn!("{warning} `nsqshard uncordon {id}` undoes this");
     }
     let let_go = |status: Status| {
         let consumes = status.members.iter().any(|it| it.id == id && !it.shards.is_empty());
@@ -106,26 +107,6 @@ async fn cordon(remote: &Remote<'_>, id: String, patience: Duration) -> Result<S
     let has_let_go = remote.wait_for(patience, let_go).await?.is_some();
     ensure!(has_let_go, "{id} is cordoned, but has not let go yet; see `status`");
     Ok(format!("{id} is cordoned, and neither leads nor consumes"))
-}
-
-/// What stops now that `id` is cordoned, for want of another member to do it.
-fn stoppage(members: &[MemberStatus], id: &str) -> Option<String> {
-    let working = || members.iter().filter(|it| !(it.cordoned || it.leaving || it.locked_out));
-    if working().next().is_none() {
-        Some(format!(
-            "{id} was the last working member, so the cluster stops: nothing is routed or handled, and no job starts"
-        ))
-    } else if working().all(|it| it.unfit) {
-        Some(format!("no member but {id} can lead, so nothing is routed, and no job starts"))
-    } else if members.iter().any(|it| it.id == id && it.consumes)
-        && !working().any(|it| it.consumes)
-    {
-        Some(format!(
-            "no working member but {id} has a handler that is ready, so no message is handled"
-        ))
-    } else {
-        None
-    }
 }
 
 async fn transfer(remote: &Remote<'_>, to: Option<String>, patience: Duration) -> Result<String> {

@@ -3,6 +3,7 @@
 //! Its JSON is a public interface, so it has types of its own, apart from the stored ones.
 
 mod backlogs;
+mod cordon;
 pub mod doctor;
 mod jobs;
 mod outage;
@@ -113,6 +114,9 @@ pub struct MemberStatus {
     pub cut_off_from: Vec<String>,
     #[serde(default)]
     pub handler_in_doubt: bool,
+    /// What would stop if it were cordoned, as a sentence.
+    #[serde(default)]
+    pub cordon_warning: Option<String>,
     #[serde(flatten)]
     pub notices: NoticeList,
     #[serde(flatten)]
@@ -224,7 +228,7 @@ impl Status {
             members: state
                 .members
                 .iter()
-                .map(|(id, member)| MemberStatus::of(id, member, state))
+                .map(|(id, member)| MemberStatus::of(id, member, state, config))
                 .collect(),
             requirements: RequirementStatus::all(state),
             reshard: state.reshard.as_ref().map(|it| ReshardStatus {
@@ -294,7 +298,7 @@ impl Status {
 }
 
 impl MemberStatus {
-    fn of(id: &str, member: &MemberRecord, state: &State) -> Self {
+    fn of(id: &str, member: &MemberRecord, state: &State, config: &Config) -> Self {
         let report = member.report.clone();
         Self {
             id: id.to_owned(),
@@ -313,6 +317,7 @@ impl MemberStatus {
                 .map(Nsqd::to_string)
                 .collect(),
             handler_in_doubt: report.handler_in_doubt,
+            cordon_warning: cordon::warning(config, state, id),
             notices: report.notices,
             activity: report.activity.unwrap_or_default(),
         }

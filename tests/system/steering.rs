@@ -80,7 +80,7 @@ fn with_every_member_cordoned_messages_wait_for_an_uncordon() {
     assert!(
         String::from_utf8(last.stderr)
             .unwrap()
-            .contains("b was the last working member, so the cluster stops")
+            .contains("Without b no member works, so the whole cluster stops")
     );
     refuses(&rig, "transfer-leader", "there is no leader");
     wait_until("a backlog", || rig.source.backlog("in") > 300);

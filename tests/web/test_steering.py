@@ -70,7 +70,7 @@ def test_pause_drain_and_resume(trio: Cluster, page: Page) -> None:
 
 def test_cordon_and_switch_the_leader(trio: Cluster, page: Page) -> None:
     page.goto(trio.url("a"))
-    expect(ask(page, "Cordon c")).not_to_contain_text("will stop")
+    expect(ask(page, "Cordon c")).not_to_contain_text("Without")
     proceed(page)
     expect(shards_of(page, "b")).to_have_count(6)
     expect(button(page, "Promote c")).to_be_disabled()
@@ -88,7 +88,7 @@ def test_cordon_and_switch_the_leader(trio: Cluster, page: Page) -> None:
 
     confirm(page, "Cordon a")
     expect_event(page, "control", "the cordon of a began")
-    expect(ask(page, "Cordon b")).to_contain_text("the whole cluster will stop")
+    expect(ask(page, "Cordon b")).to_contain_text("the whole cluster stops")
     proceed(page)
     expect_verdict(page, "Work is held up")
     expect(shards_of(page, "No owner")).to_have_count(6)

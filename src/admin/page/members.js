@@ -4,7 +4,7 @@ import { cordon, promote, uncordon } from "./actions.js";
 import { button } from "./buttons.js";
 import { badge, byId, h, note, numberCell, show, table } from "./dom.js";
 import { clock, compact, exact, printable, shardList, spaced } from "./format.js";
-import { canLead, canWork, hasRecords, NO_RECORDS } from "./status.js";
+import { canLead, hasRecords, NO_RECORDS } from "./status.js";
 
 export function showMembers(status, usable) {
   const hasStream = status.shard_count > 0;
@@ -39,7 +39,7 @@ function present(member, status, usable) {
   ];
   const buttons = [
     button(promote(id), usable && !leads && status.leader !== null && canLead(member)),
-    button(member.cordoned ? uncordon(id) : cordon(id, whatWouldStop(member, status)), usable),
+    button(member.cordoned ? uncordon(id) : cordon(id, member.cordon_warning), usable),
   ];
   return h(
     "tr",
@@ -55,16 +55,6 @@ function present(member, status, usable) {
     figures,
     h("td", {}, (!status.served_by.standalone || member.cordoned) && h("div", { class: "buttons" }, buttons)),
   );
-}
-
-/** What no other member could take over, if this one were cordoned. */
-function whatWouldStop(member, { members, shard_count, outside_consumers }) {
-  const { id } = member;
-  const isLast = (can) => can(member) && !members.some((it) => it.id !== id && can(it));
-  const canHandle = (it) => shard_count > 0 && !outside_consumers && canWork(it) && it.consumes;
-  if (isLast(canWork)) return `${id} is the last working member, so the whole cluster will stop.`;
-  if (isLast(canLead)) return "No other member can lead, so routing and jobs will stop.";
-  return isLast(canHandle) && "No other member has a handler that is ready, so nothing will be handled.";
 }
 
 function absent(id, figures, usable) {

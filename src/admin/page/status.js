@@ -15,9 +15,7 @@ export const stuckKeys = ({ members }) => members.flatMap((it) => it.stuck_keys)
 /** Otherwise the key is only parked or postponed. A member's report leaves out the first two states. */
 export const isStuck = ({ state }) => !state || ["failing", "unanswered", "exhausted"].includes(state);
 
-export const canWork = (member) => !member.cordoned && !member.leaving && !member.locked_out;
-
-export const canLead = (member) => canWork(member) && !member.unfit;
+export const canLead = (member) => !member.cordoned && !member.leaving && !member.locked_out && !member.unfit;
 
 /** The status as the member serves it without the token. */
 export const redacted = (status) => ({
