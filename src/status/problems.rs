@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{MemberStatus, Status};
+use super::Status;
 use crate::key::Shard;
 use crate::plan::{abridged, named_shards};
 use crate::telemetry::NoticeKind;
@@ -39,53 +39,65 @@ impl Status {
         JudgedStatus { problems, handler_down, status: self }
     }
 
-    /// The cluster's own notices first. An outage of the handler stands for the keys that it holds up.
+    /// The cluster's own notices first, and any outage of the handler last.
     pub fn problems(&self) -> Vec<Problem> {
+        let mut problems = self.grouped_notices();
+        problems.extend(self.outage().map(|it| it.problem()));
+        problems
+    }
+
+    /// Without those of keys that an outage of the handler holds up.
+    pub(super) fn grouped_notices(&self) -> Vec<Problem> {
         let (outage, silent) = (self.outage(), self.silent_nsqds());
-        let mut problems = Vec::<Problem>::new();
-        let mut add = |member: Option<&MemberStatus>, kind, text: &str| {
-            let (shard, text) = split_shard(kind, text);
-            let is_cause =
-                |nsqd: &&&str| is_effect_of(nsqd, self.http_addresses.get(**nsqd), kind, text);
-            let nsqd = silent.iter().find(is_cause).map(|&it| it.to_owned());
-            let is_same = |it: &Problem| {
-                it.nsqd == nsqd && (nsqd.is_some() || (it.kind, &*it.text) == (kind, text))
-            };
-            let index = problems.iter().position(is_same).unwrap_or_else(|| {
-                let (members, shards) = Default::default();
-                problems.push(Problem { kind, text: text.to_owned(), members, shards, nsqd });
-                problems.len() - 1
-            });
-            let problem = &mut problems[index];
-            // Of what members say about one nsqd, a failure to publish matters most.
-            if kind == NoticeKind::Publishing
-                && self.notices.texts.iter().all(|it| *it != problem.text)
-            {
-                (problem.kind, problem.text) = (kind, text.to_owned());
-            }
-            problem.members.extend(member.map(|it| it.id.clone()));
-            problem.shards.extend(shard);
-        };
-        self.notices.iter().for_each(|(kind, text)| add(None, kind, text));
+        let own = self.notices.iter().map(|(kind, text)| self.problem_of(kind, text, &silent));
+        let mut problems = Vec::new();
+        own.for_each(|problem| self.merge(problem, &mut problems));
         for member in &self.members {
             let is_down = outage.as_ref().is_some_and(|it| it.explains(member));
-            let notices = member.notices.iter();
-            let notices = notices
-                .filter(|(kind, _)| !(is_down && matches!(kind, NoticeKind::StuckKey { .. })));
-            notices.for_each(|(kind, text)| add(Some(member), kind, text));
-        }
-        for problem in &mut problems {
-            let on_it = self.shards.iter().filter(|it| Some(&it.home) == problem.nsqd.as_ref());
-            let is_down =
-                self.homes.iter().any(|it| !it.up && Some(&it.home) == problem.nsqd.as_ref());
-            problem.shards.extend(on_it.filter(|_| is_down).map(|it| it.shard));
-            if !problem.shards.is_empty() {
-                let shards = named_shards(&Vec::from_iter(problem.shards.iter().copied()));
-                problem.text = format!("{shards}: {}", problem.text);
+            let is_effect = |kind| is_down && matches!(kind, NoticeKind::StuckKey { .. });
+            for (kind, text) in member.notices.iter().filter(|&(kind, _)| !is_effect(kind)) {
+                let members = [member.id.clone()].into();
+                let problem = Problem { members, ..self.problem_of(kind, text, &silent) };
+                self.merge(problem, &mut problems);
             }
         }
-        problems.extend(outage.map(|it| it.problem()));
+        problems.iter_mut().for_each(|problem| self.name_shards(problem));
         problems
+    }
+
+    fn problem_of(&self, kind: NoticeKind, text: &str, silent: &BTreeSet<&str>) -> Problem {
+        let (shard, text) = split_shard(kind, text);
+        let is_cause = |nsqd: &&str| is_effect_of(nsqd, self.http_addresses.get(*nsqd), kind, text);
+        Problem {
+            kind,
+            text: text.to_owned(),
+            members: BTreeSet::new(),
+            shards: shard.into_iter().collect(),
+            nsqd: silent.iter().copied().find(is_cause).map(str::to_owned),
+        }
+    }
+
+    fn merge(&self, new: Problem, problems: &mut Vec<Problem>) {
+        let Some(known) = problems.iter_mut().find(|it| it.has_same_cause(&new)) else {
+            return problems.push(new);
+        };
+        // Of what members say about one nsqd, a failure to publish matters most.
+        if new.kind == NoticeKind::Publishing && !self.notices.texts.contains(&known.text) {
+            (known.kind, known.text) = (new.kind, new.text);
+        }
+        known.members.extend(new.members);
+        known.shards.extend(new.shards);
+    }
+
+    /// A home that is down holds up all its shards, whichever of them the notices name.
+    fn name_shards(&self, problem: &mut Problem) {
+        let down = self.homes.iter().find(|it| !it.up && Some(&it.home) == problem.nsqd.as_ref());
+        let on_it = self.shards.iter().filter(|it| down.is_some_and(|down| down.home == it.home));
+        problem.shards.extend(on_it.map(|it| it.shard));
+        if !problem.shards.is_empty() {
+            let shards = named_shards(&Vec::from_iter(problem.shards.iter().copied()));
+            problem.text = format!("{shards}: {}", problem.text);
+        }
     }
 
     fn silent_nsqds(&self) -> BTreeSet<&str> {
@@ -100,6 +112,11 @@ impl Problem {
     /// As in `a, b`. Empty if no member reports it.
     pub fn reporters(&self) -> String {
         abridged(self.members.iter().cloned().collect(), MEMBERS_NAMED, ", ")
+    }
+
+    fn has_same_cause(&self, other: &Self) -> bool {
+        self.nsqd == other.nsqd
+            && (self.nsqd.is_some() || (self.kind, &self.text) == (other.kind, &other.text))
     }
 }
 

@@ -22,7 +22,7 @@ pub fn judge(config: &Config, Records { status, dead_owners }: &Records) -> Vec<
     findings.extend(layout(config, status));
     findings.extend(redacted(status));
     let outage = status.outage();
-    findings.extend(notices(status, outage.as_ref()));
+    findings.extend(notices(status));
     findings.extend(outage.as_ref().map(handler_down));
     // A locked-out member has a finding of its own, and its report is out of date.
     for member in status.members.iter().filter(|it| !it.locked_out) {
@@ -236,19 +236,17 @@ fn split_key(member: &MemberStatus) -> Option<Finding> {
 }
 
 /// One finding for all that the same members report.
-fn notices(status: &Status, outage: Option<&Outage>) -> Vec<Finding> {
-    let (outage, mut by_reporters) =
-        (outage.map(|it| it.problem().text), BTreeMap::<_, Vec<_>>::new());
+fn notices(status: &Status) -> Vec<Finding> {
+    let mut by_reporters = BTreeMap::<_, Vec<_>>::new();
     let members = || status.members.iter().filter(|it| !it.locked_out);
     let has_own_finding = |it: &Problem| match it.kind {
         NoticeKind::SplitKey | NoticeKind::Clocks | NoticeKind::MostlyKeyless => true,
         NoticeKind::StuckKey { shard } => {
             members().flat_map(|it| &it.activity.stuck_keys).any(|it| it.shard == shard)
         }
-        NoticeKind::Handler => outage.as_ref() == Some(&it.text),
         _ => false,
     };
-    for problem in status.problems() {
+    for problem in status.grouped_notices() {
         if members().any(|it| problem.members.contains(&it.id)) && !has_own_finding(&problem) {
             by_reporters.entry(problem.members.clone()).or_default().push(problem);
         }
