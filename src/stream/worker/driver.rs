@@ -335,10 +335,8 @@ impl<'a> Driver<'a> {
                 self.showing.insert(ticket, (key, answer));
             }
             Request::Act(_, only_at, action, answer) => {
-                let oldest = self.machine.waiting_key(&key, now).and_then(|it| it.message);
                 match action {
-                    _ if only_at.is_some() && only_at != oldest => {}
-                    KeyAction::Drop => self.machine.drop_key(&key, cancel, now),
+                    KeyAction::Drop => self.machine.drop_key(&key, only_at.as_deref(), cancel, now),
                     _ => self.machine.retry(&key),
                 }
                 let waiting = self.machine.waiting_key(&key, now);

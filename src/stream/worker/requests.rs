@@ -12,7 +12,7 @@ use crate::records::{KeyAction, WaitingKey};
 pub(super) enum Request {
     /// With the only message that may go, and where to say that its dead letter is confirmed.
     Skip(String, Option<String>, oneshot::Sender<()>),
-    /// With the message that must still be the oldest.
+    /// With the message that must still be the oldest, for a drop.
     Act(String, Option<String>, KeyAction, oneshot::Sender<KeyView>),
 }
 

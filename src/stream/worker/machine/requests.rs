@@ -40,10 +40,21 @@ impl ShardMachine {
         self.dispatcher.retry(key);
     }
 
-    /// Starts to dead-letter all that waits for a stuck or parked key. `cancel` is as for a skip.
-    pub fn drop_key(&mut self, key: &str, cancel: impl FnOnce() -> Vec<Attempt>, now: Instant) {
-        let is_due = self.parking.parked_at(key).is_some()
-            || self.dispatcher.queue(key).is_some_and(|it| it.is_stuck(now));
+    /// Starts to dead-letter all that waits for a stuck or parked key, unless `only_at` names a
+    /// message that is not its oldest. `cancel` is as for a skip.
+    pub fn drop_key(
+        &mut self,
+        key: &str,
+        only_at: Option<&str>,
+        cancel: impl FnOnce() -> Vec<Attempt>,
+        now: Instant,
+    ) {
+        let queue = self.dispatcher.queue(key);
+        if only_at.is_some_and(|id| queue.is_none_or(|it| it.head.id.to_string() != id)) {
+            return;
+        }
+        let is_due =
+            self.parking.parked_at(key).is_some() || queue.is_some_and(|it| it.is_stuck(now));
         if !is_due || self.phase != Phase::Running || self.dropping.contains_key(key) {
             return;
         }

@@ -235,7 +235,7 @@ fn a_drop_takes_what_waits_in_order_and_leaves_what_comes_later() {
     let mut worker = holding("aaa", now);
     answer_for_a_second(&mut worker, |_| Err(Failure::retry("no")), now);
     let now = now + Duration::from_secs(1);
-    worker.drop_key("a", Vec::new, now);
+    worker.drop_key("a", None, Vec::new, now);
     worker.handle(Event::Delivered(vec![keyed(3, "a")]), now);
     let mut dropped = Vec::new();
     while let Some(letters) = at(&mut worker, now).into_iter().find_map(|action| match action {
@@ -249,6 +249,19 @@ fn a_drop_takes_what_waits_in_order_and_leaves_what_comes_later() {
         (dropped, worker.start_call(Turn::First, now).unwrap().message.id),
         (vec![id(0), id(1), id(2)], id(3))
     );
+}
+
+#[test]
+fn a_drop_that_names_a_message_starts_only_while_that_is_the_oldest() {
+    let now = Instant::now();
+    let mut worker = holding("aa", now);
+    answer_for_a_second(&mut worker, |_| Err(Failure::retry("no")), now);
+    let now = now + Duration::from_secs(1);
+    let states = [id(1), id(0)].map(|shown| {
+        worker.drop_key("a", Some(&shown.to_string()), Vec::new, now);
+        worker.waiting_key("a", now).unwrap().state
+    });
+    assert_eq!(states, [KeyState::Failing, KeyState::Dropping]);
 }
 
 #[test]
