@@ -42,7 +42,12 @@ pub async fn lookup(
     let members = member.cluster.view().borrow().state.members.clone();
     let others =
         members.into_values().filter_map(|member| member.report.nsq).filter(|it| !it.is_wildcard());
-    let producer = |Address { host, port, .. }| json!({"broadcast_address": host, "hostname": host, "remote_address": "", "tcp_port": port, "http_port": 0, "version": "1.3.0"});
+    let producer = |Address { host, port, .. }| {
+        json!({
+            "broadcast_address": host, "hostname": host, "remote_address": "",
+            "tcp_port": port, "http_port": 0, "version": "1.3.0",
+        })
+    };
     let producers: Vec<_> =
         BTreeSet::from_iter(others.chain([own])).into_iter().map(producer).collect();
     (StatusCode::OK, version, Json(json!({"channels": [], "producers": producers})))

@@ -63,7 +63,10 @@ impl ListedLetter {
             Ok(text) => ("body", text.to_owned()),
             Err(_) => ("body_base64", BASE64_STANDARD.encode(body)),
         };
-        let mut letter = json!({"nsqd": nsqd.to_string(), "id": id.to_string(), "timestamp": timestamp, "key": key, "why": why, "reason_kind": reason_kind, field: body});
+        let mut letter = json!({
+            "nsqd": nsqd.to_string(), "id": id.to_string(), "timestamp": timestamp,
+            "key": key, "why": why, "reason_kind": reason_kind, field: body,
+        });
         if let Some(source) = source {
             letter["topic"] = json!(source.origin.topic);
             letter["published"] = json!(source.published);

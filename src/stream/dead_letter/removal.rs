@@ -12,6 +12,7 @@ use crate::nsq::scan::Scanner;
 use crate::nsq::{Message, MessageId};
 
 const REMOVAL_PASSES: usize = 3;
+const LETTERS_PER_REPORT: u64 = 100;
 
 /// What becomes of the letters that are removed.
 #[derive(Clone, Copy)]
@@ -159,7 +160,9 @@ async fn remove_letters(
         let goes = letters.contains(&(letter.id, letter.timestamp));
         if goes {
             done += 1;
-            report(Progress::Removing { done, of });
+            if done % LETTERS_PER_REPORT == 0 {
+                report(Progress::Removing { done, of });
+            }
         }
         goes
     };
