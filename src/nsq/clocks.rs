@@ -16,7 +16,8 @@ use crate::sys::clock::unix_time;
 
 /// In seconds. Clocks that are further apart are reported. The alert has the same figure.
 const TOLERANCE: f64 = 0.05;
-/// Each request tries to cut this part off the range that is left, within the next two.
+/// Each request tries to cut this part off the range that is left, but at least [`PRECISION`] and
+/// at most [`MAX_STEP`] seconds.
 const STEP_PART: f64 = 4.0;
 const MAX_STEP: f64 = 1.0 / 16.0;
 const PRECISION: f64 = 0.002;
@@ -29,7 +30,7 @@ pub struct Skew {
     pub error: f64,
 }
 
-/// Those that have answered.
+/// The skew of each nsqd that has answered.
 #[derive(Debug, Default)]
 pub struct Clocks(BTreeMap<Nsqd, Skew>);
 

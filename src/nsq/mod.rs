@@ -40,7 +40,7 @@ pub struct Client {
     pub http: Http,
     pub msg_timeout: Duration,
     pub budget: Budget,
-    /// Otherwise a subscription waits for its topic, which `SUB` would create.
+    /// Whether a subscription may let `SUB` create its topic. If not, it waits for the topic.
     pub creates_topics: bool,
     lookupds: Arc<[Address]>,
     tls: Option<tls::Files>,

@@ -27,8 +27,9 @@ pub struct SizeLimits {
 }
 
 pub enum Next<'a, T, R> {
-    /// To be sent as one command, as is the next.
+    /// Plain messages, to be sent as one command.
     Publish(&'a Batch<T, R>),
+    /// A topic and packs for it, to be sent as one command.
     PublishPacks(Arc<str>, Vec<Bytes>),
     Receipt(R, Receipt<T>),
 }

@@ -191,7 +191,7 @@ impl Drop for Links {
     }
 }
 
-/// Its text has the cause already.
+/// Keeps only the text, which names the cause, so that a printed chain does not repeat it.
 fn without_source(error: Error) -> anyhow::Error {
     anyhow!("{error}")
 }

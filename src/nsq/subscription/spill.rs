@@ -61,7 +61,8 @@ impl Pauses {
 pub struct SpillWatch {
     pub pauses: Pauses,
     mem_queue_size: u64,
-    /// The least that twice an overtaking message's skip and the unvouched before it add up to.
+    /// A message cannot have overtaken another if twice the IDs that it skips, plus the arrivals
+    /// that no reading has vouched for, come to less than this.
     least_overtaking: u64,
     /// The latest of an unbroken series of clear readings.
     clear: Option<ChannelSnapshot>,

@@ -6,8 +6,8 @@
 //! Inspecting ──► Subscribing ──► Merging ──► Passing ──► Recovering ◄──► Reconnecting
 //! ```
 //!
-//! `Subscribing` and `Merging` can also go straight to `Recovering`, and a lost connection always
-//! leads to `Reconnecting`. The way out is `Draining`, `HandingOver` and `Closing`.
+//! `Subscribing` and `Merging` can also go straight to `Recovering`, and a lost connection leads to
+//! `Reconnecting`. The way out, which never reconnects, is `Draining`, `HandingOver` and `Closing`.
 
 mod lifecycle;
 mod merging;

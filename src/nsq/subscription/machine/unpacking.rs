@@ -6,7 +6,8 @@ use super::{Action, Phase, SubscriptionMachine};
 use crate::nsq::subscription::unpacker::Doubt;
 use crate::nsq::{Message, MessageId};
 
-/// A router repeats at most its window, which may be the whole of a member's, and all on one shard.
+/// A shard looks for duplicates among this many times its part of the member's window. A router
+/// repeats at most its own window, but that may be a whole member's, and all for one shard.
 const REMEMBERED_WINDOWS: usize = 16;
 
 /// The latest recovery that took the whole backlog.

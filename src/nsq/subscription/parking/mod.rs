@@ -27,7 +27,7 @@ use crate::nsq::{Body, Load, Message, MessageId};
 use crate::records::pack::Origin;
 use crate::records::{LaneFilter, Shelf};
 
-/// Two shelves of this size are in memory at most.
+/// The most that may be loaded from shelves at once. One shelf is written to take half of that.
 const MAX_MEMORY: usize = 24 << 20;
 /// So many lanes are allowed however little memory is free.
 const MIN_LANES: usize = 8;

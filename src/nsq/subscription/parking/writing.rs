@@ -11,7 +11,7 @@ use crate::nsq::subscription::sorter::Sorter;
 use crate::nsq::{Body, MessageId};
 use crate::records::{LaneFilter, Shelf};
 
-/// Smaller writes would make small packs, and so many shelves.
+/// A write waits for this part of the window. Smaller ones would make small packs and many shelves.
 const BATCH_PART: usize = 8;
 /// What each message takes at [`Pace::Slow`].
 const SLOW_PACE: Duration = Duration::from_micros(100);

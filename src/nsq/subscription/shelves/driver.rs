@@ -26,7 +26,7 @@ use crate::sys::tasks::{self, Task};
 /// More than a block of a file system, which could have room at its end.
 const PROBE_SIZE: usize = 8 << 10;
 
-/// Leave to keep shelves, which members of an older version would not see.
+/// Permission to keep shelves. It is needed since members of an older version would not see them.
 pub trait ShelfPermit: Send + Sync {
     /// No shelf is created before this has returned `Ok`.
     fn require(&self) -> BoxFuture<'static, Result<(), ShelfFailure>>;

@@ -70,7 +70,7 @@ pub enum ReaderEvent {
 pub enum ShelfAction {
     /// In place of any listing that is still under way.
     List,
-    /// Asks for leave to create shelves, and for nsqd's flags.
+    /// Asks for permission to create shelves, and for nsqd's flags.
     Require,
     /// Says that there are no shelves, and will be none before the next `Require`.
     Lift,

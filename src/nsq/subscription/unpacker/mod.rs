@@ -37,7 +37,7 @@ pub enum Packs {
     Expected,
 }
 
-/// That something which is missing will ever come.
+/// A suspicion that some missing messages, or the rest of a fragmented one, will never come.
 #[derive(Clone, Copy, Debug)]
 pub struct Doubt {
     /// A pack that it should have come before, if there is one.
@@ -60,7 +60,7 @@ pub struct Unpacker {
     packs: Packs,
     /// By [`first_number`].
     open: BTreeMap<u64, Open>,
-    /// The sums of the entries, of `unfinished` and of the `other_parts` of those.
+    /// These three are totals over `open`: entries, unfinished entries and `other_parts`.
     entries: usize,
     unfinished: usize,
     other_parts: usize,
@@ -357,8 +357,8 @@ impl Unpacker {
     }
 }
 
-/// That of the ID of a pack's first entry: the pack's tick and counter, and then the index in
-/// place of nsqd's node, which never varies within a tick.
+/// The ID of a pack's first entry, as a number: the pack's tick, its counter, and 10 bits for the
+/// entry's index. nsqd's node bits make way for those, since they never vary within a tick.
 fn first_number(pack: MessageId) -> u64 {
     let number = pack.number();
     (number >> TICK_SHIFT << TICK_SHIFT) + number % IDS_PER_TICK * MAX_ENTRIES as u64
