@@ -138,6 +138,7 @@ impl Cluster {
     }
 }
 
+/// Questions have no capability of their own. Every version that has `shelves` answers them.
 fn require_answers(owner: &Incarnation, state: &State) -> Result<()> {
     let report = &state.members.get(&owner.id).context("the owner has just left")?.report;
     ensure!(

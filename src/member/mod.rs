@@ -77,7 +77,7 @@ impl MemberContext {
         Client::new(&self.config(), &self.id, http, fence.clone(), telemetry)
     }
 
-    /// Nothing asks it to drain.
+    /// The role is never asked to drain, unless the caller replaces `drain` and `cut_off`.
     fn for_role(&self, layout: Layout, nsq: Client, shelves: ShelfRequirement) -> RoleContext {
         let (config, function) = (self.config(), self.key_function.clone());
         let keys =

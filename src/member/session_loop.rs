@@ -342,6 +342,7 @@ impl NextWake {
         Self { now, pause: Cell::new(TICK) }
     }
 
+    /// If `at` is still to come, this also makes the loop wake by then.
     fn has_passed(&self, at: Duration) -> bool {
         if at > self.now {
             self.pause.update(|pause| pause.min(at - self.now));

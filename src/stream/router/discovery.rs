@@ -180,7 +180,7 @@ impl Shared {
         };
         loop {
             sleep(POLL_INTERVAL).await;
-            // While no lookupd answers, a source that was given up would not be found again.
+            // Until a lookupd has answered, a source that was given up would not be found again.
             if self.listings.lock().is_empty() {
                 continue;
             }
