@@ -103,7 +103,8 @@ impl<'a> JobEditor<'a> {
             cancelled_items,
             ..self.entry(run.fire, outcome)
         });
-        let reruns = self.job.is_some_and(|job| job.rerun_interrupted);
+        // Interrupted items are given out again, so a run with items ends so only if it is stranded.
+        let reruns = run.items.is_none() && self.job.is_some_and(|job| job.rerun_interrupted);
         if run.is_cancelled {
             self.miss_owed("the run before it was cancelled");
         } else if outcome == Outcome::Interrupted && reruns {

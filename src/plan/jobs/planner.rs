@@ -75,7 +75,8 @@ impl JobPlanner {
         // A leader starts no job before its promotion, since a job may rely on what `on_promote`
         // does.
         let leads = is_able && state.leads(me) && facts.promoted == Some(state.leadership_epoch());
-        let takes_items = is_able && !(leads && facts.leader_consumes == LeaderConsumes::Never);
+        let abstains = state.leads(me) && facts.leader_consumes == LeaderConsumes::Never;
+        let takes_items = is_able && !abstains;
 
         let names = facts.config.jobs.iter().map(|job| &job.name).chain(state.jobs.keys());
         let change = |name: &String| {

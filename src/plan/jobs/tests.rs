@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use super::*;
+use crate::config::LeaderConsumes;
 use crate::plan::Facts;
 use crate::testing::{facts, incarnation, led_by_a};
 
@@ -10,6 +11,7 @@ struct TwoMembers {
     config: Config,
     planners: [(Incarnation, JobPlanner); 2],
     leads_since: u64,
+    is_promoted: bool,
 }
 
 impl TwoMembers {
@@ -19,7 +21,8 @@ impl TwoMembers {
         );
         let config = Config::parse("test", &yaml, []).unwrap();
         let planners = ["a", "b"].map(|id| (incarnation(id, 1), JobPlanner::new(7)));
-        let mut cluster = Self { state: led_by_a(&["a", "b"]), config, planners, leads_since: 0 };
+        let state = led_by_a(&["a", "b"]);
+        let mut cluster = Self { state, config, planners, leads_since: 0, is_promoted: true };
         assert_eq!(cluster.turn(0, 1), []);
         cluster
     }
@@ -30,7 +33,8 @@ impl TwoMembers {
         let facts = Facts {
             unix_ms: now * 1000,
             led_for: Duration::from_secs(now.saturating_sub(self.leads_since)),
-            promoted: Some(self.state.claims[&Role::Leadership].epoch),
+            promoted: self.is_promoted.then(|| self.state.claims[&Role::Leadership].epoch),
+            leader_consumes: self.config.leader_consumes,
             has_stopped: &|_, _| true,
             ..facts(me, &self.config)
         };
@@ -200,6 +204,29 @@ fn a_run_goes_on_until_no_member_has_the_job() {
     cluster.turn(0, 11);
     let entry = cluster.state.history.values().next().unwrap();
     assert_eq!((entry.outcome, entry.failed_items), (Outcome::Interrupted, 2));
+}
+
+#[test]
+fn a_run_that_no_member_can_carry_on_is_not_rerun() {
+    let mut cluster = TwoMembers::new("items: 3, rerun_interrupted: true");
+    cluster.config.leader_consumes = LeaderConsumes::Never;
+    assert_eq!(cluster.turn(0, 10), []);
+    let only_the_leaders = std::mem::take(&mut cluster.config.jobs);
+    assert_eq!(cluster.turn(1, 10), []);
+    cluster.config.jobs = only_the_leaders;
+    cluster.turn(0, 11);
+    assert_eq!(cluster.history(), [(10, Outcome::Interrupted, 0)]);
+    assert!(cluster.state.job("j").unwrap().run.is_none());
+}
+
+#[test]
+fn a_leader_that_never_consumes_takes_no_item_while_it_is_being_promoted() {
+    let mut cluster = TwoMembers::new("items: 3");
+    cluster.config.leader_consumes = LeaderConsumes::Never;
+    assert_eq!(cluster.turn(0, 10), []);
+    cluster.is_promoted = false;
+    assert_eq!(cluster.turn(0, 11), []);
+    assert!(!cluster.turn(1, 11).is_empty());
 }
 
 #[test]
