@@ -269,7 +269,9 @@ impl Http {
         };
         match self.get(lookupd, "/lookup", &[("topic", topic)]).await {
             Ok(Answer { producers, channels }) => {
-                Ok(Lookup { nsqds: producers.into_iter().map(as_nsqd).collect(), channels })
+                let reads_back = |it: &Nsqd| it.tcp.to_string().parse() == Ok(it.tcp.clone());
+                let (nsqds, misnamed) = producers.into_iter().map(as_nsqd).partition(reads_back);
+                Ok(Lookup { nsqds, misnamed, channels })
             }
             Err(error) if error.status == Some(StatusCode::NOT_FOUND) => {
                 // An nsqd's port gives 404 too, but only a lookupd lists nodes.

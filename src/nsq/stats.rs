@@ -89,6 +89,8 @@ pub struct Info {
 #[derive(Default)]
 pub struct Lookup {
     pub nsqds: Vec<Nsqd>,
+    /// Those whose broadcast address is not a host, and so can be neither dialled nor stored.
+    pub misnamed: Vec<Nsqd>,
     pub channels: Vec<String>,
 }
 

@@ -16,6 +16,8 @@ pub(super) struct Listing {
     pub sources: Sources,
     /// Those for which it does not know the file's channel.
     pub topics_without_channel: Vec<String>,
+    /// Broadcast addresses that are not hosts. Their nsqds are not among the sources.
+    pub misnamed: BTreeSet<String>,
 }
 
 /// The source channels as of now, and the failure of each lookupd that did not answer.
@@ -96,6 +98,7 @@ pub(super) async fn ask(
     for topic in &config.source.topics {
         let known = http.lookup(lookupd, topic).await?;
         listing.sources.extend(known.nsqds.into_iter().map(|nsqd| source(config, nsqd, topic)));
+        listing.misnamed.extend(known.misnamed.into_iter().map(|nsqd| nsqd.tcp.host));
         if !known.channels.contains(&config.source_channel()) {
             listing.topics_without_channel.push(topic.clone());
         }

@@ -98,6 +98,19 @@ fn a_source_that_is_listed_under_a_new_name_is_read_once() {
 }
 
 #[test]
+fn a_source_whose_broadcast_address_is_no_host_is_named_and_stops_nothing() {
+    let mut rig = Rig::running(Setup::PLANNED, 1);
+    rig.add_source();
+    rig.more_sources[0].process.terminate();
+    rig.more_sources[0].restart_with(&["--broadcast-address=$(POD_IP)"]);
+    rig.wait_for_notice("$(POD_IP)");
+    assert!(rig.etcd.records("sources").keys().all(|name| !name.contains("POD_IP")));
+    assert_has(&rig.output(&["status"]), &["is not a host name or an IP address"]);
+    rig.wait_for_flow();
+    rig.verify();
+}
+
+#[test]
 fn two_clusters_both_get_the_first_message_of_a_new_topic() {
     let mut rig = Rig::new(Setup { shards: 1, ..Setup::PLANNED });
     rig.start("a");

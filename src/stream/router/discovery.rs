@@ -154,6 +154,12 @@ impl Shared {
                     let mut problem = self.findings.borrow().sources.is_empty().then(|| {
                         format!("lookupd {lookupd} knows no nsqd with a source topic yet")
                     });
+                    if let Some(host) = listing.misnamed.first() {
+                        problem = Some(format!(
+                            "a source nsqd is not read, since its --broadcast-address {host:?} is \
+                             not a host name or an IP address"
+                        ));
+                    }
                     // An nsqd that creates a topic gives it the channels that lookupd knows, before
                     // it passes on a message. Otherwise another's channel would take the first ones.
                     let is_in_use = self.known.borrow().records().all(|it| it.channel == channel);
