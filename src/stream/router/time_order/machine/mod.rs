@@ -98,6 +98,8 @@ pub struct TimeOrder {
     max_wait: Duration,
     servers: BTreeMap<ServerId, Server>,
     next_server: ServerId,
+    /// Who gets an origin's receipts. An nsqd whose HTTP port has changed is here twice for a
+    /// while, with one origin, which goes to the source that offered last.
     ids: BTreeMap<Arc<Origin>, SourceId>,
     homes: Vec<Home>,
     searching_until: Option<Instant>,
@@ -252,7 +254,7 @@ impl TimeOrder {
             let channel =
                 Channel { nsqd: nsqd.clone(), topic: name.clone(), name: self.channel.clone() };
             let source = Source::new(channel, Presence::Absent, self.homes.len());
-            self.ids.insert(Arc::clone(&source.origin), SourceId { server, topic });
+            self.ids.entry(Arc::clone(&source.origin)).or_insert(SourceId { server, topic });
             sources.push(source);
         }
         self.servers
@@ -279,6 +281,9 @@ impl TimeOrder {
     fn on_offer(&mut self, id: SourceId, offer: Offer, now: Instant) {
         let (is_bypassed, homes) = (self.is_bypassed(), self.homes.len());
         let source = source_mut(&mut self.servers, id);
+        if !offer.batches.is_empty() {
+            self.ids.insert(Arc::clone(&source.origin), id);
+        }
         for (shard, batch) in offer.batches {
             let index = shard.index() % homes;
             let published = batch.iter().map(|it| it.timestamp).fold(i64::MIN, i64::max);

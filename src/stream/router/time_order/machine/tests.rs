@@ -298,3 +298,26 @@ fn each_source_gets_its_own_part_of_a_receipt() {
     };
     assert_eq!(router.actions, [part(0, &[1, 3]), part(1, &[2])]);
 }
+
+#[test]
+fn receipts_reach_their_source_while_its_nsqd_is_also_known_by_another_http_port() {
+    for is_stale_first in [false, true] {
+        let mut router = Router::new("b", &["t"]);
+        let mut stale = channel('a', "t");
+        stale.nsqd.http.port += 1;
+        let add_stale = |router: &mut Router| router.order.add(&stale, None, router.now).unwrap();
+        let first = is_stale_first.then(|| add_stale(&mut router));
+        router.add('a', None);
+        router.offer(1, &[1]);
+        let (live, stale) = (router.sources[1].id, first.unwrap_or_else(|| add_stale(&mut router)));
+        router.pass(2 * MAX_WAIT);
+        let published = router.actions.drain(..).find_map(|action| match action {
+            Action::Publish(_, batch) => Some(batch),
+            _ => None,
+        });
+        router.tell(Event::Receipt(Receipt::Confirmed(published.unwrap())));
+        let gets =
+            |id| router.actions.iter().any(|it| matches!(it, Action::Receipt(to, _) if *to == id));
+        assert_eq!([live, stale].map(gets), [true, false]);
+    }
+}
