@@ -72,7 +72,7 @@ enum Phase {
 pub struct Rounds {
     mem_queue_size: usize,
     phase: Phase,
-    start: Option<Reading>,
+    start: Option<(Reading, OwnCounts)>,
     /// At the start of this round.
     before: (Reading, OwnCounts),
     left_in_memory: u64,
@@ -146,10 +146,11 @@ impl Rounds {
             self.last_received = (own.received, now);
         }
         let mut others_requeued = false;
-        if let Some(start) = &self.start {
+        if let Some((start, own_at_start)) = &self.start {
             self.summary.arrived = reading.arrivals.saturating_sub(start.arrivals);
             self.summary.timed_out = reading.timeouts.saturating_sub(start.timeouts);
-            others_requeued = reading.requeues > start.requeues + own.requeued;
+            let own_requeues = own.requeued - own_at_start.requeued;
+            others_requeued = reading.requeues > start.requeues + own_requeues;
         }
         if reading.other_client_takes || others_requeued {
             Err(Fault::OtherClient)
@@ -170,7 +171,7 @@ impl Rounds {
 
     fn begin_round(&mut self, reading: &Reading, own: OwnCounts) -> Step {
         if self.start.is_none() {
-            self.start = Some(reading.clone());
+            self.start = Some((reading.clone(), own));
             self.summary.at_start = reading.queued();
             self.left_in_memory = reading.in_memory;
             self.left_on_disk = reading.on_disk + UNCOUNTED_ON_DISK;
@@ -319,7 +320,8 @@ mod tests {
 
     #[test]
     fn whatever_could_hide_a_message_ends_the_pass() {
-        let (now, own) = (Instant::now(), OwnCounts::default());
+        // An earlier pass has requeued these 7.
+        let (now, own) = (Instant::now(), OwnCounts { requeued: 7, ..OwnCounts::default() });
         let start = Reading { in_memory: 5, requeues: 7, ..Reading::default() };
         let outcome = |reading: Reading, seconds| {
             let mut rounds = Rounds::new(10, now);
