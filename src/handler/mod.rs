@@ -69,6 +69,10 @@ pub trait Handler: Send + Sync + 'static {
                 let key = Arc::clone(&delivery.key);
                 let outcome = match failed.get(&key).cloned() {
                     Some(failure) => Err(failure),
+                    // A `handle` that never waits cannot be cancelled between two messages.
+                    None if !delivery.fence.holds() => {
+                        Err(Failure::unavailable("the lease is lost"))
+                    }
                     None => guard(None, async { self.handle(delivery).await }).await,
                 };
                 failed.extend(outcome.clone().err().map(|failure| (key, failure)));
@@ -128,3 +132,21 @@ pub enum Outcomes {
 
 /// Where a built-in handler's own task sends the answer to a call.
 type Reply = tokio::sync::oneshot::Sender<Result<(), Failure>>;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_batch_that_is_handled_one_by_one_stops_when_the_lease_is_lost() {
+        let first = Delivery::new("a", "1");
+        let second = Delivery { fence: first.fence.clone(), ..Delivery::new("b", "2") };
+        let handler = |delivery: Delivery| async move {
+            delivery.fence.lapse();
+            Ok(())
+        };
+        let outcomes = handler.handle_batch(vec![first, second]).await;
+        let Ok(Outcomes::Each(outcomes)) = outcomes else { panic!("{outcomes:?}") };
+        assert_eq!(Vec::from_iter(outcomes.iter().map(Result::is_ok)), [true, false]);
+    }
+}
