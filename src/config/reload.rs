@@ -26,7 +26,8 @@ impl Config {
         }
         let (old, new) = (self.handler.clone(), file.handler.clone());
         // A running `http` handler needs its `url`, which a file for another type may lack.
-        if old.kind == new.kind || old.kind != HandlerKind::Http {
+        // A file with no stream has only the defaults.
+        if file.shards.is_some() && (old.kind == new.kind || old.kind != HandlerKind::Http) {
             let Handler { kind, tls, run, listen, advertise, events, .. } = old;
             // The limits may change, but not whether the user's code gets batches.
             let batch = old.batch.map(|old| new.batch.unwrap_or(old));

@@ -223,6 +223,13 @@ fn a_reload_takes_what_is_safe_and_names_the_rest() {
 }
 
 #[test]
+fn a_reload_of_a_file_with_no_stream_leaves_the_handler_as_it_is() {
+    let running = parse(&MINIMAL.replace("discard", "discard, max_attempts: 3"), &[]).unwrap();
+    let only_jobs = parse("cluster: c\njobs: [{name: j, run: [x]}]", &[]).unwrap();
+    assert_eq!(running.reloaded(&only_jobs).0.handler, running.handler);
+}
+
+#[test]
 fn a_reload_changes_the_limits_of_batches_but_not_what_the_handler_is_sent() {
     let with = |settings: &str| {
         parse(&MINIMAL.replace("discard", &format!("discard, {settings}")), &[]).unwrap()
