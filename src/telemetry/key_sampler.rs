@@ -40,10 +40,11 @@ impl KeySampler {
             estimate.messages += weight;
             estimate.variance += weight * (weight - 1.0);
         };
-        if let Some(estimate) = estimates.get_mut(key) {
+        let key = shortened(key);
+        if let Some(estimate) = estimates.get_mut(&key) {
             add(estimate);
         } else if estimates.len() < MAX_KEYS {
-            add(estimates.entry(shortened(key)).or_default());
+            add(estimates.entry(key).or_default());
         }
     }
 
@@ -72,12 +73,14 @@ mod tests {
 
     #[test]
     fn a_hot_key_stands_out_among_many_and_goes_when_it_stops() {
-        let sampler = KeySampler::default();
-        for n in 0..25_000 {
-            sampler.count(&if n % 50 == 0 { "hot".to_owned() } else { n.to_string() }, 1);
+        for hot in ["hot".to_owned(), "long".repeat(MAX_KEY_CHARS)] {
+            let sampler = KeySampler::default();
+            for n in 0..25_000 {
+                sampler.count(&if n % 50 == 0 { hot.clone() } else { n.to_string() }, 1);
+            }
+            assert_eq!(sampler.take_busiest(PERIOD)[0], (shortened(&hot), 100));
+            assert_eq!(sampler.take_busiest(PERIOD), []);
         }
-        assert_eq!(sampler.take_busiest(PERIOD)[0], ("hot".to_owned(), 100));
-        assert_eq!(sampler.take_busiest(PERIOD), []);
     }
 
     #[test]
