@@ -386,8 +386,8 @@ impl Parking {
         inherited.into_iter().flatten().filter(move |it| it.lanes.is_none_or(|it| it.covers(lane)))
     }
 
-    /// Returns its entry, which is the old one if this is a copy.
-    fn hold(&mut self, name: &str, mut message: Message, now: Instant) -> &mut Held {
+    /// Does nothing if the message is held already.
+    fn hold(&mut self, name: &str, mut message: Message, now: Instant) {
         let id = message.id;
         if !self.held.contains_key(&id) {
             if !self.lanes.contains_key(name) {
@@ -408,7 +408,6 @@ impl Parking {
                 Held { lane: Arc::clone(&lane.name), message, is_in_pack: false, copy_on: None };
             self.held.insert(id, held);
         }
-        self.held.get_mut(&id).expect("it was just put there")
     }
 
     fn end_lane(&mut self, name: &LaneName) -> Borrowed {
