@@ -44,7 +44,7 @@ struct ColdStart {
 
 /// From the start of the member, or with `None` of the peer, until it has passed on as many as were waiting.
 fn cold_start(count: u64, format: Option<Format>) -> ColdStart {
-    let stand = Stand::new(DEFAULT_QUEUE);
+    let mut stand = Stand::new(DEFAULT_QUEUE);
     let is_ours = format.map(|it| stand.with(it)).is_some();
     stand.fill(count, 200);
     stand.nsqd.order(&format!("/channel/unpause?topic=in&channel={CHANNEL}"));
@@ -53,7 +53,9 @@ fn cold_start(count: u64, format: Option<Format>) -> ColdStart {
     let mut process = if is_ours { stand.own_program(CHECKER, &[]) } else { stand.peer() };
     let mut until_first = None;
     wait_up_to(PATIENCE, "the backlog", || {
-        assert!(process.is_running(), "{}", process.log());
+        for process in [&mut process, &mut stand.nsqd.process] {
+            assert!(process.is_running(), "{}", process.log());
+        }
         let done = match is_ours {
             true => metric(&stand.admin, "handled_messages_total") as u64,
             false => stand.nsqd.total("out", "message_count"),

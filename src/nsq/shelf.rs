@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{Channel, Http, HttpError, TopicStats};
 use crate::config::{Address, Nsqd};
@@ -11,6 +11,10 @@ use crate::records::{Shelf, ShelfNames};
 
 /// A lookupd that is down forgets everything anyway, so it must not hold up a handover.
 const LOOKUPD_TIMEOUT: Duration = Duration::from_millis(500);
+const FINISH_POLL: Duration = Duration::from_millis(5);
+/// A client that has messages after this many is cut off or frozen, and so is finishing nothing.
+/// It is not a time, since that would also pass while nsqd itself is stalled.
+const FINISH_READINGS: usize = 400;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct ListedShelf {
@@ -89,6 +93,19 @@ pub async fn whole_backlog(http: &Http, channel: &Channel) -> Result<u64, HttpEr
         backlog += messages_on(&list(http, nsqd, &names).await?);
     }
     Ok(backlog)
+}
+
+/// Waits for nsqd to act on the `FIN`s that are on their way, since it panics if a channel is deleted
+/// in the middle of one. It counts a message against its client until the `FIN` is complete.
+pub async fn await_finishes(http: &Http, nsqd: &Nsqd, topic: &str) -> Result<(), HttpError> {
+    for _ in 0..FINISH_READINGS {
+        let channels = http.topic(nsqd, topic).await?.channels;
+        if channels.iter().flat_map(|it| &it.clients).all(|it| it.in_flight_count <= 0) {
+            break;
+        }
+        sleep(FINISH_POLL).await;
+    }
+    Ok(())
 }
 
 /// The lookupds are told first, so that a crash leaves the shelf where its next reader finds it.

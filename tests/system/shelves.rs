@@ -5,7 +5,10 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::net::TcpStream;
 use std::process::Command;
+use std::sync::mpsc::channel;
+use std::time::Duration;
 
+use axum::http::{Method, Uri};
 use axum::{Json, Router};
 use rustix::process::{Resource, Rlimit, prlimit};
 use serde_json::{Value, json};
@@ -14,10 +17,11 @@ use crate::reshard::assert_has;
 use crate::support::metrics::metric;
 use crate::support::outcome::Outcome;
 use crate::support::process::{NSQSHARD, Process, Scratch, free_address};
+use crate::support::proxy::Link;
 use crate::support::rig::{Rig, SHARD_TOPICS, Setup};
 use crate::support::secure::serve_http;
 use crate::support::servers::{self, Server};
-use crate::support::{wait_for, wait_until};
+use crate::support::{HTTP, get, wait_for, wait_until};
 
 const BACKLOG: u64 = 20_000;
 /// That backlog takes about five shelves.
@@ -29,7 +33,10 @@ pub const CRAMPED: Setup = Setup {
 
 /// A backlog has been routed, and no member is running.
 pub fn with_spilled_shard(setup: Setup) -> Rig {
-    let mut rig = Rig::new(setup);
+    spill_shard(Rig::new(setup))
+}
+
+fn spill_shard(mut rig: Rig) -> Rig {
     let variables = [("NSQSHARD_LEADER_CONSUMES", "never"), ("NSQSHARD_WINDOW__MESSAGES", "5000")];
     let mut router = rig.spawn("router", &variables);
     rig.publish(BACKLOG);
@@ -94,6 +101,35 @@ fn a_planned_move_in_mid_merge_repeats_nothing_and_gathers_nothing_again() {
     let calls = rig.verify();
     assert!(calls.iter().filter(|call| call.member == 2).count() > BACKLOG as usize / 2);
     rig.members["a"].process.wait_for_log("shard 0: released mark=Clean");
+}
+
+/// nsqd panics if a topic is deleted in the middle of a `FIN`.
+#[test]
+fn a_shelf_is_deleted_only_once_nsqd_has_acted_on_its_last_fin() {
+    let rig = Rig::new(Setup { proxied_home: true, ..CRAMPED });
+    let (front, home, (report, in_flight)) = (free_address(), rig.home.http.clone(), channel());
+    let forward = move |method, uri: Uri| {
+        if uri.path() == "/topic/delete" {
+            let stats = get(&home, &format!("/stats?format=json&{}", uri.query().unwrap()));
+            let stats: Value = serde_json::from_str(&stats.unwrap()).unwrap();
+            report.send(stats["topics"][0]["channels"][0]["in_flight_count"].as_u64()).unwrap();
+        }
+        let answer = HTTP.request(method, format!("http://{home}{uri}")).send().unwrap();
+        (answer.status(), answer.text().unwrap())
+    };
+    let routes = Router::new().fallback(async move |method: Method, uri| {
+        tokio::task::block_in_place(|| forward(method, uri))
+    });
+    let _front = serve_http(&front, routes);
+    rig.scratch.edit(&rig.config, &rig.home.http, &front);
+    let mut rig = spill_shard(rig);
+
+    rig.home_proxy.set(Link::Delayed(Duration::from_millis(20)));
+    rig.start("a");
+    rig.verify();
+    wait_until("the shelves to go", || rig.home.shelves().is_empty());
+    let in_flight = Vec::from_iter(in_flight.try_iter().flatten());
+    assert!(in_flight.len() > 1 && in_flight.iter().all(|&it| it == 0), "{in_flight:?}");
 }
 
 #[test]

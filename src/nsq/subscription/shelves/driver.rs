@@ -118,7 +118,12 @@ impl ShelfDriver {
                     _ => reader.request = Some(place.read_snapshot(shelf).boxed()),
                 }
             }
-            ShelfAction::Delete(shelf) => self.requests.push(place.delete(shelf).boxed()),
+            ShelfAction::Delete(shelf) => {
+                let tell = move |deleted: Result<(), Error>| {
+                    ShelfEvent::Deleted(shelf, deleted.map_err(|error| error.to_string()))
+                };
+                self.requests.push(place.delete(shelf).map(tell).boxed());
+            }
         }
     }
 
@@ -231,13 +236,11 @@ impl Place {
     }
 
     /// Not once the lease has ended: a successor that had counted the shelf would report a loss.
-    async fn delete(self: Arc<Self>, shelf: Shelf) -> ShelfEvent {
-        if let Err(error) = self.check_fence() {
-            return ShelfEvent::Deleted(shelf, Err(error.to_string()));
-        }
+    async fn delete(self: Arc<Self>, shelf: Shelf) -> Result<(), Error> {
         let (client, topic) = (&self.client, self.names.topic(shelf));
-        let deleted = shelf::delete(&client.http, &client.lookupds, &self.nsqd, &topic).await;
-        ShelfEvent::Deleted(shelf, deleted.map_err(|error| error.to_string()))
+        shelf::await_finishes(&client.http, &self.nsqd, &topic).await?;
+        self.check_fence()?;
+        Ok(shelf::delete(&client.http, &client.lookupds, &self.nsqd, &topic).await?)
     }
 
     async fn read_snapshot(self: Arc<Self>, shelf: Shelf) -> Result<Answer, Error> {
