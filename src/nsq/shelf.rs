@@ -12,8 +12,8 @@ use crate::records::{Shelf, ShelfNames};
 /// A lookupd that is down forgets everything anyway, so it must not hold up a handover.
 const LOOKUPD_TIMEOUT: Duration = Duration::from_millis(500);
 const FINISH_POLL: Duration = Duration::from_millis(5);
-/// A client that has messages after this many is cut off or frozen, and so is finishing nothing.
-/// It is not a time, since that would also pass while nsqd itself is stalled.
+/// A client that finishes nothing during this many readings is cut off or frozen. It is not a time,
+/// since that would also pass while nsqd itself is stalled.
 const FINISH_READINGS: usize = 400;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -98,14 +98,28 @@ pub async fn whole_backlog(http: &Http, channel: &Channel) -> Result<u64, HttpEr
 /// Waits for nsqd to act on the `FIN`s that are on their way, since it panics if a channel is deleted
 /// in the middle of one. It counts a message against its client until the `FIN` is complete.
 pub async fn await_finishes(http: &Http, nsqd: &Nsqd, topic: &str) -> Result<(), HttpError> {
-    for _ in 0..FINISH_READINGS {
+    await_zero(|| async {
         let channels = http.topic(nsqd, topic).await?.channels;
-        if channels.iter().flat_map(|it| &it.clients).all(|it| it.in_flight_count <= 0) {
-            break;
+        Ok(channels.iter().flat_map(|it| &it.clients).map(|it| it.in_flight_count.max(0)).sum())
+    })
+    .await
+}
+
+/// Also returns once the count has stopped falling.
+async fn await_zero<F>(mut read_count: impl FnMut() -> F) -> Result<(), HttpError>
+where
+    F: Future<Output = Result<i64, HttpError>>,
+{
+    let (mut least, mut since_fall) = (i64::MAX, 0);
+    loop {
+        let count = read_count().await?;
+        since_fall = if count < least { 0 } else { since_fall + 1 };
+        least = least.min(count);
+        if count == 0 || since_fall == FINISH_READINGS {
+            return Ok(());
         }
         sleep(FINISH_POLL).await;
     }
-    Ok(())
 }
 
 /// The lookupds are told first, so that a crash leaves the shelf where its next reader finds it.
@@ -158,5 +172,22 @@ mod tests {
     #[test]
     fn only_an_empty_shelf_counts_as_nothing() {
         assert_eq!([estimate(100, 0, 0), estimate(0, 0, 103)], [1, 0]);
+    }
+
+    async fn readings_taken(mut counts: impl Iterator<Item = i64>) -> usize {
+        let mut taken = 0;
+        let read_count = || {
+            taken += 1;
+            std::future::ready(Ok(counts.next().unwrap()))
+        };
+        await_zero(read_count).await.unwrap();
+        taken
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_deletion_waits_for_a_slow_client_but_not_for_one_that_finishes_nothing() {
+        assert_eq!(readings_taken([0].into_iter()).await, 1);
+        assert_eq!(readings_taken((0..2_000).rev()).await, 2_000);
+        assert_eq!(readings_taken([7, 8].into_iter().cycle()).await, 1 + FINISH_READINGS);
     }
 }
