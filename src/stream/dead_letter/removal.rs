@@ -160,7 +160,7 @@ async fn remove_letters(
         let goes = letters.contains(&(letter.id, letter.timestamp));
         if goes {
             done += 1;
-            if done % LETTERS_PER_REPORT == 0 {
+            if done % LETTERS_PER_REPORT == 0 || done == of {
                 report(Progress::Removing { done, of });
             }
         }
